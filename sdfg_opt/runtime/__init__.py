@@ -1,0 +1,1 @@
+"""Runs launch plans. Imports neither DaCe nor ONNX."""

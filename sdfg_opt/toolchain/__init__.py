@@ -1,0 +1,1 @@
+"""Turns generated source into machine code."""
