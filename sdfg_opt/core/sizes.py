@@ -1,0 +1,195 @@
+"""Sizes, strides and indices: Python integers where fixed, SymPy expressions where not.
+
+They are built from `+`, `-`, `*`, `floor_div`, `modulo`, `minimum` and `maximum`. Their text form is a Python
+expression, which launch plans store and DaCe parses.
+"""
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import sympy
+from sympy.printing.str import StrPrinter
+
+Size = Any  # int | sympy.Expr; SymPy has no annotations to check against
+
+
+class Quotient(sympy.Function):
+    """Integer division, rounded down, by a positive divisor."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, top: Size, bottom: Size) -> Size:
+        if bottom.is_Integer and bottom > 0:
+            if top.is_Integer:
+                return top // bottom
+            terms = sympy.Add.make_args(top)
+            whole = sympy.Add(*(term for term in terms if term.as_coeff_Mul()[0] % bottom == 0))
+            return whole / bottom + cls(top - whole, bottom) if whole != 0 else None
+        exact = top / bottom
+        return exact if bottom != 0 and exact.is_integer else None
+
+    def _eval_is_nonnegative(self) -> bool | None:
+        return True if self.args[0].is_nonnegative else None
+
+
+@functools.cache
+def symbol(name: str) -> Size:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def normal(size: Size) -> Size:
+    """The form in which equal sizes compare equal."""
+    return size if isinstance(size, int) else _expanded(size)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _expanded(size: Size) -> Size:
+    size = sympy.expand(size)
+    return int(size) if size.is_Integer else size
+
+
+def floor_div(top: Size, bottom: Size) -> Size:
+    if isinstance(top, int) and isinstance(bottom, int):
+        return top // bottom
+    return normal(Quotient(normal(top), normal(bottom)))
+
+
+def ceil_div(top: Size, bottom: Size) -> Size:
+    return floor_div(top + bottom - 1, bottom)
+
+
+def modulo(top: Size, bottom: Size) -> Size:
+    return normal(top - bottom * floor_div(top, bottom))
+
+
+def minimum(*sizes: Size) -> Size:
+    return normal(sympy.Min(*sizes))
+
+
+def maximum(*sizes: Size) -> Size:
+    return normal(sympy.Max(*sizes))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return normal(math.prod(sizes))
+
+
+def dot(left: Iterable[Size], right: Iterable[Size]) -> Size:
+    return normal(sum(a * b for a, b in zip(left, right, strict=True)))
+
+
+def at_most(small: Size, large: Size) -> bool:
+    """Whether `small <= large` holds for all values of the symbols."""
+    gap = normal(large - small)
+    return gap >= 0 if isinstance(gap, int) else bool(gap.is_nonnegative)
+
+
+def symbols_in(size: Size) -> frozenset[Size]:
+    return frozenset() if isinstance(size, int) else _free_symbols(size)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _free_symbols(size: Size) -> frozenset[Size]:
+    return frozenset(size.free_symbols)
+
+
+def substitute(size: Size, values: Mapping[Size, Size]) -> Size:
+    """Replace symbols, all at once."""
+    if isinstance(size, int):
+        return size
+    if size in values:
+        return values[size]
+    used = frozenset((name, values[name]) for name in symbols_in(size) if name in values)
+    return _substituted(size, used) if used else size
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _substituted(size: Size, values: frozenset[tuple[Size, Size]]) -> Size:
+    return normal(size.xreplace({name: sympy.sympify(value) for name, value in values}))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def slope(size: Size, variable: Size) -> Size | None:
+    """How much `size` grows per step of `variable`, or None if that is not the same for every step."""
+    if variable not in symbols_in(size):
+        return 0
+    step = normal(substitute(size, {variable: variable + 1}) - size)
+    return None if variable in symbols_in(step) else step
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
+    """Strides without gaps or overlap. `order` lists the dimensions from outermost to innermost."""
+    strides: list[Size] = [1] * len(shape)
+    span = 1
+    for dimension in reversed(range(len(shape)) if order is None else order):
+        strides[dimension] = span
+        span = normal(span * shape[dimension])
+    return tuple(strides)
+
+
+class _Printer(StrPrinter):
+    def _print_Quotient(self, size: Size) -> str:
+        return "(({}) // ({}))".format(*map(self._print, size.args))
+
+    def _print_Pow(self, size: Size) -> str:
+        return "(" + "*".join([f"({self._print(size.base)})"] * int(size.exp)) + ")"
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def to_text(size: Size) -> str:
+    return str(size) if isinstance(size, int) else _Printer().doprint(size)
+
+
+_OPERATORS: dict[type, Callable[..., Size]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: floor_div,
+    ast.Mod: modulo,
+}
+_FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "Min": minimum,
+    "Max": maximum,
+    "min": minimum,
+    "max": maximum,
+    "Mod": modulo,
+    "int_floor": floor_div,
+    "int_ceil": ceil_div,
+}
+
+
+def from_syntax(node: ast.expr, lookup: Callable[[str], Size] = symbol) -> Size:
+    """The size that a Python expression denotes. Nothing in it is executed; ValueError if it is no size."""
+    match node:
+        case ast.Constant(value=int(value)):
+            return value
+        case ast.Name(id=name):
+            return lookup(name)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return normal(-from_syntax(operand, lookup))
+        case ast.BinOp(left=left, op=ast.Pow(), right=ast.Constant(value=int(power))):
+            return product([from_syntax(left, lookup)] * power)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return normal(_OPERATORS[type(op)](from_syntax(left, lookup), from_syntax(right, lookup)))
+        case ast.Call(func=ast.Name(id=name), args=arguments) if name in _FUNCTIONS:
+            return _FUNCTIONS[name](*(from_syntax(argument, lookup) for argument in arguments))
+    raise ValueError(f"`{ast.unparse(node)}` is not an integer expression of sizes")
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _syntax(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def from_text(text: str) -> Size:
+    return from_syntax(_syntax(text))
+
+
+def evaluate(text: str, values: Mapping[str, int]) -> int:
+    return from_syntax(_syntax(text), values.__getitem__)
