@@ -1,0 +1,11 @@
+// Everything that a generated CPU kernel needs. docs/math.md states the accuracy of the math functions.
+// A file that also uses <dace/dace.h> must include that first.
+#pragma once
+
+#include "cpu/arithmetic.h"
+#include "cpu/conversion.h"
+#include "cpu/indexing.h"
+#include "cpu/math.h"
+#include "cpu/memory.h"
+#include "cpu/threads.h"
+#include "cpu/vector.h"
