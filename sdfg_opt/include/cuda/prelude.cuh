@@ -1,0 +1,10 @@
+// Everything that a generated kernel may call. No system header is included, so NVRTC needs no toolkit.
+#pragma once
+
+#include "arithmetic.cuh"
+#include "conversions.cuh"
+#include "functions.cuh"
+#include "indices.cuh"
+#include "memory.cuh"
+#include "reductions.cuh"
+#include "types.cuh"

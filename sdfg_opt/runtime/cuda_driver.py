@@ -1,0 +1,137 @@
+"""Loads and launches kernels through the CUDA driver. This is the only code of ours that needs a GPU to run."""
+
+import functools
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sdfg_opt.errors import DeviceError
+from sdfg_opt.runtime.cuda_launch import Launch
+
+# Constants of cuda.h.
+_PARAM_END, _PARAM_BUFFER_POINTER, _PARAM_BUFFER_SIZE = 0, 1, 2
+_STREAM_LEGACY = 1
+
+_REMEDIES = {
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": "Compile the module for this GPU's architecture.",
+    "CUDA_ERROR_INVALID_IMAGE": "Update the NVIDIA driver to the compiler's CUDA release, or clear the cache.",
+    "CUDA_ERROR_OUT_OF_MEMORY": "Free some device memory, for instance with torch.cuda.empty_cache().",
+    "CUDA_ERROR_INVALID_DEVICE": "Check the device's index against CUDA_VISIBLE_DEVICES.",
+    "CUDA_ERROR_NO_DEVICE": "Check nvidia-smi and CUDA_VISIBLE_DEVICES.",
+}
+_GENERAL_REMEDY = "An earlier kernel may be at fault; run with CUDA_LAUNCH_BLOCKING=1 to find it."
+
+
+class CudaModule:
+    """The kernels of one cubin on one device, in the primary context, which is the one that PyTorch uses."""
+
+    def __init__(self, cubin: bytes, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise DeviceError(f"CUDA kernels cannot run on {device}. Move the module and its inputs to a GPU.")
+        self._driver = _driver()
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._context = _primary_context(self._index)
+        self._context_address = int(self._context)
+        self._module = _load(cubin, self._index)
+        self._functions: dict[str, Any] = {}
+        self._current_stream = _stream_getter()
+
+    def launch(self, launch: Launch, pointers: Sequence[int]) -> None:
+        """Queues a kernel on PyTorch's current stream for this device, and returns without waiting."""
+        if launch.blocks == 0:
+            return
+        (current,) = _check(self._driver.cuCtxGetCurrent(), "Finding the current context")
+        if int(current) == self._context_address:
+            self._enqueue(launch, pointers)
+        else:
+            with _made_current(self._context):
+                self._enqueue(launch, pointers)
+
+    def _enqueue(self, launch: Launch, pointers: Sequence[int]) -> None:
+        function = self._functions.get(launch.kernel)
+        if function is None:
+            with _outside_capture():
+                found = self._driver.cuModuleGetFunction(self._module, launch.kernel.encode())
+                (function,) = _check(found, f"Loading {launch.kernel}")
+            self._functions[launch.kernel] = function
+
+        # The driver copies the arguments before it returns, also into a graph. Each call has its own
+        # arrays, because the bindings release the interpreter lock.
+        arguments = array("B", launch.pack(pointers))
+        address, length = arguments.buffer_info()
+        size = array("Q", (length,))
+        extra = array("Q", (_PARAM_BUFFER_POINTER, address, _PARAM_BUFFER_SIZE, size.buffer_info()[0], _PARAM_END))
+        # PyTorch's stream 0 is the legacy stream, but a setting of the bindings can make 0 mean another.
+        stream = self._current_stream(self._index) or _STREAM_LEGACY
+        result = self._driver.cuLaunchKernel(
+            function, launch.blocks, 1, 1, launch.threads, 1, 1, 0, stream, 0, extra.buffer_info()[0] if length else 0
+        )
+        if result[0]:
+            _check(result, f"Launching {launch.kernel} on cuda:{self._index}")
+
+
+@functools.cache
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+
+        result = driver.cuInit(0)
+    except (ImportError, OSError, RuntimeError) as error:  # The bindings raise the last for a missing library.
+        raise DeviceError(
+            f"The CUDA driver did not load: {error}. Install the NVIDIA driver and a CUDA build of PyTorch."
+        ) from error
+    _check(result, "Starting the CUDA driver")
+    return driver
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    (device,) = _check(_driver().cuDeviceGet(index), f"Finding cuda:{index}")
+    (context,) = _check(_driver().cuDevicePrimaryCtxRetain(device), f"Opening cuda:{index}")
+    return context
+
+
+@functools.cache
+def _load(cubin: bytes, index: int) -> Any:
+    """Loads a cubin once and for good: a CUDA graph may outlive any object of ours and still run its kernels."""
+    with _made_current(_primary_context(index)), _outside_capture():
+        (module,) = _check(_driver().cuModuleLoadData(cubin), f"Loading kernels on cuda:{index}")
+    return module
+
+
+def _stream_getter() -> Callable[[int], int]:
+    # The private function, which torch.compile's kernels use too, saves making a Stream object for each launch.
+    public = lambda index: torch.cuda.current_stream(index).cuda_stream  # noqa: E731
+    return getattr(torch._C, "_cuda_getCurrentRawStream", public)
+
+
+@contextmanager
+def _made_current(context: Any) -> Iterator[None]:
+    """A new thread has no context, and the caller's may be another device's, which must be current again after."""
+    _check(_driver().cuCtxPushCurrent(context), "Entering the device's context")
+    try:
+        yield
+    finally:
+        _check(_driver().cuCtxPopCurrent(), "Leaving the device's context")
+
+
+@contextmanager
+def _outside_capture() -> Iterator[None]:
+    """Loading code allocates, which a graph capture forbids unless the thread says that it needs no replay."""
+    exchange = _driver().cuThreadExchangeStreamCaptureMode
+    relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    (previous,) = _check(exchange(relaxed), "Relaxing the capture mode")
+    try:
+        yield
+    finally:
+        _check(exchange(previous), "Restoring the capture mode")
+
+
+def _check(result: tuple[Any, ...], action: str) -> tuple[Any, ...]:
+    """Every call of the bindings returns a status, which is 0 for success, and then its outputs."""
+    if status := result[0]:
+        raise DeviceError(f"{action} failed with {status.name}. {_REMEDIES.get(status.name, _GENERAL_REMEDY)}")
+    return result[1:]
