@@ -1,0 +1,1 @@
+"""Tests of the layer under generated CUDA code: prelude, compiler, launcher and emulator."""
