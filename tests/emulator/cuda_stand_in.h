@@ -31,9 +31,9 @@ inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 inline long long __mul64hi(long long a, long long b) { return static_cast<__int128>(a) * b >> 64; }
 
 // A GPU saturates. What it makes of NaN depends on the types, so nothing may rely on the zero given here.
-#define EMULATOR_TRUNCATION(name, Integer, lowest, highest)                                     \
-    inline Integer name(double value) {                                                         \
-        if (value != value) return 0;                                                           \
+#define EMULATOR_TRUNCATION(name, Integer, lowest, highest)                                            \
+    inline Integer name(double value) {                                                                \
+        if (value != value) return 0;                                                                  \
         return value <= double(lowest) ? lowest : value >= double(highest) ? highest : Integer(value); \
     }
 
@@ -114,7 +114,7 @@ template <class... Parameter, void (*Function)(Parameter...)> struct Entry<Funct
 
 }  // namespace emulator
 
-#define EMULATOR_EXPORT(name, max_threads)                                                   \
-    extern "C" [[gnu::visibility("default")]] void emulated_##name(emulator::Kernel* kernel) { \
+#define EMULATOR_EXPORT(name, max_threads)                                                      \
+    extern "C" [[gnu::visibility("default")]] void emulated_##name(emulator::Kernel* kernel) {  \
         *kernel = {emulator::Entry<name>::signature, max_threads, emulator::Entry<name>::call}; \
     }

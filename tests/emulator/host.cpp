@@ -114,7 +114,8 @@ void check_buffer(size_t number) {
     const std::string& expected = buffer.written ? buffer.first_result : buffer.initial;
     for (size_t byte = 0; byte < expected.size(); ++byte) {
         if (expected[byte] == buffer.data()[byte]) continue;
-        const char* fault = buffer.written ? "depends on the order of threads: is a barrier missing?" : "is read-only, but changed";
+        const char* fault =
+            buffer.written ? "depends on the order of threads: is a barrier missing?" : "is read-only, but changed";
         fprintf(stderr, "Byte %zu of buffer %zu %s\n", byte, number, fault);
         _exit(1);
     }

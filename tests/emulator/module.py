@@ -63,7 +63,7 @@ class EmulatedModule:
         buffers = _plan_buffers(pointers, launch.extents, signature)
         request: list[int | bytes] = [_LAUNCH, launch.kernel.encode(), launch.blocks, launch.threads, arguments]
         request.append(len(buffers))
-        places = {}
+        places: dict[int, tuple[int, int]] = {}
         for number, buffer in enumerate(buffers):
             request += [buffer.start % 16, buffer.written, ctypes.string_at(buffer.start, buffer.end - buffer.start)]
             places |= {argument: (number, pointers[argument] - buffer.start) for argument in buffer.arguments}

@@ -60,7 +60,8 @@ void serve_threads() {
 [[gnu::noipa]] void enter(const ucontext_t* context) { setcontext(context); }
 
 [[gnu::noipa]] void add_fiber() {
-    void* stack = mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* stack = mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (stack == MAP_FAILED || mprotect(stack, guard_bytes, PROT_NONE)) fail("no memory for a thread's stack");
     ucontext_t context;
     getcontext(&context);
@@ -113,7 +114,7 @@ bool all_wait(unsigned begin, unsigned end, State state, const char* fault) {
 void run_warp(unsigned begin, unsigned end, bool falling) {
     while (true) {
         for (unsigned step = 0; step < end - begin; ++step) resume(falling ? end - 1 - step : begin + step);
-        if (!all_wait(begin, end, State::at_shuffle, "divergent shuffle: this thread is not where its warp waits")) return;
+        if (!all_wait(begin, end, State::at_shuffle, "divergent shuffle: its warp waits elsewhere")) return;
         if (end - begin < warp_threads) fail("a shuffle's mask names threads that the block does not have");
         for (unsigned number = begin; number < end; ++number) {
             threads[number].received = threads[begin + threads[number].source].given;
@@ -144,7 +145,7 @@ void run_block(const Kernel& kernel, const char* arguments, bool falling) {
             const unsigned begin = (falling ? warps - 1 - step : step) * warp_threads;
             run_warp(begin, std::min(begin + warp_threads, blockDim.x), falling);
         }
-    } while (all_wait(0, blockDim.x, State::at_barrier, "divergent barrier: this thread is not where its block waits"));
+    } while (all_wait(0, blockDim.x, State::at_barrier, "divergent barrier: its block waits elsewhere"));
 }
 
 }  // namespace emulator
