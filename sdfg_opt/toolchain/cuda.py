@@ -58,7 +58,8 @@ def compile_cuda(source: str, architecture: str) -> CudaBinary:
 
 def identity() -> str:
     """The compiler, its version and its flags, for cache keys."""
-    return " ".join((_compiler().name, *_FLAGS))
+    compiler = _compiler()
+    return " ".join((compiler.name, *compiler.flags))
 
 
 class _Nvrtc:
@@ -69,11 +70,14 @@ class _Nvrtc:
         version = tuple(self._call("nvrtcVersion"))
         self.name = "NVRTC {}.{}".format(*version)
         self.architectures = [f"sm_{number}" for number in self._call("nvrtcGetSupportedArchs")[0]]
-        # NVRTC's own cache starts the driver, and a hit in it skips ptxas and so the report.
-        self._flags = (*_FLAGS, _REPORT_FLAG, *(["--no-cache"] if version >= (12, 9) else []))
+        # NVRTC 12 otherwise takes a generic lambda in a kernel for a host function.
+        self.flags = [*_FLAGS, "--device-as-default-execution-space"]
+        if version >= (12, 9):
+            # NVRTC's own cache starts the driver, and a hit in it skips ptxas and so the report.
+            self.flags.append("--no-cache")
 
     def compile(self, source: str, architecture: str) -> CudaBinary:
-        options = [flag.encode() for flag in (*self._flags, f"--gpu-architecture={architecture}")]
+        options = [flag.encode() for flag in (*self.flags, _REPORT_FLAG, f"--gpu-architecture={architecture}")]
         (program,) = self._call("nvrtcCreateProgram", source.encode(), _SOURCE_NAME.encode(), 0, [], [])
         try:
             (status,) = self._api.nvrtcCompileProgram(program, len(options), options)
@@ -106,6 +110,7 @@ class _Nvrtc:
 class _Nvcc:
     def __init__(self, path: str) -> None:
         self._path = path
+        self.flags = list(_FLAGS)
         version = self._query("--version")
         release = re.search(r"\bV(\d[\d.]*)", version)
         self.name = f"nvcc {release[1] if release else version}"
@@ -117,7 +122,7 @@ class _Nvcc:
             (folder / _SOURCE_NAME).write_text(source, encoding="utf-8")
             log = ""
             for step in (("--ptx", _SOURCE_NAME), ("--cubin", _REPORT_FLAG, "kernels.ptx")):
-                result = self._run(*_FLAGS, f"--gpu-architecture={architecture}", *step, folder=folder)
+                result = self._run(*self.flags, f"--gpu-architecture={architecture}", *step, folder=folder)
                 log += result.stdout
                 if result.returncode:
                     raise _rejection(self.name, architecture, log)
