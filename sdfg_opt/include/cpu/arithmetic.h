@@ -31,13 +31,13 @@ SO_INLINE Vec<T, N> neg(Vec<T, N> x) {
 }
 
 // True is -1 in a register, so bools compare in the opposite order.
-#define SO_COMPARISON(name, op)                                                                 \
-    template <class A, class B, int N, class T = detail::Common<A, B>>                          \
-    SO_INLINE detail::Mask<T, N> name(Vec<A, N> a, Vec<B, N> b) {                               \
-        const auto compare = [](auto x, auto y) SO_INLINE_LAMBDA {                              \
-            return detail::Ints<decltype(x)>(detail::is_bool<T> ? y op x : x op y);             \
-        };                                                                                      \
-        return {detail::in_pieces(compare, detail::raw_as<T>(a), detail::raw_as<T>(b))};        \
+#define SO_COMPARISON(name, op)                                                          \
+    template <class A, class B, int N, class T = detail::Common<A, B>>                   \
+    SO_INLINE detail::Mask<T, N> name(Vec<A, N> a, Vec<B, N> b) {                        \
+        const auto compare = [](auto x, auto y) SO_INLINE_LAMBDA {                       \
+            return detail::Ints<decltype(x)>(detail::is_bool<T> ? y op x : x op y);      \
+        };                                                                               \
+        return {detail::in_pieces(compare, detail::raw_as<T>(a), detail::raw_as<T>(b))}; \
     }
 SO_COMPARISON(less, <)
 SO_COMPARISON(less_equal, <=)
@@ -86,9 +86,8 @@ SO_INLINE Vec<T, N> abs(Vec<T, N> x) {
 template <class A, class B, int N, class T = detail::Common<A, B>>
 SO_INLINE Vec<T, N> maximum(Vec<A, N> a, Vec<B, N> b) {
     if constexpr (std::is_floating_point_v<T>) {
-        const auto larger = [](auto x, auto y) SO_INLINE_LAMBDA {
-            return detail::select(y != y, y, detail::at_least(x, y));
-        };
+        const auto larger = [](auto x, auto y)
+                                SO_INLINE_LAMBDA { return detail::select(y != y, y, detail::at_least(x, y)); };
         return {detail::in_registers(larger, a.raw, b.raw)};
     } else {
         return so::where(so::less(a, b), b, a);
@@ -98,9 +97,8 @@ SO_INLINE Vec<T, N> maximum(Vec<A, N> a, Vec<B, N> b) {
 template <class A, class B, int N, class T = detail::Common<A, B>>
 SO_INLINE Vec<T, N> minimum(Vec<A, N> a, Vec<B, N> b) {
     if constexpr (std::is_floating_point_v<T>) {
-        const auto smaller = [](auto x, auto y) SO_INLINE_LAMBDA {
-            return detail::select(y != y, y, detail::at_most(x, y));
-        };
+        const auto smaller = [](auto x, auto y)
+                                 SO_INLINE_LAMBDA { return detail::select(y != y, y, detail::at_most(x, y)); };
         return {detail::in_registers(smaller, a.raw, b.raw)};
     } else {
         return so::where(so::less(b, a), b, a);

@@ -13,7 +13,7 @@ SO_INLINE V erf(V x) {
     const V near_zero = mul_add(polynomial<tables::ErfNearZero>(size * size), size, size);
 
     const V exponent = polynomial<tables::ErfTail>(size - 1);
-    const V n = (exponent + rounding_shift<V>) - rounding_shift<V>;
+    const V n = (exponent + rounding_shift<V>)-rounding_shift<V>;
     const V tail = mul_add(-exp2_near_zero(exponent - n), power_of_two(n), 1);
     return flip_sign(select(size >= 1, tail, near_zero), sign_of(x));
 }

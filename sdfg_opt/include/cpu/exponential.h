@@ -76,7 +76,7 @@ SO_INLINE V exp(V x) {
 template <class V>
 SO_INLINE V exp2(V x) {
     x = within_exponent_limit(x);
-    const V n = (x + rounding_shift<V>) - rounding_shift<V>;
+    const V n = (x + rounding_shift<V>)-rounding_shift<V>;
     return scaled(exp2_near_zero(x - n), n);
 }
 

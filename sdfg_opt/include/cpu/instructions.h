@@ -6,12 +6,6 @@
 
 #include "vector.h"
 
-#if defined(SO_AVX512)
-#define SO_REGISTER "v"
-#elif defined(__SSE2__)
-#define SO_REGISTER "x"
-#endif
-
 #if defined(__AVX__)
 #define SO_VEX "v"
 #else
@@ -25,11 +19,11 @@
     } else {                                    \
         asm(name "pd " operands : __VA_ARGS__); \
     }
-#define SO_NEON_UNARY(V, name, result, x)                   \
-    if constexpr (is_single<V>) {                           \
-        asm(name " %0.4s, %1.4s" : "=w"(result) : "w"(x));  \
-    } else {                                                \
-        asm(name " %0.2d, %1.2d" : "=w"(result) : "w"(x));  \
+#define SO_NEON_UNARY(V, name, result, x)                  \
+    if constexpr (is_single<V>) {                          \
+        asm(name " %0.4s, %1.4s" : "=w"(result) : "w"(x)); \
+    } else {                                               \
+        asm(name " %0.2d, %1.2d" : "=w"(result) : "w"(x)); \
     }
 
 namespace so::detail {
@@ -96,7 +90,9 @@ template <class V, class B, class C>
 SO_INLINE V mul_add(V a, B factor, C addend) {
     const V b = as_vector<V>(factor);
     V c = as_vector<V>(addend);
-#if defined(__FMA__) || defined(SO_AVX512)
+#if __has_builtin(__builtin_elementwise_fma)
+    return has_fma ? __builtin_elementwise_fma(a, b, c) : a * b + c;
+#elif defined(__FMA__) || defined(SO_AVX512)
     constexpr int current_rounding = 4;
     if constexpr (is_single<V>) {
         if constexpr (sizeof(V) == 16) return __builtin_ia32_vfmaddps(a, b, c);
@@ -173,10 +169,18 @@ SO_INLINE V rounded(V x) {
     SO_X86(V, SO_VEX "round", "%2, %1, %0", "=x"(x) : "x"(x), "n"(int(Mode)))
     return x;
 #elif defined(__aarch64__)
-    if constexpr (Mode == to_nearest) { SO_NEON_UNARY(V, "frintn", x, x) }
-    if constexpr (Mode == downward) { SO_NEON_UNARY(V, "frintm", x, x) }
-    if constexpr (Mode == upward) { SO_NEON_UNARY(V, "frintp", x, x) }
-    if constexpr (Mode == toward_zero) { SO_NEON_UNARY(V, "frintz", x, x) }
+    if constexpr (Mode == to_nearest) {
+        SO_NEON_UNARY(V, "frintn", x, x)
+    }
+    if constexpr (Mode == downward) {
+        SO_NEON_UNARY(V, "frintm", x, x)
+    }
+    if constexpr (Mode == upward) {
+        SO_NEON_UNARY(V, "frintp", x, x)
+    }
+    if constexpr (Mode == toward_zero) {
+        SO_NEON_UNARY(V, "frintz", x, x)
+    }
     return x;
 #else
     constexpr Lane<V> only_integers = by_precision<V>(0x1p23, 0x1p52);

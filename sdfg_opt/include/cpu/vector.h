@@ -18,6 +18,13 @@
 #define SO_AVX512 1
 #endif
 
+// The assembly constraint for any x86 vector register.
+#if defined(SO_AVX512)
+#define SO_REGISTER "v"
+#elif defined(__SSE2__)
+#define SO_REGISTER "x"
+#endif
+
 namespace so {
 
 #if defined(SO_AVX512)
@@ -42,9 +49,9 @@ struct Full {};
 namespace detail {
 
 template <int Bytes>
-using Signed = std::conditional_t<Bytes == 1, int8_t,
-                                  std::conditional_t<Bytes == 2, int16_t,
-                                                     std::conditional_t<Bytes == 4, int32_t, int64_t>>>;
+using Signed =
+    std::conditional_t<Bytes == 1, int8_t,
+                       std::conditional_t<Bytes == 2, int16_t, std::conditional_t<Bytes == 4, int32_t, int64_t>>>;
 template <int Bytes>
 using Unsigned = std::make_unsigned_t<Signed<Bytes>>;
 
@@ -128,12 +135,21 @@ SO_INLINE V lane_numbers(Indices<I...>) {
 // Lanes First, First + 1, ... of `a` followed by `b`.
 template <int First, class V, int... I>
 SO_INLINE auto window(V a, V b, Indices<I...>) {
-    constexpr int count = lane_count<V>;
+    [[maybe_unused]] constexpr int count = lane_count<V>;
     using Result = Raw<Lane<V>, sizeof...(I)>;
+    if constexpr (sizeof(V) > register_bytes || sizeof(Result) > register_bytes) {
+        // GCC would shuffle these lane by lane.
+        const V both[] = {a, b};
+        Result result;
+        __builtin_memcpy(&result, reinterpret_cast<const Lane<V>*>(both) + First, sizeof(Result));
+        return result;
 #if __has_builtin(__builtin_shufflevector)
-    if constexpr (count > 1 && sizeof...(I) > 1) return Result(__builtin_shufflevector(a, b, (First + I)...));
+    } else if constexpr (count > 1 && sizeof...(I) > 1) {
+        return Result(__builtin_shufflevector(a, b, (First + I)...));
 #endif
-    return Result{(First + I < count ? a : b)[(First + I) % count]...};
+    } else {
+        return Result{(First + I < count ? a : b)[(First + I) % count]...};
+    }
 }
 
 template <class V>
@@ -190,12 +206,66 @@ SO_INLINE auto in_registers(F f, V v, Rest... rest) {
     }
 }
 
+// Whether one instruction changes V's integer lanes to the width of To. GCC 12 takes up to ten for it.
+template <class To, class V>
+constexpr bool has_width_change() {
+    constexpr int from = sizeof(V), to = sizeof(To) * lane_count<V>;
+    if (!std::is_integral_v<To> || !std::is_integral_v<Lane<V>>) return false;
+    if (from < to) return register_bytes >= 32 && to >= 16 && to <= register_bytes;
+    return from > to && register_bytes == 64 && from >= 16 && from <= register_bytes;
+}
+
+#define SO_WIDTH_CHANGE(prefix, from, to, letters)                                     \
+    if constexpr (sizeof(Lane<V>) == from && sizeof(To) == to) {                       \
+        asm(prefix letters " %1, %0" : "=" SO_REGISTER(result) : SO_REGISTER(source)); \
+    }
+#define SO_WIDEN(prefix)                \
+    SO_WIDTH_CHANGE(prefix, 1, 2, "bw") \
+    SO_WIDTH_CHANGE(prefix, 1, 4, "bd") \
+    SO_WIDTH_CHANGE(prefix, 1, 8, "bq") \
+    SO_WIDTH_CHANGE(prefix, 2, 4, "wd") \
+    SO_WIDTH_CHANGE(prefix, 2, 8, "wq") \
+    SO_WIDTH_CHANGE(prefix, 4, 8, "dq")
+
+template <class To, class V>
+SO_INLINE Raw<To, lane_count<V>> change_width([[maybe_unused]] V v) {
+    Raw<To, (sizeof(To) * lane_count<V> < 16 ? 16 / sizeof(To) : lane_count<V>)> result{};
+#if defined(__AVX2__)
+    const auto source = [v]() SO_INLINE_LAMBDA {
+        if constexpr (sizeof(V) < 16) {
+            return Raw<Unsigned<sizeof(V)>, 16 / sizeof(V)>{Unsigned<sizeof(V)>(v)};
+        } else {
+            return v;
+        }
+    }();
+    if constexpr (std::is_signed_v<Lane<V>>) {
+        SO_WIDEN("vpmovsx")
+    } else {
+        SO_WIDEN("vpmovzx")
+    }
+    SO_WIDTH_CHANGE("vpmov", 2, 1, "wb")
+    SO_WIDTH_CHANGE("vpmov", 4, 1, "db")
+    SO_WIDTH_CHANGE("vpmov", 4, 2, "dw")
+    SO_WIDTH_CHANGE("vpmov", 8, 1, "qb")
+    SO_WIDTH_CHANGE("vpmov", 8, 2, "qw")
+    SO_WIDTH_CHANGE("vpmov", 8, 4, "qd")
+#endif
+    return resized<lane_count<V>>(result);
+}
+
+#undef SO_WIDEN
+#undef SO_WIDTH_CHANGE
+
 // Converts each lane as a C cast does. GCC 12 vectorizes a conversion only if it at most doubles or halves the width.
 template <class To, class V>
 SO_INLINE Raw<To, lane_count<V>> convert(V v) {
     using From = Lane<V>;
     constexpr bool from_integer = std::is_integral_v<From>, to_integer = std::is_integral_v<To>;
-    if constexpr (from_integer && sizeof(From) < (to_integer ? sizeof(To) / 2 : 4)) {
+    if constexpr (has_width_change<To, V>()) {
+        return change_width<To>(v);
+    } else if constexpr (from_integer && !to_integer && sizeof(From) < 4) {
+        return convert<To>(convert<int32_t>(v));
+    } else if constexpr (from_integer && to_integer && sizeof(From) < sizeof(To) / 2) {
         return convert<To>(convert<Signed<2 * sizeof(From)>>(v));
     } else if constexpr (from_integer && to_integer && sizeof(From) > 2 * sizeof(To)) {
         return convert<To>(convert<Signed<sizeof(From) / 2>>(v));
@@ -265,16 +335,16 @@ SO_INLINE Vec<detail::Compute<T>, N> splat(Value value) {
 }  // namespace so
 
 // Define the public function `name` on Vecs of float or double from `detail::name`, which works on one register.
-#define SO_UNARY_FLOAT_FUNCTION(name)                                                           \
-    template <class T, int N>                                                                   \
-    SO_INLINE Vec<T, N> name(Vec<T, N> x) {                                                     \
-        static_assert(std::is_floating_point_v<T>, #name " needs float or double");             \
+#define SO_UNARY_FLOAT_FUNCTION(name)                                                                  \
+    template <class T, int N>                                                                          \
+    SO_INLINE Vec<T, N> name(Vec<T, N> x) {                                                            \
+        static_assert(std::is_floating_point_v<T>, #name " needs float or double");                    \
         return {detail::in_registers([](auto v) SO_INLINE_LAMBDA { return detail::name(v); }, x.raw)}; \
     }
-#define SO_BINARY_FLOAT_FUNCTION(name)                                                          \
-    template <class T, int N>                                                                   \
-    SO_INLINE Vec<T, N> name(Vec<T, N> a, Vec<T, N> b) {                                        \
-        static_assert(std::is_floating_point_v<T>, #name " needs float or double");             \
-        const auto f = [](auto u, auto v) SO_INLINE_LAMBDA { return detail::name(u, v); };      \
-        return {detail::in_registers(f, a.raw, b.raw)};                                         \
+#define SO_BINARY_FLOAT_FUNCTION(name)                                                     \
+    template <class T, int N>                                                              \
+    SO_INLINE Vec<T, N> name(Vec<T, N> a, Vec<T, N> b) {                                   \
+        static_assert(std::is_floating_point_v<T>, #name " needs float or double");        \
+        const auto f = [](auto u, auto v) SO_INLINE_LAMBDA { return detail::name(u, v); }; \
+        return {detail::in_registers(f, a.raw, b.raw)};                                    \
     }
