@@ -1,0 +1,197 @@
+"""Runs `forward` once, on a copy of the module that holds fake tensors."""
+
+import dataclasses
+import gc
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from sdfg_opt.core.sizes import Size
+from sdfg_opt.export import cleanup, isolation, refusals, signature
+from sdfg_opt.export.epilogue import Epilogue, Planner
+from sdfg_opt.export.interception import Interceptor
+from sdfg_opt.export.recorder import Recorder
+from sdfg_opt.export.refusals import Refusal
+from sdfg_opt.export.stand_ins import StandIns
+from sdfg_opt.export.structure import Copier, Path
+from sdfg_opt.export.symbols import SizeReader, Symbols
+from sdfg_opt.export.trace import Trace, Value
+from sdfg_opt.export.traversal import Rewriter, values_in
+
+Widened = Mapping[int, tuple[int, ...]]
+"""For the tensors at some positions, the dimensions of size 0 or 1 to trace as if they were larger."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    forward: Callable[..., Any]
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Capture:
+    """Positions count the tensors of the call's signature, and go on through `extras`."""
+
+    trace: Trace
+    epilogue: Epilogue
+    positions: tuple[int, ...]
+    """Of the trace's inputs."""
+    extras: tuple[Tensor, ...]
+    """Constants, and tensors from closures and globals."""
+    constants: frozenset[int]
+    met_directly: frozenset[int]
+    hints: dict[Size, int]
+    """The values with which the symbols were traced."""
+    read_sizes: SizeReader
+
+
+def capture(
+    call: Invocation, whole: Callable[[str], bool], dynamic: bool = False, widened: Widened | None = None
+) -> Capture:
+    """With `dynamic`, the sizes of arguments are guarded. They are symbolic if `widened` is given too."""
+    if signature.is_transformed():
+        raise Refusal("it is called under forward-mode differentiation or torch.func", "Use the plain module there.")
+    for tensor in signature.outline(call.module, call.args, call.kwargs)[0].tensors:
+        refusals.check_input(tensor)
+    return isolation.run_isolated(lambda: _Session(call, whole, dynamic, widened).run())
+
+
+def _state(call: Invocation) -> tuple[list[Hashable], list[signature.Identity]]:
+    found, _ = signature.outline(call.module, call.args, call.kwargs)
+    return found.tokens, list(map(signature.Identity, found.tensors))
+
+
+def _argument_names(call: Invocation) -> list[str]:
+    try:
+        parameters = list(inspect.signature(call.forward).parameters.values())[1:]
+    except (TypeError, ValueError):
+        parameters = []
+    named = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return (named + [f"arg{index}" for index in range(len(named), len(call.args))])[: len(call.args)]
+
+
+class _Session:
+    def __init__(self, call: Invocation, whole: Callable[[str], bool], dynamic: bool, widened: Widened | None) -> None:
+        self._call, self._whole = call, whole
+        found, self._owned = signature.outline(call.module, call.args, call.kwargs)
+        self._count = len(found.tensors)
+        self._symbols = Symbols(symbolic=widened is not None)
+        opaque = (token.target for token in found.tokens if isinstance(token, signature.Identity))
+        self._randomness = isolation.RandomnessWatch(opaque)
+        mode = FakeTensorMode(shape_env=self._symbols.environment, allow_fallback_kernels=False)
+        devices = [tensor.device for tensor in found.tensors] or [torch.get_default_device()]
+        self._stand_ins = StandIns(mode, max(devices, key=lambda device: device.type != "cpu"))
+        for position, tensor in enumerate(found.tensors):
+            layout: Any = tensor.shape, tensor.stride()
+            if dynamic and position >= self._owned:
+                layout = self._symbols.layout(position, tensor, (widened or {}).get(position, ()))
+            self._stand_ins.add_input("", tensor, *layout)
+
+    def run(self) -> Capture:
+        before = _state(self._call)
+        try:
+            captured = self._assemble(*self._record())
+        finally:
+            fakes = self._stand_ins.release()
+            self._randomness.check()
+        if _state(self._call) != before:
+            raise Refusal("it changes the module or an argument through a closure or a global")
+        # Collecting takes long, and is needed only for cycles.
+        for generation in (1, 2, None):
+            if all(fake() is None for fake in fakes):
+                break
+            if generation is None:
+                raise Refusal("it keeps a tensor in a global, a closure or a cache", "Return the tensor instead.")
+            gc.collect(generation)
+        return captured
+
+    def _copy(self) -> Invocation:
+        entries = {id(entry.real): entry for entry in self._stand_ins.inputs}
+
+        def stand_in(leaf: Any, path: Path) -> Any:
+            if isinstance(leaf, torch.jit.ScriptModule):
+                raise Refusal("it contains a TorchScript module", "Use the module that was scripted.")
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if id(leaf) not in entries:
+                # One that no signature covers, such as in a hook. It is captured if it is used.
+                return leaf
+            entry = entries[id(leaf)]
+            if not entry.name:
+                entry.name = "_".join(map(str, path)) or "input"
+                vars(entry.fake).update(copier.copy(vars(leaf), path))
+            return entry.fake
+
+        call, copier = self._call, Copier(stand_in)
+        module = copier.copy(call.module)
+        args = tuple(copier.copy(value, (name,)) for name, value in zip(_argument_names(call), call.args, strict=True))
+        kwargs = {name: copier.copy(value, (name,)) for name, value in call.kwargs.items()}
+        refusals.check_submodules([(".".join(map(str, path)), copy) for path, copy in copier.modules[1:]])
+        for _, copy in copier.modules:
+            if isinstance(copy, nn.RNNBase):
+                # Packing the weights for cuDNN needs their memory, and our decomposition gains nothing from it.
+                vars(copy)["flatten_parameters"] = lambda: None
+                copy._update_flat_weights()
+        return Invocation(call.forward, module, args, kwargs)
+
+    def _record(self) -> tuple[Epilogue, tuple[Value, ...]]:
+        stand_ins, call = self._stand_ins, self._copy()
+        before = _state(call)
+        recorder = Recorder(stand_ins, self._randomness.check_seed)
+        saving = torch.autograd.graph.saved_tensors_hooks(stand_ins.note_saved, lambda packed: packed)
+        grad_enabled = torch.is_grad_enabled()
+        with stand_ins.mode:
+            with saving, recorder, Interceptor(recorder, self._whole):
+                result = call.forward(call.module, *call.args, **call.kwargs)
+            if recorder.failure:
+                raise recorder.failure
+            if torch.is_grad_enabled() != grad_enabled:
+                raise Refusal("it leaves gradients switched on or off", "Switch them in a `with` block.")
+            if _state(call) != before:
+                raise Refusal(
+                    "it changes an attribute of a module or a container among its arguments",
+                    "Return the value instead, or update a buffer in place with copy_.",
+                )
+            stand_ins.check_saved()
+            planner = Planner(stand_ins)
+            planned = planner.plan(result)
+            inputs = [entry.fake for entry in stand_ins.inputs]
+            refusals.check_autograd_graph(planner.returned + inputs, recorder.whole_nodes)
+        return planned
+
+    def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...]) -> Capture:
+        draft, entries = self._stand_ins.draft, self._stand_ins.inputs
+        calls = cleanup.live_calls(draft.calls, outputs)
+        if self._whole(cleanup.DROPOUT):
+            calls = cleanup.live_calls(cleanup.join_dropouts(calls, outputs), outputs)
+        read = {value.name for call in calls for value in values_in(call.arguments)}
+        used = {position: entry for position, entry in enumerate(entries) if entry.value.name in read}
+        inputs = tuple(entry.value for entry in used.values())
+        differentiable = frozenset(value.name for value in inputs + outputs if draft.carries_gradient(value))
+        owned = frozenset(entry.value.name for at, entry in used.items() if not self._owned <= at < self._count)
+        trace = Trace(inputs, tuple(calls), outputs, differentiable, owned, ())
+
+        if self._symbols.environment is not None:
+            # A first translation fixes the symbols that have to be.
+            trial = Rewriter(*self._symbols.translation())
+            trial.trace(trace, ())
+            epilogue.rewritten(trial)
+        translate, hints = self._symbols.translation()
+        names = cleanup.final_names([(entry.value, entry.name) for entry in used.values()], calls)
+        rewriter = Rewriter(translate, hints, names)
+        return Capture(
+            trace=rewriter.trace(trace, tuple(map(str, hints))),
+            epilogue=epilogue.rewritten(rewriter),
+            positions=tuple(used),
+            extras=tuple(entry.real for entry in entries[self._count :]),
+            constants=frozenset(position for position, entry in enumerate(entries) if entry.is_constant),
+            met_directly=frozenset(self._stand_ins.met_directly),
+            hints=hints,
+            read_sizes=self._symbols.reader(),
+        )

@@ -1,0 +1,102 @@
+"""Steps in above autograd, where PyTorch's functions have not yet been taken apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode
+
+from sdfg_opt.export import recurrent, refusals, schemas, signature
+from sdfg_opt.export.recorder import UNRECORDED_NAMESPACES, Recorder
+from sdfg_opt.export.refusals import Refusal
+
+SOFTSIGN = "torch.softsign"
+
+_Tensor: Any = Tensor
+_CAUSES: dict[str, tuple[Any, ...]] = {
+    "it registers a hook on a tensor": (
+        Tensor.register_hook,
+        Tensor.register_post_accumulate_grad_hook,
+        Tensor.retain_grad,
+    ),
+    "it computes gradients itself": (Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+    "it looks at autograd's state": (
+        _Tensor.grad.__get__,
+        _Tensor.grad.__set__,
+        _Tensor.grad_fn.__get__,
+        _Tensor.is_leaf.__get__,
+    ),
+    "it detaches a tensor in place": (Tensor.detach_, torch.detach_),
+    "it assigns to .data": (_Tensor.data.__set__,),
+    "it reads the memory of a tensor": (
+        Tensor.numpy,
+        Tensor.__array__,
+        Tensor.__dlpack__,
+        Tensor.__deepcopy__,
+        Tensor.__reduce_ex__,
+        Tensor.data_ptr,
+        Tensor.storage,
+        Tensor.untyped_storage,
+        Tensor.storage_offset,
+        Tensor.apply_,
+    ),
+}
+_REFUSED = {function: cause for cause, functions in _CAUSES.items() for function in functions}
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, whole: Callable[[str], bool]) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._whole = whole
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        swap = self._recorder.stand_ins.swap
+        try:
+            return self._call(func, swap(args), swap(kwargs or {}))
+        except Refusal as refusal:
+            self._recorder.fail(refusal)
+            raise
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._check(function, args, kwargs)
+        if function in recurrent.DECOMPOSITIONS:
+            if torch._C._is_any_autocast_enabled():
+                raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
+            return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
+        if function is F.softsign and self._whole(SOFTSIGN):
+            (operand,) = (*args, *kwargs.values())
+            return self._recorder.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))
+        if operator := _library_operator(function, args, kwargs):
+            arguments = schemas.bind(operator, args, kwargs)
+            return self._recorder.record_whole(operator, arguments, lambda: operator(*args, **kwargs))
+        return function(*args, **kwargs)
+
+    def _check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if function in _REFUSED:
+            raise Refusal(_REFUSED[function])
+        if function in (Tensor.__repr__, Tensor.__format__):
+            raise Refusal(f"it prints a tensor, so that {refusals.READS_DATA}")
+        if function in _SET_REQUIRES_GRAD and (*args, *kwargs.values(), True)[1] != args[0].requires_grad:
+            raise Refusal("it changes whether a tensor requires a gradient")
+        if signature.is_transformed():
+            raise Refusal("it uses forward-mode differentiation or a transform of torch.func")
+        pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+        # Checkpointing changes what is kept, but not the gradient.
+        if pack != self._recorder.stand_ins.note_saved and getattr(pack, "__module__", "") != "torch.utils.checkpoint":
+            raise Refusal("it installs saved_tensors_hooks")
+
+
+def _library_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpOverload | None:
+    """The operator, if it is one from outside ATen, whose gradient is its own business."""
+    if isinstance(function, OpOverloadPacket):
+        name = function._qualified_op_name
+        if name.partition("::")[0] in ("aten", *UNRECORDED_NAMESPACES):
+            return None
+        return getattr(function, torch._C._jit_resolve_packet(name, *args, **kwargs))
+    foreign = isinstance(function, OpOverload) and function.namespace not in ("aten", *UNRECORDED_NAMESPACES)
+    return function if foreign else None

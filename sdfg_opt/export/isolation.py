@@ -1,0 +1,96 @@
+"""Keeps a trace and its caller from affecting each other."""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import logging
+import pickle
+import random
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from sdfg_opt.export import signature, state
+from sdfg_opt.export.refusals import Refusal
+
+Result = TypeVar("Result")
+
+# Entering a dispatch mode saves and restores flags that all threads share.
+_one_at_a_time = threading.Lock()
+
+# Fake tensors log each error that they raise. We report it ourselves, or try other sizes.
+logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda _: not state.is_tracing())
+
+
+def run_isolated(work: Callable[[], Result]) -> Result:
+    """Run on a fresh thread, which has none of the caller's modes and hooks but those that a signature covers.
+
+    Inference mode becomes `no_grad`, which computes the same and keeps version counters.
+    """
+    grad_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    autocast = signature.autocast_types()
+    default_device = torch.get_default_device()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            state.mark_tracing_thread()
+            torch.set_grad_enabled(grad_enabled)
+            torch.set_autocast_cache_enabled(False)
+            for device, dtype in autocast:
+                torch.set_autocast_enabled(device, True)
+                torch.set_autocast_dtype(device, dtype)
+            placement = contextlib.nullcontext() if default_device.type == "cpu" else default_device
+            with _one_at_a_time, torch.cuda.device(gpu), placement:
+                result = work()
+            outcome.set_result(result)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="sdfg-opt tracer", daemon=True)
+    thread.start()
+    thread.join()
+    return outcome.result()
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _restore(generator: Any, saved: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = saved
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(saved)
+
+
+class RandomnessWatch:
+    """Notices draws that a trace would freeze, and undoes them so that an eager run draws the same."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        own = [item for item in objects if type(item) in (random.Random, np.random.Generator, np.random.RandomState)]
+        self._states = [(generator, _state_of(generator)) for generator in (random, np.random, *own)]
+        self._torch_state = torch.get_rng_state()
+
+    def check_seed(self) -> None:
+        # Other threads may draw meanwhile, so only a state fresh from seeding counts.
+        with torch._C._DisableTorchDispatch():
+            now = torch.get_rng_state()
+            seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+            if torch.equal(now, seeded) and not torch.equal(now, self._torch_state):
+                torch.set_rng_state(self._torch_state)
+                raise Refusal("it seeds PyTorch's random number generator", "Seed it before the call.")
+
+    def check(self) -> None:
+        used = [pair for pair in self._states if pickle.dumps(_state_of(pair[0])) != pickle.dumps(pair[1])]
+        for generator, saved in used:
+            _restore(generator, saved)
+        self.check_seed()
+        if used:
+            raise Refusal("it draws random numbers from Python or NumPy", "Draw them as tensors, with torch.rand.")

@@ -1,0 +1,109 @@
+"""What the schema of a PyTorch operator says about a call of it."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+# Schemas give the defaults of these types as bare numbers.
+_ENUMERATIONS: dict[str, dict[int, Any]] = {
+    "ScalarType": {3: torch.int32, 4: torch.int64, 6: torch.float32},
+    "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
+    "Layout": {0: torch.strided},
+}
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+_UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes")
+_FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint")
+
+
+def name_of(operator: OpOverload) -> str:
+    """The name without the overload, and without the namespace if that is `aten`."""
+    return operator._schema.name.removeprefix("aten::")
+
+
+def _default(parameter: Any) -> Any:
+    kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
+    if kind in _ENUMERATIONS and parameter.default_value is not None:
+        return _ENUMERATIONS[kind][parameter.default_value]
+    return parameter.default_value
+
+
+@functools.cache
+def _defaults(operator: OpOverload) -> dict[str, Any]:
+    return {parameter.name: _default(parameter) for parameter in operator._schema.arguments}
+
+
+def bind(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by name, in the order of the schema."""
+    defaults = _defaults(operator)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def invoke(operator: OpOverload, arguments: dict[str, Any]) -> Any:
+    parameters = operator._schema.arguments
+    return operator(
+        *(arguments[parameter.name] for parameter in parameters if not parameter.kwarg_only),
+        **{parameter.name: arguments[parameter.name] for parameter in parameters if parameter.kwarg_only},
+    )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor | None]:
+    """The tensors that an operator returned, with None for those that it left undefined."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif value is None or isinstance(value, Tensor):
+        yield value
+
+
+@functools.cache
+def declared_writes(operator: OpOverload) -> tuple[str, ...]:
+    parameters = operator._schema.arguments
+    return tuple(parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write)
+
+
+def undeclared_writes(operator: OpOverload, arguments: dict[str, Any]) -> tuple[str, ...]:
+    if name_of(operator) in _BATCH_NORMS and arguments.get("training", True):
+        return tuple(name for name in ("running_mean", "running_var") if arguments[name] is not None)
+    return ()
+
+
+def is_view(operator: OpOverload) -> bool:
+    return operator.is_view or name_of(operator) in _UNDECLARED_VIEWS
+
+
+def reads_only_type(target: str) -> bool:
+    """Whether the contents of `self` do not matter, as in `zeros_like`."""
+    namespace, name, *_ = target.split(".")
+    bare = name.removeprefix("new_").removesuffix("_like")
+    return namespace == "aten" and bare != name and bare in _FACTORIES
+
+
+def draws(operator: OpOverload, arguments: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    switches = ("dropout_p", "train", "training") if operator.namespace == "aten" else ()
+    return all(arguments.get(switch) is None or arguments[switch] for switch in switches)
+
+
+def _parameters(operator: OpOverload) -> list[tuple[str, str]]:
+    return [(parameter.name, str(parameter.type)) for parameter in operator._schema.arguments if not parameter.is_out]
+
+
+@functools.cache
+def out_of_place(operator: OpOverload) -> OpOverload | None:
+    """The operator that returns what this one writes into `self` or its `out` arguments."""
+    written = declared_writes(operator)
+    outs = tuple(parameter.name for parameter in operator._schema.arguments if parameter.is_out)
+    if operator.namespace != "aten" or written not in (("self",), outs):
+        return None
+    name = name_of(operator) if outs else name_of(operator).removesuffix("_")
+    for packet in (getattr(torch.ops.aten, candidate, None) for candidate in (name, f"{name}_functional")):
+        for twin in (getattr(packet, overload) for overload in (packet.overloads() if packet else ())):
+            same = _parameters(twin) == _parameters(operator) and len(twin._schema.returns) == len(written)
+            if same and not declared_writes(twin):
+                return twin
+    return None

@@ -1,0 +1,186 @@
+"""Everything about a call that decides which trace serves it. This runs on every call."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+from sdfg_opt.export import structure
+from sdfg_opt.export.structure import Kind
+
+AUTOCAST_DEVICES = ("cpu", "cuda")
+
+# A recurrent layer's weak references are a cache, which it refreshes by itself.
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {structure.OWN_ATTRIBUTE, "_flat_weight_refs"}
+_COMMON_VALUES = frozenset({type(None), bool, int, str})
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_REPEATED = object()
+
+
+class Identity:
+    """Compares by identity, and keeps its object alive so that no other can take its address."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and other.target is self.target
+
+
+class Outline:
+    """Flattens objects into their distinct tensors and hashable tokens for all the rest."""
+
+    __slots__ = ("_seen", "tensors", "tokens")
+
+    def __init__(self) -> None:
+        self.tokens: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self._seen: dict[int, int] = {}
+
+    def add(self, value: Any) -> None:
+        cls = type(value)
+        tokens = self.tokens
+        if cls in _COMMON_VALUES:
+            tokens += cls, value
+        elif cls is float:
+            tokens += cls, value.hex()
+        elif cls is tuple:
+            tokens += cls, len(value)
+            for item in value:
+                self.add(item)
+        elif (seen := self._seen.get(id(value))) is not None:
+            tokens += _REPEATED, seen
+        elif cls in _PLAIN_TENSORS:
+            self._seen[id(value)] = len(self._seen)
+            self.tensors.append(value)
+            tokens.append(Tensor)
+            if value.__dict__:
+                self.add_named(value.__dict__)
+        else:
+            self._add_other(value)
+
+    def add_named(self, values: dict[str, Any]) -> None:
+        self.tokens.append(tuple(values))
+        for value in values.values():
+            self.add(value)
+
+    def add_module(self, module: nn.Module) -> None:
+        """All but the module's own hooks, which run outside its `forward`."""
+        self._seen[id(module)] = len(self._seen)
+        state = module.__dict__
+        tokens = self.tokens
+        tokens += type(module), state["training"]
+        for name in structure.MODULE_TABLES:
+            if state[name]:
+                tokens.append(name)
+                self.add_named(state[name])
+        if not _BOOKKEEPING.issuperset(state):
+            for name, value in state.items():
+                if name not in _BOOKKEEPING:
+                    tokens.append(name)
+                    self.add(value)
+        tokens.append(None)
+
+    def _add_other(self, value: Any) -> None:
+        cls: Any = type(value)
+        kind = structure.kind_of(cls)
+        tokens = self.tokens
+        if kind is Kind.MODULE:
+            self.add_module(value)
+            tokens.append(has_hooks(value))
+        elif kind is Kind.VALUE:
+            tokens += cls, value
+        elif kind is Kind.NUMBER:
+            tokens += cls, repr(complex(value) if isinstance(value, float | complex) else value.tobytes())
+        elif kind is Kind.ARRAY:
+            tokens += cls, value.dtype, value.shape, value.tobytes()
+        elif kind is Kind.WRAPPER:
+            tokens.append(cls)
+            self.add(structure.parts(value))
+        elif kind is Kind.TENSOR:
+            self._seen[id(value)] = len(self._seen)
+            self.tensors.append(value)
+            tokens.append(Tensor)
+        elif kind is Kind.OPAQUE or structure.is_sentinel(value):
+            tokens.append(Identity(value))
+        else:
+            if not isinstance(value, tuple):
+                self._seen[id(value)] = len(self._seen)
+            items = structure.items(value)
+            tokens += cls, len(items), structure.settings(value)
+            for item in items:
+                self.add(item)
+            self.add_named(structure.attributes(value))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_transformed() -> bool:
+    """Whether tensors may be dual numbers or the wrappers of `torch.func`."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def autocast_types() -> tuple[tuple[str, torch.dtype], ...]:
+    devices = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+    return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
+
+
+def describe(tensor: Tensor, sized: bool = True) -> Hashable:
+    try:
+        extent = (tensor.shape, tensor.stride()) if sized and not tensor.is_nested else (tensor.ndim, tensor.is_nested)
+        return type(tensor), tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, tensor.is_neg(), extent
+    except (RuntimeError, ValueError):
+        # It has no strides or is not initialized yet. All such tensors are refused alike.
+        return None
+
+
+def outline(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Outline, int]:
+    """The outline of a call, and how many of its tensors, the first ones, belong to the module."""
+    found = Outline()
+    found.add_module(module)
+    owned = len(found.tensors)
+    found.add(tuple(args))
+    if kwargs:
+        found.add_named(kwargs)
+    return found, owned
+
+
+def observe(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool
+) -> tuple[Hashable, list[Tensor]]:
+    """A key that is equal for calls which one trace can serve, and the distinct tensors of this call."""
+    found, owned = outline(module, args, kwargs)
+    tokens = found.tokens
+    for position, tensor in enumerate(found.tensors):
+        tokens.append(describe(tensor, not dynamic or position < owned))
+    tokens += (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch._C._is_any_autocast_enabled() and autocast_types(),
+        torch.get_default_dtype(),
+        torch.get_default_device() if torch._C._len_torch_function_stack() else "cpu",
+        is_transformed(),
+        has_global_hooks(),
+    )
+    return tuple(tokens), found.tensors
