@@ -43,16 +43,20 @@ def join_dropouts(calls: Sequence[Call], outputs: Iterable[Value]) -> list[Call]
     replaced: dict[int, Call | None] = {}
     for call in calls:
         if call.target == "aten.native_dropout.default" and call.random and 0 < call.arguments["p"] < 1:
-            if not any(uses[mask.name] for mask in values_in(call.results[1:])):
+            if not any(uses[kept.name] for kept in values_in(call.results[1:])):
                 renamed = dataclasses.replace(call, arguments={"self": call.arguments["input"]})
                 replaced[id(call)] = dropout(renamed, call.arguments["p"])
         elif call.target == "aten.mul.Tensor":
             scale = only_for_this(call.arguments["other"], "aten.div.Scalar")
-            draw = scale and only_for_this(scale.arguments["self"], "aten.bernoulli.p")
+            mask = scale and scale.arguments["self"]
+            if relayout := only_for_this(mask, "aten.copy.default"):
+                mask = relayout.arguments["src"]
+            draw = only_for_this(mask, "aten.bernoulli.p")
             if scale and draw and (keep := draw.arguments["p"]) == scale.arguments["other"] and 0 < keep < 1:
                 kinds = [value.type for value in values_in(call.arguments)]
                 if len(kinds) == 2 and (kinds[0].dtype, kinds[0].shape) == (kinds[1].dtype, kinds[1].shape):
-                    replaced |= {id(call): dropout(call, _complement(keep)), id(scale): None, id(draw): None}
+                    replaced |= dict.fromkeys(id(part) for part in (draw, relayout, scale) if part)
+                    replaced[id(call)] = dropout(call, _complement(keep))
     return [kept for call in calls if (kept := replaced.get(id(call), call))]
 
 

@@ -56,7 +56,7 @@ class Draft:
     ) -> Call:
         flows = any(map(self.carries_gradient, values_in(arguments)))
         flows = flows and target != STOP_GRADIENT and not schemas.reads_only_type(target)
-        results = [kind and self.new_value(kind, flows) for kind in returned]
+        results = [self.new_value(kind, flows) if kind else None for kind in returned]
         results += [self.new_value(arguments[name].type, False) for name in mutates]
         self.calls.append(Call(target, arguments, tuple(results), mutates, random, refusals.current_line()))
         return self.calls[-1]
@@ -69,7 +69,7 @@ class Draft:
     def repeat(self, call: Call, operand: Value) -> Call:
         """The same call on another first argument."""
         arguments = call.arguments | {next(iter(call.arguments)): operand}
-        again = self.add(call.target, arguments, [result and result.type for result in call.results])
+        again = self.add(call.target, arguments, [result.type if result else None for result in call.results])
         self.calls[-1] = dataclasses.replace(again, location=call.location)
         return again
 

@@ -37,12 +37,10 @@ class Expressions:
             arguments = {name: _frozen(argument, numbers) for name, argument in call.arguments.items()}
             if call.random:
                 arguments["draw"] = len(draws)
-            source = next(values_in(call.arguments), None)
+            source = next((value.type for value in values_in(call.arguments)), None)
             for index, result in enumerate(call.results):
                 if result is not None:
-                    numbers[result.name] = self._result(
-                        call.target, arguments, source and source.type, index, result.type
-                    )
+                    numbers[result.name] = self._result(call.target, arguments, source, index, result.type)
             if call.random:
                 draws += [numbers[result.name] for result in values_in(call.results)]
         outputs = [numbers[value.name] for value in trace.outputs]
@@ -60,10 +58,10 @@ class Expressions:
                 viewed = epilogue.tensors[step.source].type
                 number = self._result(str(step.operator), arguments, viewed, step.index, step.type)
                 tensors.append((number, memory, cut or step.cuts_gradient))
-        result = Outline()
-        result.add(epilogue.filled(lambda hole: Hole(Tensor, tensors[hole.content]) if hole.kind is Tensor else hole))
+        returned = Outline()
+        returned.add(epilogue.filled(lambda hole: Hole(Tensor, tensors[hole.content]) if hole.kind is Tensor else hole))
         writes = [(held[write.input], outputs[write.output], write.has_history) for write in epilogue.writes]
-        return result.tokens, writes, draws
+        return returned.tokens, writes, draws
 
     def _number(self, expression: Hashable) -> int:
         return self._numbers.setdefault(expression, len(self._numbers))

@@ -56,6 +56,7 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         swap = self._recorder.stand_ins.swap
+        self._recorder.begin_function()
         try:
             return self._call(func, swap(args), swap(kwargs or {}))
         except Refusal as refusal:
@@ -68,6 +69,8 @@ class Interceptor(TorchFunctionMode):
             if torch._C._is_any_autocast_enabled():
                 raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
             return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
+        if function is torch.cosine_similarity:
+            return _cosine_similarity(*args, **kwargs)
         if function is F.softsign and self._whole(SOFTSIGN):
             (operand,) = (*args, *kwargs.values())
             return self._recorder.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))
@@ -85,10 +88,24 @@ class Interceptor(TorchFunctionMode):
             raise Refusal("it changes whether a tensor requires a gradient")
         if signature.is_transformed():
             raise Refusal("it uses forward-mode differentiation or a transform of torch.func")
-        pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+        pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)
         # Checkpointing changes what is kept, but not the gradient.
         if pack != self._recorder.stand_ins.note_saved and getattr(pack, "__module__", "") != "torch.utils.checkpoint":
             raise Refusal("it installs saved_tensors_hooks")
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """PyTorch's own clamps the norms behind autograd's back, so the gradient passes straight through the clamp."""
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / torch.where(norm < eps, norm - norm.detach() + eps, norm)
+
+    dtype = torch.result_type(x1, x2)
+    if eps < 0 or not dtype.is_floating_point:
+        return torch.cosine_similarity(x1, x2, dim, eps)
+    left, right = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
+    return (unit(left) * unit(right)).sum(dim)
 
 
 def _library_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpOverload | None:

@@ -1,11 +1,13 @@
 """Records the ATen operators that run on fake tensors, below autograd."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -48,7 +50,12 @@ class Recorder(TorchDispatchMode):
         """The first error, kept because the user's code may catch it and go another way than in eager."""
         self.whole_nodes: set[Any] = set()
         self._before_draw = before_draw
+        self._just_made: Any = None
         self._suspended = False
+        # Many shape functions in C++ fix the symbols they meet. Those in Python do not, but above autograd they
+        # would change the operators that we see.
+        symbolic = stand_ins.mode.shape_env is not None
+        self._keeping_symbols: Any = enable_python_dispatcher if symbolic else contextlib.nullcontext
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -60,7 +67,7 @@ class Recorder(TorchDispatchMode):
         if self._suspended or func.namespace in UNRECORDED_NAMESPACES:
             return func(*args, **kwargs)
         try:
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), self._keeping_symbols():
                 return self._dispatch(func, args, kwargs)
         except Exception as error:
             self.fail(error)
@@ -70,6 +77,10 @@ class Recorder(TorchDispatchMode):
         if isinstance(error, Refusal) and not error.location:
             error.location = refusals.current_line()
         self.failure = self.failure or error
+
+    def begin_function(self) -> None:
+        """The user's code has had control, and so may hold any tensor made so far."""
+        self._just_made = None
 
     def record_whole(self, target: OpOverload | str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         """Record what `run` does, above autograd, as one call."""
@@ -94,6 +105,12 @@ class Recorder(TorchDispatchMode):
         def run() -> Any:
             return operator(*args, **kwargs)
 
+        just_made, self._just_made = self._just_made, None
+        if operator is aten.detach.default and args[0] is just_made:
+            # A factory function that finds its result referenced, by us, hands out a detached twin instead.
+            result = run()
+            self.stand_ins.bind(result, self.stand_ins.alias(args[0]))
+            return result
         if operator is aten._assert_tensor_metadata.default:
             return run()
         if torch.Tag.inplace_view in operator.tags:
@@ -102,15 +119,22 @@ class Recorder(TorchDispatchMode):
             return self._record_view(operator, arguments, run)
         if schemas.declared_writes(operator) and (twin := schemas.out_of_place(operator)):
             return self._record_twin(operator, twin, arguments, run)
-        return self._record_call(operator, arguments, run)
+        result = self._record_call(operator, arguments, run)
+        if schemas.is_factory(operator):
+            self._just_made = result
+        return result
 
     def _use(self, tensor: Tensor) -> Value:
         """The tensor as an operand: the gradient flows into it exactly if it would in eager."""
         alias = self.stand_ins.alias(tensor)
         value = aliases.read(self.draft, alias)
         if not tensor.requires_grad:
-            alias.value = self.draft.without_gradient(value)
-            return alias.value
+            value = self.draft.without_gradient(value)
+            # Its operator had no gradient for it, so a later scatter must not find one either. After a write the
+            # same cannot be said: autograd takes views of the tensor before it gives it its new history.
+            if alias.memory.version == 0:
+                alias.value = value
+            return value
         if not torch.is_grad_enabled():
             return self.draft.without_gradient(value)
         if not self.draft.carries_gradient(value):
@@ -128,7 +152,7 @@ class Recorder(TorchDispatchMode):
             return float(argument) if isinstance(argument, torch.SymFloat) else bool(argument)
         if isinstance(argument, torch.Generator):
             raise Refusal("it draws from an explicit torch.Generator", "Use the default generator.")
-        if structure.kind_of(type(argument)) not in (structure.Kind.VALUE, structure.Kind.NUMBER):  # type: ignore[arg-type]
+        if structure.kind_of(type(argument)) not in (structure.Kind.VALUE, structure.Kind.NUMBER):
             raise Refusal(f"an operator takes an object of type {type(argument).__name__}")
         return argument
 
@@ -175,7 +199,8 @@ class Recorder(TorchDispatchMode):
         shared = any(map(self.stand_ins.knows, results))
         if not str(target).startswith("aten."):
             operands = [tensor for tensor in schemas.tensors_in(list(arguments.values())) if tensor is not None]
-            shared |= any(torch._C._is_alias_of(result, operand) for result in results for operand in operands)
+            storages = {operand.untyped_storage()._cdata for operand in operands}
+            shared |= any(result.untyped_storage()._cdata in storages for result in results)
         if shared:
             raise Refusal(f"{target} returns memory of its argument", "Make the operator return a copy.")
 
@@ -258,7 +283,8 @@ class Recorder(TorchDispatchMode):
         any_layout = self.stand_ins.alias(destination).is_scattered
         if value.type.dtype == kind.dtype and (any_layout or _same_layout(kind, value.type)):
             return value
-        arguments = {"self": self.draft.without_gradient(self._use(destination)), "src": value, "non_blocking": False}
+        before = aliases.read(self.draft, self.stand_ins.alias(destination))
+        arguments = {"self": before, "src": value, "non_blocking": False}
         return self.draft.compute("aten.copy.default", arguments, kind)
 
     def _write(self, tensor: Tensor, value: Value, recorded: bool, declared: bool = True) -> None:

@@ -82,6 +82,10 @@ def reads_only_type(target: str) -> bool:
     return namespace == "aten" and bare != name and bare in _FACTORIES
 
 
+def is_factory(operator: OpOverload) -> bool:
+    return "pin_memory" in _defaults(operator) and name_of(operator) != "_to_copy"
+
+
 def draws(operator: OpOverload, arguments: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False

@@ -170,7 +170,11 @@ def observe(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool
 ) -> tuple[Hashable, list[Tensor]]:
     """A key that is equal for calls which one trace can serve, and the distinct tensors of this call."""
-    found, owned = outline(module, args, kwargs)
+    try:
+        found, owned = outline(module, args, kwargs)
+    except RecursionError:
+        # Recording such a call fails in the same way, and so refuses it.
+        return RecursionError, []
     tokens = found.tokens
     for position, tensor in enumerate(found.tensors):
         tokens.append(describe(tensor, not dynamic or position < owned))

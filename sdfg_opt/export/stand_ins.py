@@ -49,10 +49,10 @@ class StandIns:
             fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
             fake.requires_grad_(real.requires_grad)
             if isinstance(real, nn.Parameter):
-                fake._is_param = True  # type: ignore[attr-defined]
+                fake._is_param = True
             elif real.requires_grad:
                 # No leaf, so that it can be edited in place. If the real one is a leaf, writing back will say so.
-                fake = torch._C._functions.DelayedError("only traced", 1)(fake)  # type: ignore[attr-defined]
+                fake = torch._C._functions.DelayedError("only traced", 1)(fake)
         value = self.draft.new_value(type_of(fake), real.requires_grad and self._differentiates)
         self._positions[id(real)] = len(self.inputs)
         self.inputs.append(Input(name, real, fake, self.bind(fake, Alias(value)), value, fake._version))

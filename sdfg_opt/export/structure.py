@@ -9,7 +9,7 @@ import logging
 import pathlib
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ OWN_ATTRIBUTE = "_sdfg_opt"
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 Path = tuple[Any, ...]
+Fact = TypeVar("Fact")
 
 
 class Kind(enum.Enum):
@@ -47,13 +48,26 @@ _VALUES = (
     *(Leaf, type(None), type(...), int, str, bytes, range, pathlib.PurePath),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, np.dtype),
 )
-_COLLECTIONS = (tuple, list, dict, set, frozenset, collections.OrderedDict, collections.defaultdict, collections.deque)
+_COLLECTIONS: tuple[Any, ...] = (
+    tuple,
+    list,
+    dict,
+    set,
+    frozenset,
+    collections.OrderedDict,
+    collections.defaultdict,
+    collections.deque,
+)
 _NEVER_OPENED = (enum.Enum, logging.Logger, io.IOBase, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7
 
 
-@functools.lru_cache(maxsize=4096)
+def _per_class(function: Callable[[Any], Fact]) -> Callable[[Any], Fact]:
+    return functools.lru_cache(maxsize=4096)(function)
+
+
+@_per_class
 def native_base(cls: type) -> type:
     """The nearest ancestor that is not written in Python."""
     return next(
@@ -64,8 +78,8 @@ def native_base(cls: type) -> type:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def kind_of(cls: type) -> Kind:
+@_per_class
+def kind_of(cls: Any) -> Kind:
     if issubclass(cls, torch.Tensor):
         return Kind.TENSOR
     if issubclass(cls, (*_NEVER_OPENED, *_SYMBOLIC, torch.jit.ScriptModule)):
@@ -85,7 +99,7 @@ def kind_of(cls: type) -> Kind:
     return Kind.CONTAINER if plain and not hasattr(cls, "__del__") else Kind.OPAQUE
 
 
-@functools.lru_cache(maxsize=4096)
+@_per_class
 def _slots(cls: type) -> tuple[str, ...]:
     members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
@@ -93,14 +107,14 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 def attributes(value: Any) -> dict[str, Any]:
     found = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-    if slots := _slots(type(value)):  # type: ignore[arg-type]
+    if slots := _slots(type(value)):
         return found | {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return found
 
 
 def items(value: Any) -> list[Any]:
     """The elements of a collection, or the pairs of a mapping, whatever its class overrides."""
-    base: Any = native_base(type(value))  # type: ignore[arg-type]
+    base: Any = native_base(type(value))
     if issubclass(base, dict):
         return list(base.items(value))
     return list(base.__iter__(value)) if issubclass(base, _COLLECTIONS) else []
@@ -140,7 +154,7 @@ class Copier:
     def copy(self, value: Any, path: Path = ()) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
-        kind = kind_of(type(value))  # type: ignore[arg-type]
+        kind = kind_of(type(value))
         if kind is Kind.WRAPPER:
             first, *rest = (self.copy(part, path) for part in parts(value))
             if isinstance(value, functools.partial):
@@ -158,7 +172,7 @@ class Copier:
 
     def _container(self, value: Any, path: Path) -> Any:
         cls = type(value)
-        base: Any = native_base(cls)  # type: ignore[arg-type]
+        base: Any = native_base(cls)
         elements = (self.copy(item, (*path, index)) for index, item in enumerate(items(value)))
         if issubclass(base, tuple | frozenset):
             copy = self._remember(value, base.__new__(cls, list(elements)))
@@ -173,7 +187,7 @@ class Copier:
                 (base.update if base is set else base.extend)(copy, elements)
         if isinstance(value, nn.Module):
             self.modules.append((path, copy))
-        slots = _slots(cls)  # type: ignore[arg-type]
+        slots = _slots(cls)
         for name, item in attributes(value).items():
             if name != OWN_ATTRIBUTE:
                 item = self.copy(item, path if name in MODULE_TABLES else (*path, name))

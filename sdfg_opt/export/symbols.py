@@ -14,17 +14,22 @@ from torch.utils._sympy.printers import PythonPrinter
 from sdfg_opt.core import sizes
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.sizes import Size
+from sdfg_opt.export import equalities
 from sdfg_opt.export.draft import size_of
 from sdfg_opt.export.traversal import canonical
 
 SizeReader = Callable[[Sequence[Tensor], bool], tuple[int, ...] | None]
 """From the tensors of a call to the values of the symbols, or None if the tensors do not have the traced types.
 
-With the flag set, it is also None if anything else that the trace assumed does not hold.
+With the flag set, it is also None if an inequality that the trace assumed does not hold. Equalities always have to:
+sizes that were equal may otherwise broadcast, which the same operators express but the same kernels do not.
 """
 
 SMALLEST_GENERAL_SIZE = 2
 """PyTorch treats 0 and 1 as special, so it traces a symbol as if it were neither."""
+
+_WIDENED_SIZE = 4
+"""Still general when halved or one less."""
 
 
 class _NoSize(Exception):
@@ -41,6 +46,8 @@ class Symbols:
         self._hints: dict[Size, int] = {}
         self._layouts: dict[int, tuple[list[Size], list[Size]]] = {}
         self._assumptions: list[Any] = []
+        self._solution: equalities.Solution = {}
+        self._quotients: dict[Size, tuple[Size, int]] = {}
 
     def layout(self, position: int, tensor: Tensor, widened: Collection[int]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The shape and strides to trace an argument with. The `widened` dimensions are traced as larger."""
@@ -48,7 +55,7 @@ class Symbols:
         strides: Sequence[Any] = tensor.stride()
         if self.environment is not None:
             shape = [
-                self._new(f"shape{position}[{axis}]", SMALLEST_GENERAL_SIZE if axis in widened else extent)
+                self._new(f"shape{position}[{axis}]", _WIDENED_SIZE if axis in widened else extent)
                 for axis, extent in enumerate(tensor.shape)
             ]
             strides = self._strides(position, tensor, shape, bool(widened))
@@ -85,20 +92,30 @@ class Symbols:
         return int(sympy.sympify(expression).xreplace(self._hints))
 
     def _free(self) -> list[Size]:
-        return [symbol for symbol in self._places if self.environment.replace(symbol) == symbol]
+        return [symbol for symbol in (*self._places, *self._quotients) if self._resolved(symbol) == symbol]
+
+    def _resolved(self, expression: Size) -> Size:
+        return self.environment.replace(expression).xreplace(self._solution)
 
     def translation(self) -> tuple[Callable[[Size], Size], dict[Size, int]]:
         """A function from PyTorch's expressions to our sizes, and the values with which our symbols were traced.
 
         It fixes the symbols in an expression that it cannot translate, which outdates its earlier answers.
         """
+        equal = (test for test in self._conditions() if isinstance(test, sympy.Eq))
+        differences = [self.environment.replace(test.lhs - test.rhs) for test in equal]
+        self._solution, self._quotients = equalities.solve(differences, self._hints)
         ours = {symbol: sizes.symbol(f"s{index}") for index, symbol in enumerate(self._free())}
 
         @functools.cache
         def translate(expression: Size) -> Size:
             expression = self.environment.simplify(expression)
+            if self._hint(expression) == 1:
+                # It may broadcast, and only a literal 1 shows that.
+                self._assumptions.append(sympy.Eq(expression, 1))
+                return 1
             try:
-                return self._translate(expression, ours)
+                return self._translate(expression.xreplace(self._solution), ours)
             except _NoSize:
                 for symbol in sorted(expression.free_symbols, key=str):
                     self.environment.evaluate_expr(sympy.Eq(symbol, self._hints[symbol]))
@@ -156,16 +173,19 @@ class Symbols:
         printer = PythonPrinter()
 
         def listed(expressions: Sequence[Size]) -> str:
-            final = (size if isinstance(size, int) else self.environment.replace(size) for size in expressions)
+            final = (size if isinstance(size, int) else self._resolved(size) for size in expressions)
             return "(" + "".join(f"{printer.doprint(size)}, " for size in final) + ")"
 
         lines = [f"shape{at}, strides{at} = tensors[{at}].shape, tensors[{at}].stride()" for at in self._layouts]
         lines += [f"{symbol} = {place}" for symbol, place in self._places.items()]
+        lines += [f"{symbol} = {top} // {bottom}" for symbol, (top, bottom) in self._quotients.items()]
         for at, (shape, strides) in self._layouts.items():
             lines.append(f"if shape{at} != {listed(shape)}: return None")
             expected = listed(strides)
             lines.append(f"if strides{at} != {expected} and differ(shape{at}, strides{at}, {expected}): return None")
-        lines += [f"if guarded and not ({printer.doprint(test)}): return None" for test in self._conditions()]
+        for test in self._conditions():
+            applies = "" if test.has(sympy.Eq) else "guarded and "
+            lines.append(f"if {applies}not ({printer.doprint(test)}): return None")
         lines.append(f"return {listed(self._free())}")
         body = "".join(f"\n        {line}" for line in lines)
         scope: dict[str, Any] = {**SYMPY_INTERP, "math": math, "torch": torch, "differ": strides_differ}

@@ -27,8 +27,8 @@ def record(
     a composite, `torch.softsign` or `torch.dropout`, as one call.
     """
     call = Invocation(forward, module, args, kwargs)
-    found, owned = signature.outline(module, args, kwargs)
     try:
+        found, owned = signature.outline(module, args, kwargs)
         fixed = capture(call, whole, dynamic)
         recording = Recording(fixed, call, whole)
         if recording.writes_to_shared_memory(found.tensors):
