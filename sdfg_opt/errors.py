@@ -12,6 +12,16 @@ class UnsupportedError(SdfgOptError):
 class HookError(SdfgOptError):
     """A hook raised, or left a graph that cannot be compiled."""
 
+    @classmethod
+    def raised_by(cls, name: str, error: Exception, deed: str = "raised") -> "HookError":
+        return cls(
+            f"Hook {name!r} {deed} {type(error).__name__}: {error}\nCorrect it, or call `remove_hook({name!r})`."
+        )
+
+
+class OutOfRangeError(SdfgOptError, IndexError):
+    """An index is out of range. PyTorch raises either base, depending on the operator."""
+
 
 class BuildError(SdfgOptError):
     """A compiler is missing, or it rejected the generated code."""

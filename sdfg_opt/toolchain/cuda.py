@@ -34,14 +34,14 @@ def prelude() -> str:
     """The headers as one text with no includes. A kernel source is this followed by the kernels."""
     seen = set()
 
-    def expand(name: str) -> str:
-        if name in seen:
+    def expand(path: Path) -> str:
+        if path.name in seen:
             return ""
-        seen.add(name)
-        text = (_HEADERS / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
-        return re.sub(r'^#include "(.+)"\n', lambda include: expand(include[1]), text, flags=re.MULTILINE)
+        seen.add(path.name)
+        text = path.read_text(encoding="utf-8").replace("#pragma once\n", "")
+        return re.sub(r'^#include "(.+)"\n', lambda name: expand(path.parent / name[1]), text, flags=re.MULTILINE)
 
-    return expand("prelude.cuh")
+    return expand(_HEADERS / "prelude.cuh")
 
 
 def compile_cuda(source: str, architecture: str) -> CudaBinary:

@@ -68,6 +68,16 @@ template <class T> T atomicAdd(T* address, T value) {
     return old;
 }
 
+template <class T> T atomicCAS(T* address, T expected, T value) {
+    emulator::note_atomic(address);
+    const T old = *address;
+    if (old == expected) *address = value;
+    return old;
+}
+
+#define memcpy __builtin_memcpy
+#define __trap __builtin_trap
+
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
     unsigned long long bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);

@@ -8,3 +8,5 @@
 #include "memory.cuh"
 #include "reductions.cuh"
 #include "types.cuh"
+
+#include "../common/accumulation.h"

@@ -65,6 +65,16 @@ template <class T, int N> struct Lanes {
 // An alias, so that vectors of long and of long long are one type.
 template <class T, int N> using Vec = Lanes<compute_t<T>, N>;
 
+template <class T> SO_INLINE T infinity() {
+    if constexpr (sizeof(T) == 4) return __uint_as_float(0x7f800000u);
+    else return __longlong_as_double(0x7ff0000000000000LL);
+}
+
+template <class T> SO_INLINE T not_a_number() {
+    if constexpr (sizeof(T) == 4) return __uint_as_float(0x7fc00000u);
+    else return __longlong_as_double(0x7ff8000000000000LL);
+}
+
 template <class T, int N, class Value> SO_INLINE Vec<T, N> splat(Value value) {
     Vec<T, N> result;
     SO_UNROLLED(i, N) result.lane[i] = static_cast<compute_t<T>>(value);

@@ -1,0 +1,8 @@
+"""Pure implementations of ONNX operators, a file per family, and the decorator that adds yours."""
+
+from sdfg_opt.onnx_impls import activations, arithmetic, lookups, movement, normalization, products, reductions
+from sdfg_opt.onnx_impls.registry import python_pure_op_implementation
+
+__all__ = ["python_pure_op_implementation"]
+
+_FAMILIES = (activations, arithmetic, lookups, movement, normalization, products, reductions)

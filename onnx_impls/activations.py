@@ -1,0 +1,124 @@
+"""Activation functions and dropout.
+
+Where a branch can overflow, its argument is replaced on the other branch too. A selection sends the unused branch a
+gradient of zero, and zero times infinity would be NaN.
+"""
+
+import math
+
+import numpy as np
+
+from sdfg_opt.core import expr, sizes
+from sdfg_opt.core import primitives as p
+from sdfg_opt.core.operations import whole_index
+from sdfg_opt.onnx_impls.arithmetic import clamp, elementwise
+from sdfg_opt.onnx_impls.registry import operator
+from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply, where
+
+elementwise("Relu", p.relu)
+elementwise("Sigmoid", p.sigmoid)
+elementwise("Softplus", p.softplus)
+elementwise("Mish", lambda x: p.mul(x, p.tanh(p.softplus(x))))
+
+
+@operator
+def Softsign(X: Tensor, Y: Output) -> None:
+    Y[:] = X / (1 + abs(X))
+
+
+@operator
+def Swish(X: Tensor, Y: Output, *, alpha: float = 1.0) -> None:
+    Y[:] = X * apply(p.sigmoid, alpha * X)
+
+
+@operator
+def Gelu(X: Tensor, Y: Output, *, approximate: str = "none") -> None:
+    if approximate == "tanh":
+        Y[:] = 0.5 * X * (1 + apply(p.tanh, math.sqrt(2 / math.pi) * (X + 0.044715 * (X * X * X))))
+    else:
+        Y[:] = 0.5 * X * (1 + apply(p.erf, X * math.sqrt(0.5)))
+
+
+@operator
+def LeakyRelu(X: Tensor, Y: Output, *, alpha: float = 0.01) -> None:
+    Y[:] = where(X > 0, X, X * alpha)
+
+
+@operator
+def PRelu(X: Tensor, slope: Tensor, Y: Output) -> None:
+    Y[:] = where(X > 0, X, where(X > 0, 0, X) * slope)
+
+
+@operator
+def ScaledElu(X: Tensor, Y: Output, *, alpha: float, scale: float, input_scale: float) -> None:
+    Y[:] = where(X > 0, X * scale, apply(p.expm1, where(X > 0, 0, X) * input_scale) * (alpha * scale))
+
+
+@operator
+def Elu(X: Tensor, Y: Output, *, alpha: float = 1.0) -> None:
+    ScaledElu(X, Y, alpha=alpha, scale=1, input_scale=1)
+
+
+@operator
+def Selu(X: Tensor, Y: Output, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> None:
+    ScaledElu(X, Y, alpha=alpha, scale=gamma, input_scale=1)
+
+
+@operator
+def Celu(X: Tensor, Y: Output, *, alpha: float = 1.0) -> None:
+    ScaledElu(X, Y, alpha=alpha, scale=1, input_scale=1 / alpha)
+
+
+@operator
+def HardSigmoid(X: Tensor, Y: Output, *, alpha: float = 0.2, beta: float = 0.5) -> None:
+    if alpha > 0:
+        # Comparing X itself, not a rounded function of it, puts the kinks exactly where PyTorch has them.
+        Y[:] = (clamp(X, -beta / alpha, (1 - beta) / alpha, tie=0) + beta / alpha) / (1 / alpha)
+    else:
+        Y[:] = clamp(alpha * X + beta, 0, 1, tie=0)
+
+
+@operator
+def HardSwish(X: Tensor, Y: Output) -> None:
+    middle = where((X <= -3) | (X >= 3), 0, X)
+    slope = where(X >= 3, X, middle * (middle + 3) * (1 / 6))
+    Y[:] = apply(p.with_gradient, X * (X + 3).clip(0, 6) / 6, slope)
+
+
+@operator
+def ThresholdedRelu(X: Tensor, Y: Output, *, alpha: float = 1.0) -> None:
+    Y[:] = where(X > alpha, X, 0)
+
+
+@operator
+def Shrink(X: Tensor, Y: Output, *, bias: float = 0.0, lambd: float = 0.5) -> None:
+    Y[:] = where(X < -lambd, X + bias, where(X > lambd, X - bias, where(X != X, apply(p.stop_gradient, X), 0)))
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    """MurmurHash3's finalizer: a bijection in which every input bit flips every output bit half of the time."""
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@operator
+def SeededDropout(X: Tensor, seed: Tensor, Y: Output, *, ratio: float) -> None:
+    """The mask is a function of two random words and the position, so the backward pass can make it again."""
+    position = expr.index(sizes.dot(whole_index(Y.shape), Y.type.strides), "uint32")
+    first, second = (seed[word].astype(np.uint32) for word in (0, 1))
+    bits = _scramble(_scramble(Tensor(X.builder, X.shape, position, "uint32") ^ first) + second)
+    scale = X.builder.known([1 / (1 - ratio)], X.value.dtype)
+    Y[:] = X * where(bits >= min(round(ratio * 2**32), 2**32 - 1), scale, 0)
+
+
+@operator
+def BinaryCrossEntropy(X: Tensor, target: Tensor, Y: Output) -> None:
+    """As in PyTorch, the logarithms stop at -100, and the gradient's denominator at 1e-12."""
+
+    def loss(x: Tensor, floor: float | None) -> Tensor:
+        return (target - 1) * apply(p.log1p, -x).clip(floor, None) - target * apply(p.log, x).clip(floor, None)
+
+    steep = X * (1 - X) < 1e-12
+    tangent = apply(p.stop_gradient, (X - target) * 1e12) * X + loss(apply(p.stop_gradient, where(steep, X, 0.5)), None)
+    Y[:] = apply(p.with_gradient, loss(X, -100), where(steep, tangent, loss(where(steep, 0.5, X), None)))

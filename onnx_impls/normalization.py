@@ -1,0 +1,85 @@
+"""Normalization layers and the variance."""
+
+from typing import Any
+
+from sdfg_opt.core import primitives as p
+from sdfg_opt.onnx_impls.registry import operator
+from sdfg_opt.onnx_impls.tensors import Axes, Output, Tensor, apply, where
+
+
+def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """The deviations, the mean and the variance.
+
+    A first mean serves only as a shift. What is left after it is small, so nothing cancels, and the error of that
+    mean is corrected. The shift needs no gradient, which spares the backward pass a pass over the row.
+    """
+    shift = apply(p.stop_gradient, x).mean(axes, True).stored()
+    shifted = x - shift
+    rest = shifted.mean(axes, True)
+    variance = (shifted * shifted).mean(axes, True) - rest * rest
+    return shifted - rest, shift + rest, apply(p.with_gradient, where(variance < 0, 0, variance), variance)
+
+
+def _standardized(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
+    deviations, _, variance = _moments(x, axes)
+    return deviations * apply(p.rsqrt, variance + epsilon)
+
+
+def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None, shape: tuple[Any, ...] | None = None) -> Tensor:
+    if scale is not None:
+        x = x * scale.reshape(shape or scale.shape)
+    return x if bias is None else x + bias.reshape(shape or bias.shape)
+
+
+def _per_channel(x: Tensor) -> tuple[Any, ...]:
+    return (x.shape[1], *[1] * (x.ndim - 2))
+
+
+@operator
+def Variance(X: Tensor, Y: Output, *, axes: list[int], correction: float) -> None:
+    variance = _moments(X, axes)[2]
+    count = X.count(axes).astype(variance.dtype)
+    Y[:] = (variance * (count / (count - correction).clip(0, None))).reshape(Y.shape)
+
+
+@operator
+def LayerNormalization(
+    X: Tensor, scale: Tensor, bias: Tensor | None, Y: Output, *, axis: int = -1, epsilon: float = 1e-5
+) -> None:
+    Y[:] = _affine(_standardized(X, range(axis % X.ndim, X.ndim), epsilon), scale, bias)
+
+
+@operator
+def RMSNormalization(X: Tensor, scale: Tensor, Y: Output, *, axis: int = -1, epsilon: float = 1e-5) -> None:
+    Y[:] = X * apply(p.rsqrt, (X * X).mean(range(axis % X.ndim, X.ndim), True) + epsilon) * scale
+
+
+@operator
+def GroupNormalization(
+    X: Tensor, scale: Tensor, bias: Tensor, Y: Output, *, num_groups: int, epsilon: float = 1e-5
+) -> None:
+    groups = (num_groups, X.shape[1] // num_groups)
+    grouped = X.reshape((X.shape[0], *groups, *X.shape[2:]))
+    standard = _standardized(grouped, range(2, grouped.ndim), epsilon)
+    Y[:] = _affine(standard, scale, bias, (*groups, *[1] * (X.ndim - 2))).reshape(Y.shape)
+
+
+@operator
+def BatchNormalization(
+    X: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, Y: Output, *, epsilon: float = 1e-5
+) -> None:
+    shape = _per_channel(X)
+    Y[:] = _affine((X - mean.reshape(shape)) * apply(p.rsqrt, variance.reshape(shape) + epsilon), scale, bias, shape)
+
+
+@operator
+def BatchStandardization(
+    X: Tensor, scale: Tensor, bias: Tensor, Y: Output, mean: Output, unbiased: Output, *, epsilon: float
+) -> None:
+    """Batch normalization in training. It also gives the statistics that PyTorch's running averages take in."""
+    axes = [0, *range(2, X.ndim)]
+    deviations, average, variance = _moments(X, axes)
+    count = X.count(axes).astype(variance.dtype)
+    Y[:] = _affine(deviations * apply(p.rsqrt, variance + epsilon), scale, bias, _per_channel(X))
+    mean[:] = apply(p.stop_gradient, average).reshape(X.shape[1:2])
+    unbiased[:] = apply(p.stop_gradient, variance * (count / (count - 1))).reshape(X.shape[1:2])

@@ -1,0 +1,46 @@
+"""Matrix products."""
+
+from sdfg_opt.core.operations import Arrays, Call
+from sdfg_opt.core.settings import typical
+from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
+from sdfg_opt.onnx_impls.tensors import Output, Tensor
+
+_SHORT_PRODUCT = 128
+
+
+@operator
+def MatMul(A: Tensor, B: Tensor, Y: Output) -> None:
+    """Both operands have the same batch dimensions."""
+    Y[:] = (A[..., None] * B[..., None, :, :]).sum(-2)
+
+
+def _gradient(A: Tensor, B: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    return gradient @ B.mT, A.mT @ gradient
+
+
+def _recomputation(call: Call, arrays: Arrays) -> float:
+    """The work per element of the result. Only attention's scores, which outgrow their operands, are worth it."""
+    left, right = (arrays.typical_bytes(name) for name in call.inputs)
+    shape = arrays[call.inputs[0]].shape
+    depth = typical(shape[-1]) / _SHORT_PRODUCT
+    return depth if len(shape) > 2 and arrays.typical_bytes(call.outputs[0]) >= left + right else 1.01 + depth
+
+
+LIBRARY["MatMul"] = Library(_gradient, _recomputation)
+
+
+@operator
+def Gemm(
+    A: Tensor,
+    B: Tensor,
+    C: Tensor | None,
+    Y: Output,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> None:
+    product = (A.mT if transA else A) @ (B.mT if transB else B)
+    product = product if alpha == 1 else product * alpha
+    Y[:] = product if C is None else product + (C if beta == 1 else C * beta)

@@ -1,0 +1,110 @@
+"""The table of operators, and the library node that stands for one of them."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from sdfg_opt.core import sizes
+from sdfg_opt.core.operations import Arrays, Call, Operation, Operator
+from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.onnx_impls.tensors import Builder, Output, Tensor
+
+Body = Callable[..., None]
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """Marks an operator that runs as a library call, and so needs a gradient rule."""
+
+    gradient: Callable[..., tuple[Tensor, ...]]
+    """Takes the inputs and the gradient of the output, and returns the gradient of each input."""
+    recomputation: Callable[[Call, Arrays], float]
+
+
+BUILT_IN: dict[str, Body] = {}
+LIBRARY: dict[str, Library] = {}
+REGISTERED: dict[str, Body] = {}
+
+
+def operator(body: AnyBody) -> AnyBody:
+    BUILT_IN[body.__name__] = body
+    return body
+
+
+def python_pure_op_implementation(body: AnyBody) -> AnyBody:
+    """Register the operator that has this function's name, in place of ours or PyTorch's.
+
+    The function takes the operator's inputs, then its outputs, then its attributes by keyword, and assigns each
+    output in NumPy's style::
+
+        @python_pure_op_implementation
+        def Softsign(X, Y):
+            Y[:] = X / (1 + np.abs(X))
+
+    It serves the ONNX operator of that name, and any PyTorch operator whose name is the same but for case and
+    underscores. It runs while compiling, on stand-ins for the tensors. Fusion and gradients follow from it.
+    """
+    if not inspect.isfunction(body) or not body.__name__.isidentifier():
+        raise TypeError(f"python_pure_op_implementation takes a function named after an operator, not {body!r}.")
+    REGISTERED[body.__name__] = body
+    return body
+
+
+class OnnxOperator(Operator):
+    """Attribute `_inputs`, if present, has an entry per ONNX input: None where it is omitted, "array" where it
+    arrives through the next connector, or the type, shape and values of a small constant. `_outputs` lists the
+    positions of the outputs that are connected, among `_arity` in all.
+    """
+
+    @property
+    def is_library_call(self) -> bool:
+        return self.name in LIBRARY and self.name not in REGISTERED
+
+    def _arguments(self, call: Call, builder: Builder) -> tuple[list[Tensor | None], dict[str, Any]]:
+        attributes = self.attributes
+        connected = iter(call.inputs)
+        inputs: list[Tensor | None] = []
+        for entry in attributes.get("_inputs", ["array"] * len(call.inputs)):
+            if isinstance(entry, dict):
+                values = [sizes.from_text(value) if isinstance(value, str) else value for value in entry["values"]]
+                inputs.append(builder.known(values, entry["dtype"], tuple(entry["shape"])))
+            else:
+                inputs.append(entry and builder.array(next(connected)))
+        return inputs, {name: value for name, value in attributes.items() if not name.startswith("_")}
+
+    def expand(self, call: Call, arrays: Arrays) -> list[Operation]:
+        builder = Builder(self.name, arrays, OnnxOperator)
+        inputs, attributes = self._arguments(call, builder)
+        positions = self.attributes.get("_outputs", range(len(call.outputs)))
+        named = dict(zip(positions, call.outputs, strict=True))
+        outputs = [Output(builder, named.get(at)) for at in range(self.attributes.get("_arity", len(named)))]
+        try:
+            REGISTERED.get(self.name, BUILT_IN.get(self.name, _missing))(*inputs, *outputs, **attributes)
+            return builder.finish(call.outputs)
+        except Exception as error:
+            if self.name not in REGISTERED:
+                raise
+            raise UnsupportedError(
+                f"The registered implementation of `{self.name}` failed: {type(error).__name__}: {error}\n"
+                f"It is called with {len(inputs)} inputs, {len(outputs)} outputs and the attributes "
+                f"{sorted(attributes)}, and must assign each output, as in `Y[:] = ...`."
+            ) from error
+
+    def reverse(
+        self, call: Call, given: Mapping[int, str], required: Mapping[int, str], arrays: Arrays
+    ) -> list[Operation]:
+        builder = Builder(f"{self.name}_gradient", arrays, OnnxOperator)
+        inputs, attributes = self._arguments(call, builder)
+        gradients = LIBRARY[self.name].gradient(*inputs, builder.array(given[0]), **attributes)
+        for position, name in required.items():
+            Output(builder, name)[:] = gradients[position]
+        return builder.finish(tuple(required.values()))
+
+    def recomputation(self, call: Call, arrays: Arrays) -> float:
+        return LIBRARY[self.name].recomputation(call, arrays) if self.is_library_call else float("inf")
+
+
+def _missing(*_: Any, **__: Any) -> None:
+    raise UnsupportedError("This ONNX operator has no implementation; register one with python_pure_op_implementation.")

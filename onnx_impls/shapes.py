@@ -1,0 +1,96 @@
+"""NumPy's rules for shapes, over symbolic sizes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from sdfg_opt.core import sizes
+from sdfg_opt.core.operations import param
+from sdfg_opt.core.sizes import Size
+
+Shape = tuple[Size, ...]
+
+
+def broadcast(*shapes: Sequence[Size]) -> Shape:
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        distinct = [extent for extent in dict.fromkeys(extents) if extent != 1]
+        # Symbolic sizes that are written differently are kept equal by a guard.
+        if sum(isinstance(extent, int) for extent in distinct) > 1:
+            raise ValueError(f"shapes {', '.join(map(str, shapes))} do not broadcast")
+        result.append(distinct[0] if distinct else 1)
+    return tuple(reversed(result))
+
+
+def axes(axis: int | Sequence[int] | None, rank: int) -> list[int]:
+    if axis is None or rank == 0:
+        return list(range(rank))
+    listed = [axis] if isinstance(axis, int) else axis
+    if any(not -rank <= dimension < rank for dimension in listed):
+        raise ValueError(f"axis {axis} is out of range for {rank} dimensions")
+    return sorted({dimension % rank for dimension in listed})
+
+
+def flat_index(shape: Shape, dimensions: Sequence[int]) -> Size:
+    return sizes.dot(map(param, dimensions), sizes.dense_strides([shape[d] for d in dimensions]))
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of dimensions that hold equally many elements before and after, without those of size 1."""
+    before, after = ([d for d, extent in enumerate(shape) if extent != 1] for shape in (old, new))
+    if sizes.product(old) != sizes.product(new) and isinstance(sizes.product(old) - sizes.product(new), int):
+        raise ValueError(f"shape {old} cannot be reshaped to {new}")
+    groups = []
+    while before and after:
+        counts = itertools.product(range(1, len(before) + 1), range(1, len(after) + 1))
+        taken, given = next(
+            (
+                (m, n)
+                for m, n in counts
+                if sizes.product(old[d] for d in before[:m]) == sizes.product(new[d] for d in after[:n])
+            ),
+            # Symbolic sizes can be equal by a guard alone, such as `s` and `2 * (s // 2)`.
+            (len(before), len(after)),
+        )
+        groups.append((before[:taken], after[:given]))
+        before, after = before[taken:], after[given:]
+    return groups
+
+
+def subscript(shape: Shape, key: Any) -> tuple[Shape, list[Size]]:
+    """The shape of `tensor[key]`, and where each of its elements lies in the tensor."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    rest = [slice(None)] * (len(shape) - sum(part is not None and part is not ... for part in parts))
+    gap = next((position for position, part in enumerate(parts) if part is ...), len(parts))
+    result: list[Size] = []
+    index: list[Size] = []
+    for part in (*parts[:gap], *rest, *parts[gap + 1 :]):
+        if part is None:
+            result.append(1)
+            continue
+        extent = shape[len(index)]
+        if isinstance(part, slice):
+            start, length, step = _range(part, extent)
+            index.append(sizes.normal(start + step * param(len(result))))
+            result.append(length)
+        elif isinstance(part, int) and isinstance(extent, int) and not -extent <= part < extent:
+            raise IndexError(f"index {part} is out of range for size {extent}")
+        else:
+            index.append(_from_end(part, extent))
+    return tuple(result), index
+
+
+def _from_end(position: Size, extent: Size) -> Size:
+    return sizes.normal(position + extent if isinstance(position, int) and position < 0 else position)
+
+
+def _range(part: slice, extent: Size) -> tuple[Size, Size, int]:
+    """Symbolic bounds are taken to lie within the dimension."""
+    if all(bound is None or isinstance(bound, int) for bound in (part.start, part.stop, extent)):
+        positions = range(*part.indices(extent))
+        return positions.start, len(positions), positions.step
+    step = part.step or 1
+    first, last = (0, extent) if step > 0 else (extent - 1, -1)
+    start = first if part.start is None else _from_end(part.start, extent)
+    stop = last if part.stop is None else _from_end(part.stop, extent)
+    return start, sizes.ceil_div(stop - start if step > 0 else start - stop, abs(step)), step

@@ -1,0 +1,173 @@
+"""The engine zero-fills each gradient and adds every contribution to it. This turns that into plain stores.
+
+Each contribution gets an array of its own, and a loop sums them, piece by piece where they are slices. Fusion then
+removes those arrays again.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sdfg_opt.core import dtypes, expr, indexing, sizes
+from sdfg_opt.core import primitives as p
+from sdfg_opt.core.expr import Access
+from sdfg_opt.core.graph import Graph
+from sdfg_opt.core.operations import (
+    Arrays,
+    Call,
+    Foreign,
+    Loop,
+    Operation,
+    Store,
+    dense_like,
+    param,
+    renamed,
+    whole_index,
+)
+from sdfg_opt.core.settings import typical
+from sdfg_opt.core.sizes import Size
+
+_MOST_TERMS = 32
+"""A longer sum is made in stages, since a kernel takes only so many arrays."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """An array to be added to a gradient, from the position `starts` on."""
+
+    array: str
+    starts: tuple[Size, ...]
+
+
+class Accumulator:
+    def __init__(self, arrays: Arrays, gradients: Sequence[str]) -> None:
+        self.arrays = arrays
+        self.parts: dict[str, list[_Part]] = {name: [] for name in gradients}
+        self._shared: dict[str, str] = {}
+
+    def add_whole(self, gradient: str, array: str) -> str:
+        self.parts[gradient].append(_Part(array, (0,) * len(self.arrays[gradient].shape)))
+        return array
+
+    def _declare(self, gradient: str, shape: Sequence[Size] | None = None, wide: bool = True) -> str:
+        tensor = self.arrays[gradient]
+        return self.arrays.declare(
+            gradient, dense_like(tensor, dtypes.computed_in(tensor.dtype) if wide else None, shape)
+        )
+
+    def shared(self, gradient: str) -> str:
+        """The one zero-filled array for all contributions that are not to a block."""
+        if gradient not in self._shared:
+            self._shared[gradient] = self.add_whole(gradient, self._declare(gradient))
+        return self._shared[gradient]
+
+    def redirect_foreign(self, graph: Graph) -> bool:
+        """Edits the SDFG itself, and says whether it did."""
+        foreign = [operation for operation in graph.operations if isinstance(operation, Foreign)]
+        nodes: dict[str, Any] = {}
+        for operation in foreign:
+            for edge in graph.state.out_edges(graph.state.exit_node(graph.nodes[operation][-1])):
+                name = self.shared(edge.dst.data)
+                graph.declare(name)
+                for branch in graph.state.memlet_tree(edge):
+                    branch.data.data = name
+                nodes[name] = nodes.get(name) or graph.state.add_access(name)
+                graph.state.add_edge(edge.src, edge.src_conn, nodes[name], None, edge.data)
+                graph.state.remove_edge(edge)
+        return bool(foreign)
+
+    def _redirect(self, store: Store, loop: Loop) -> Store:
+        runs = indexing.box(store.target, loop.extents)
+        if runs is None or 0 in self.arrays[store.array].shape:
+            return dataclasses.replace(store, target=Access(self.shared(store.array), store.target.index))
+        name = self._declare(store.array, [run.length for run in runs])
+        self.parts[store.array].append(_Part(name, tuple(run.start for run in runs)))
+        index = tuple(sizes.normal(at - run.start) for at, run in zip(store.target.index, runs, strict=True))
+        return Store(Access(name, index), store.value, None if store.target.symbols >= loop.extents.keys() else "add")
+
+    def redirect(self, operation: Operation) -> Operation:
+        """The operation with an array of its own for each contribution."""
+        if isinstance(operation, Loop):
+            return operation.with_stores([self._redirect(store, operation) for store in operation.stores])
+        if isinstance(operation, Call):
+            outputs = (self.add_whole(name, self._declare(name, wide=False)) for name in operation.outputs)
+            return dataclasses.replace(operation, outputs=tuple(outputs))
+        return operation
+
+    def _ends(self, part: _Part) -> tuple[Size, ...]:
+        return tuple(sizes.normal(a + n) for a, n in zip(part.starts, self.arrays[part.array].shape, strict=True))
+
+    def _borders(self, gradient: str, dimension: int) -> list[Size] | None:
+        """Where parts start and end, in order, if that order is the same for all sizes."""
+        extent = self.arrays[gradient].shape[dimension]
+        ranges = {(part.starts[dimension], self._ends(part)[dimension]) for part in self.parts[gradient]}
+        borders = [
+            0,
+            *sorted({at for pair in ranges for at in pair} - {0, extent}, key=lambda at: (typical(at), str(at))),
+            extent,
+        ]
+        known = all(
+            a == 0 or b == extent or (a, b) in ranges or sizes.at_most(a, b) for a, b in itertools.pairwise(borders)
+        )
+        return borders if known and all(borders.index(a) <= borders.index(b) for a, b in ranges) else None
+
+    def _sum(self, target: _Part, starts: Sequence[Size], shape: Sequence[Size], parts: Sequence[_Part]) -> list[Loop]:
+        """Loops that set the block of `shape` at `starts` to the sum of parts that cover it."""
+
+        def place(part: _Part) -> Access:
+            steps = zip(whole_index(shape), starts, part.starts, strict=True)
+            return Access(part.array, tuple(sizes.normal(at + start - origin) for at, start, origin in steps))
+
+        if len(parts) > _MOST_TERMS:
+            first = _Part(self._declare(target.array, shape), tuple(starts))
+            return self._sum(first, starts, shape, parts[:_MOST_TERMS]) + self._sum(
+                target, starts, shape, [first, *parts[_MOST_TERMS:]]
+            )
+        dtype = self.arrays[target.array].dtype
+        terms = [expr.read(place(part), dtype) for part in parts] or [expr.constant(0, dtype)]
+        extents = {param(dimension): extent for dimension, extent in enumerate(shape)}
+        return [Loop.over("gradient", extents, [Store(place(target), functools.reduce(p.add, terms))])]
+
+    def _assemble(self, gradient: str) -> list[Loop]:
+        shape, parts = self.arrays[gradient].shape, self.parts[gradient]
+        whole = _Part(gradient, (0,) * len(shape))
+        borders = [self._borders(gradient, dimension) for dimension in range(len(shape))]
+        if None in borders or sizes.product(len(each or ()) - 1 for each in borders) > 4 * len(parts) + 8:
+            total = _Part(self._declare(gradient), whole.starts)
+            loops = [
+                loop for part in parts for loop in self._sum(total, part.starts, self.arrays[part.array].shape, [part])
+            ]
+            loops = [loop.with_stores(dataclasses.replace(s, combine="add") for s in loop.stores) for loop in loops]
+            return loops + self._sum(whole, whole.starts, shape, [total])
+        ranks = [{at: rank for rank, at in enumerate(each or ())} for each in borders]
+        spans = {
+            part: [range(rank[a], rank[b]) for rank, a, b in zip(ranks, part.starts, self._ends(part), strict=True)]
+            for part in parts
+        }
+        loops = []
+        for cell in itertools.product(*(list(enumerate(itertools.pairwise(each or ()))) for each in borders)):
+            covering = [
+                part for part in parts if all(at in span for (at, _), span in zip(cell, spans[part], strict=True))
+            ]
+            block = [sizes.normal(stop - start) for _, (start, stop) in cell]
+            loops += self._sum(whole, [start for _, (start, _) in cell], block, covering)
+        return loops
+
+    def finish(self, operations: Sequence[Operation], seeds: Mapping[str, str]) -> list[Operation]:
+        """`operations` are redirected. `seeds` gives the input array for each gradient that the caller provides."""
+        pinned = {name for op in operations if isinstance(op, Foreign) for name in (*op.inputs, *op.outputs)}
+        same: dict[str, str] = {}
+        sums: list[Operation] = []
+        for gradient, parts in self.parts.items():
+            tensor, only = self.arrays[gradient], parts[0].array if len(parts) == 1 else None
+            if 0 in tensor.shape:
+                sums.append(self.arrays.assignment("gradient", gradient, expr.constant(0, tensor.dtype)))
+            elif only and only == seeds.get(gradient) and gradient not in pinned:
+                same[gradient] = only
+            elif only and only != seeds.get(gradient) and only not in pinned and self.arrays[only] == tensor:
+                same[only] = gradient
+            else:
+                sums += self._assemble(gradient)
+        return [renamed(operation, same) for operation in (*operations, *sums)]

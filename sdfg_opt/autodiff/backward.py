@@ -1,0 +1,117 @@
+"""From a forward SDFG to a backward one."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sdfg_opt.autodiff.accumulation import Accumulator
+from sdfg_opt.autodiff.activity import Activity
+from sdfg_opt.autodiff.generator import Generator
+from sdfg_opt.core import scopes
+from sdfg_opt.core.dace_workarounds import dace
+from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.core.graph import Graph, new_sdfg, plain_loops
+from sdfg_opt.core.operations import Foreign, Operation, Rows, needed_for
+from sdfg_opt.core.rows import separate
+from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.transformations.expansion import expanded
+from sdfg_opt.transformations.recomputation import recomputing
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    sdfg: Any
+    gradient_of: dict[str, str]
+    """For each array that is a gradient and not transient, the forward array that it belongs to."""
+    results: tuple[str, ...]
+
+
+def _read(sdfg: Any) -> Graph:
+    try:
+        return Graph(sdfg)
+    except UnreadableError as error:
+        raise UnsupportedError(
+            f"The graph cannot be differentiated: {error}. Make that change in a post-autodiff hook."
+        ) from error
+
+
+class Differentiator:
+    """Expands the forward graph's library nodes, but for library calls, and may then reverse it."""
+
+    def __init__(self, sdfg: Any) -> None:
+        self.forward = graph = _read(sdfg)
+        # What a row kernel keeps to itself cannot be saved.
+        parts = [part for op in graph.operations for part in (separate(op) if isinstance(op, Rows) else [op])]
+        graph.update(expanded(parts, graph.arrays))
+        self.plain = graph
+        if plain_loops(graph.operations) != graph.operations or any(isinstance(op, Foreign) for op in graph.operations):
+            self.plain = _with_one_scalar_tasklet_per_map(copy.deepcopy(sdfg))
+        self.activity = Activity(self.plain.state, self.plain.arrays)
+
+    def reverse(
+        self, given: Mapping[str, TensorType], required: Collection[str], saved: Collection[str] | None = None
+    ) -> Backward:
+        """`given` has the type in which each output's gradient arrives.
+
+        The backward graph reads only the `saved` arrays. If that is None, the forward graph is made to return all that
+        the backward graph reads.
+        """
+        arrays = self.plain.arrays
+        sdfg = dace.SDFG(f"{self.forward.sdfg.name}_backward")
+        sdfg.symbols.update(self.forward.sdfg.symbols)
+        generator = Generator(self.activity, arrays, given, required, sdfg)
+        generator.reverse()
+        gradients = generator.array_grad_map
+        if not gradients:
+            return Backward(new_sdfg(sdfg.name), {}, ())
+
+        accumulator = Accumulator(arrays, list(gradients.values()))
+        seeds = {
+            gradients[name]: accumulator.add_whole(gradients[name], arrays.declare(f"given_gradient_{name}", tensor))
+            for name, tensor in given.items()
+            if name in gradients
+        }
+        graph = _sharing(Graph(sdfg), arrays)
+        if accumulator.redirect_foreign(graph):
+            graph = _sharing(Graph(sdfg), arrays)
+        separated = plain_loops(graph.operations)
+        operations = expanded(accumulator.finish([accumulator.redirect(op) for op in separated], seeds), arrays)
+        results = tuple(gradients[name] for name in required if name in gradients)
+        operations = needed_for(operations, results)
+        if saved is not None:
+            operations = needed_for(recomputing(self.plain.operations, operations, saved, arrays), results)
+        inputs = _inputs(operations)
+        graph.external = inputs.union(results)
+        graph.update(operations)
+        if saved is None:
+            self.forward.external |= inputs.difference(seeds.values())
+            self.forward.update(self.forward.operations)
+        gradient_of = {seeds[gradients[name]]: name for name in given if name in gradients}
+        return Backward(sdfg, gradient_of | {gradients[name]: name for name in required if name in gradients}, results)
+
+
+def _sharing(graph: Graph, arrays: Any) -> Graph:
+    """One table of arrays for both graphs keeps new names from colliding."""
+    graph.arrays = arrays
+    return graph
+
+
+def _inputs(operations: Collection[Operation]) -> set[str]:
+    return {name for op in operations for name in op.inputs} - {name for op in operations for name in op.outputs}
+
+
+def _with_one_scalar_tasklet_per_map(sdfg: Any) -> Graph:
+    graph = Graph(sdfg)
+    graph.update(plain_loops(graph.operations))
+    for operation, nodes in graph.nodes.items():
+        for entry in nodes if isinstance(operation, Foreign) else ():
+            if isinstance(entry, dace.nodes.MapEntry) and (body := scopes.body_of(graph.state, entry)):
+                if body[1]:
+                    raise UnsupportedError(
+                        f"Map `{entry.label}` is both vectorized and reshaped, and cannot be differentiated. "
+                        "Vectorize it in a post-autodiff hook."
+                    )
+                scopes.rewrite_body(graph.state, entry, scopes.without_locals)
+    return Graph(sdfg)

@@ -1,0 +1,1 @@
+"""From an SDFG to source code and a launch plan."""

@@ -1,0 +1,187 @@
+"""Reads a launch plan off a finished SDFG, and collects the source of its kernels."""
+
+import copy
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sdfg_opt.codegen import kernels, regions, sources, workspace
+from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
+from sdfg_opt.codegen.tiling import Tiling, tile
+from sdfg_opt.core import dtypes, scopes, sizes
+from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.core.graph import Graph, OperatorNode
+from sdfg_opt.core.operations import (
+    Alias,
+    Arrays,
+    Call,
+    Foreign,
+    Loop,
+    Operation,
+    Rows,
+    by_array,
+    identity_of,
+    loops_in,
+    postorder,
+    store_counts,
+)
+from sdfg_opt.core.rows import separate
+from sdfg_opt.core.settings import typical
+from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.runtime.plan import NARROW_REACH, CallStep, KernelStep, Plan, Step
+from sdfg_opt.transformations.vectorization import vectorized
+
+
+@functools.lru_cache(maxsize=1024)
+def _generated(nest: Nest, tiling: Tiling, device: str) -> tuple[sources.Kernel, list[kernels.Partial]]:
+    return kernels.generate(nest, tiling, device)
+
+
+def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
+    """Each operation as late as it can be, so that what it makes is short-lived, and random draws in their order."""
+    writers = by_array(operations, "outputs")
+    before = {op: [w for name in op.inputs for w in writers.get(name, ()) if w is not op] for op in operations}
+    draws = [op for op in operations if isinstance(op, Call) and op.operator.is_random]
+    draws.sort(key=lambda draw: draw.operator.attributes["draw"])
+    for earlier, later in zip(draws, draws[1:], strict=False):
+        before[later].append(earlier)
+    depth: dict[Operation, int] = {}
+    for operation in postorder(operations, before.__getitem__):
+        depth[operation] = 1 + max((depth[other] for other in before[operation]), default=0)
+    awaited = {other for others in before.values() for other in others}
+    ends = sorted((operation for operation in operations if operation not in awaited), key=depth.__getitem__)
+    return postorder(ends, lambda operation: sorted(before[operation], key=lambda other: -depth[other]))
+
+
+class _Planner:
+    def __init__(self, arrays: Arrays, external: Collection[str], device: str) -> None:
+        self.arrays, self.external, self.device = arrays, external, device
+        self.steps: list[Step] = []
+        self.sharing = workspace.Sharing()
+        self.results_of_calls: list[str] = []
+        self.entries: dict[str, str] = {}
+        self._names: dict[sources.Kernel, str] = {}
+        self._filled: set[str] = set()
+
+    def launch(self, kernel: sources.Kernel, label: str, arguments: Arguments) -> None:
+        name = self._names.setdefault(kernel, f"kernel_{len(self._names)}")
+        places = [arguments[array] for array, _ in kernel.arrays]
+        reach = dict.fromkeys([kernel.iterations, *(self.arrays[array].span for array, _ in places)])
+        if self.device == "cpu":
+            self.entries[name] = sources.cpu_entry(kernel, name)
+        else:
+            fixed = all(isinstance(size, int) for size in reach)
+            for bits in [32 if max(reach) < NARROW_REACH else 64] if fixed else [32, 64]:
+                self.entries[f"{name}_{bits}"] = sources.cuda_entry(kernel, f"{name}_{bits}", bits)
+        buffers, starts = tuple(array for array, _ in places), tuple(sizes.to_text(start) for _, start in places)
+        work, blocks = sizes.to_text(kernel.work), sizes.to_text(kernel.blocks)
+        self.steps.append(
+            KernelStep(name, label, buffers, starts, kernel.symbols, work, blocks, tuple(map(sizes.to_text, reach)))
+        )
+
+    def nest(self, nest: Nest, label: str, arguments: Arguments, level: int = 0) -> None:
+        # A sum along vectors is accurate at any length. One across them runs in memory, and must be short.
+        short = level == 1 and nest.columns[-1][0] not in nest.stores[0].target.symbols
+        tiling = tile(nest, self.device, last=level == 2 or (short and typical(nest.columns[-1][1]) <= 1 << 14))
+        kernel, partials = _generated(nest, tiling, self.device)
+        scratch = {}
+        for partial in partials:
+            tensor = TensorType(dict(nest.dtypes)[partial.array], (partial.elements,), (1,))
+            scratch[partial.array] = (self.arrays.declare("partial", tensor), 0)
+        self.launch(kernel, label, {**arguments, **scratch})
+        for partial in partials:
+            self.nest(
+                partial.finisher,
+                f"{label}_total",
+                {"a0": scratch[partial.array], "a1": arguments[partial.array]},
+                level + 1,
+            )
+
+    def fill(self, name: str, combine: str) -> None:
+        if name not in self._filled:
+            self._filled.add(name)
+            loop = self.arrays.assignment("fill", name, identity_of(combine, self.arrays[name].dtype))
+            self.loops(vectorized(loop, self.arrays), {name: 1}, [name])
+
+    def loops(self, operation: Any, counts: Mapping[str, int], needed: Collection[str]) -> None:
+        stores = [store for loop in loops_in(operation) for store in loop.stores]
+        for store in stores:
+            if store.combine and self.arrays[store.array].dtype in dtypes.HALVES:
+                raise UnsupportedError(
+                    f"Map `{operation.label}` accumulates in the half-precision array `{store.array}`. "
+                    "Make it float32, and convert it in a second map."
+                )
+        if any(0 in part.extents.values() for part in (operation, *loops_in(operation))):
+            for part in separate(operation) if isinstance(operation, Rows) else ():
+                self.loops(part, counts, operation.outputs)
+            for store in stores if isinstance(operation, Loop) else ():
+                if store.combine:
+                    self.fill(store.array, store.combine)
+            return
+        nest, arguments = nest_of(operation, self.arrays, counts, needed)
+        for store in nest.stores:
+            if store.combine and store.array in nest.scattered:
+                self.fill(arguments[store.array][0], store.combine)
+        if isinstance(operation, Loop) and not any(store.combine for store in stores):
+            self._offer_in_place(operation, counts)
+        self.nest(nest, operation.label, arguments)
+
+    def _offer_in_place(self, loop: Loop, counts: Mapping[str, int]) -> None:
+        for store in (store for store in loop.stores if counts[store.array] == 1):
+            place = (self.arrays.offset(store.target), self.arrays[store.array].dtype)
+            alike = dict.fromkeys(loop.inputs, True)
+            for node in loop.reads:
+                name = node.detail.array
+                alike[name] &= not node.args and (self.arrays.offset(node.detail), self.arrays[name].dtype) == place
+            self.sharing.in_place.append((len(self.steps), store.array, alike))
+
+    def call(self, call: Call) -> None:
+        operator = call.operator
+        if not isinstance(operator, Alias):
+            kind = operator.runs_as
+            self.steps.append(CallStep(kind, operator.name, operator.encoded, call.inputs, call.outputs))
+            self.results_of_calls += call.outputs if kind == "torch" else ()
+        elif call.outputs[0] in self.external:
+            self.sharing.views[call.inputs[0]] = (call.outputs[0], 0)
+        else:
+            self.sharing.views[call.outputs[0]] = (call.inputs[0], sizes.from_text(operator.attributes["offset"]))
+
+    def region(self, region: Any, label: str) -> None:
+        if any(isinstance(node, OperatorNode) for node, _ in region.all_nodes_recursive()):
+            raise UnsupportedError(
+                f"A hook has put a library node inside `{label}`, where the launch plan cannot call it. "
+                "Expand the node, or leave it at the top of a graph with one state."
+            )
+        names = regions.arguments_of(region)
+        for name, combine in regions.combined_arrays(region).items():
+            if name in names:
+                self.fill(name, combine)
+        written = {node.data for state in region.states() for node in state.data_nodes() if state.in_degree(node)}
+        self.launch(regions.generate(region, label, names, written, self.device), label, {n: (n, 0) for n in names})
+
+
+def plan(
+    sdfg: Any, inputs: Sequence[str], outputs: Sequence[str], symbols: Sequence[str], device: str
+) -> tuple[Plan, str]:
+    """The plan and its source. Every library node is one that runs as a call; `inputs` may include unused ones."""
+    try:
+        graph = Graph(sdfg)
+    except UnreadableError:
+        planner = _Planner(scopes.array_types(sdfg), outputs, device)
+        planner.region(copy.deepcopy(sdfg), sdfg.name)
+    else:
+        planner = _Planner(graph.arrays, outputs, device)
+        counts = store_counts(graph.operations)
+        needed = {name for operation in graph.operations for name in operation.inputs}.union(outputs)
+        for operation in _execution_order(graph.operations):
+            if isinstance(operation, Call):
+                planner.call(operation)
+            elif isinstance(operation, Foreign):
+                planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
+            else:
+                planner.loops(operation, counts, needed)
+    own = dict.fromkeys(name for name in (*inputs, *outputs, *planner.results_of_calls) if name in planner.arrays)
+    buffers = workspace.place(planner.steps, planner.arrays, planner.sharing, own)
+    result = Plan(tuple(symbols), tuple(inputs), tuple(outputs), tuple(buffers), tuple(planner.steps))
+    return result, sources.source_file(planner.entries.values(), device) if planner.entries else ""

@@ -1,0 +1,98 @@
+"""Every place where we steer around DaCe. `tests/test_dace_workarounds.py` says when each can go."""
+
+import contextlib
+import importlib
+import re
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+# Importing DaCe in a notebook first tries to load its viewer from the internet. We show the bundled one instead.
+with contextlib.ExitStack() as _importing:
+    _shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if _shell is not None and "dace" not in sys.modules:
+        from unittest import mock
+
+        _importing.enter_context(mock.patch("builtins.get_ipython", lambda: None, create=True))
+    import dace
+    import dace.codegen.codegen
+    import dace.frontend.operations
+    import dace.jupyter
+    import dace.transformation
+
+_CONFIGURATION = {
+    # Otherwise every new node walks the Python stack.
+    ("compiler", "lineinfo"): "none",
+    # Otherwise the first transformation copies the whole graph into it.
+    ("store_history",): False,
+    # Otherwise an exception while matching a pattern is printed and taken for "no match".
+    ("optimizer", "match_exception"): True,
+    ("compiler", "cuda", "backend"): "cuda",
+    ("compiler", "cuda", "max_concurrent_streams"): -1,
+    ("debugprint",): False,
+    ("progress",): False,
+}
+
+
+@contextlib.contextmanager
+def configured() -> Iterator[None]:
+    """DaCe's configuration belongs to the thread, and backward variants are built on autograd's threads."""
+    with contextlib.ExitStack() as stack:
+        for path, value in _CONFIGURATION.items():
+            stack.enter_context(dace.config.set_temporary(*path, value=value))
+        yield
+
+
+def autodiff() -> Any:
+    """DaCe's engine, which takes a second to import."""
+    return importlib.import_module("dace.autodiff")
+
+
+@contextlib.contextmanager
+def leaving_no_files(*sdfgs: Any) -> Iterator[None]:
+    """DaCe saves a graph that fails validation under `_dacegraphs` in the working directory."""
+
+    def save(sdfg: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+        return None if Path(filename).parts[0] == "_dacegraphs" else dace.SDFG.save(sdfg, filename, *args, **kwargs)
+
+    for sdfg in sdfgs:
+        sdfg.save = types.MethodType(save, sdfg)
+    try:
+        yield
+    finally:
+        for sdfg in sdfgs:
+            del sdfg.save
+
+
+EMPTY = "empty"
+"""A symbol that is always 0. DaCe rejects an array with a fixed size of 0."""
+
+
+def widen_indices(code: str, ctype: str) -> str:
+    """DaCe declares a loop counter with fixed bounds as `int`, so that offsets from 2**31 on overflow."""
+    code = re.sub(r"\bfor \((?:int|int64_t|auto) (\w+ = )", rf"for ({ctype} \1", code)
+    return re.sub(r"\b(?:int|int64_t) (\w+ = )(?:static_cast<\w+>)?\(?(\w+Idx\.x)\)?;", rf"{ctype} \1\2;", code)
+
+
+_viewer_shown = False
+
+
+def draw(sdfg: dace.SDFG) -> str:
+    """HTML that needs no network. The 7 MB viewer is part of the first drawing in a notebook, not of each."""
+    global _viewer_shown
+    script = ""
+    if not (_viewer_shown and dace.jupyter.isnotebook()):
+        viewer = Path(dace.__file__).parent / "viewer" / "webclient" / "dist" / "sdfv_jupyter.js"
+        script = f"<script>{viewer.read_text(encoding='utf-8')}</script>"
+        _viewer_shown = True
+    graph = dace.serialize.dumps(dace.serialize.dumps(sdfg.to_json())).replace("</", "<\\/")
+    element = f"sdfg_{id(sdfg)}_{hash(graph) % 10**9}"
+    return f"""{script}
+<div class="sdfv"><div id="{element}" style="position: relative; height: 560px; resize: vertical; overflow: auto">
+</div></div>
+<script>
+new SDFGRenderer(checkCompatLoad(parse_sdfg({graph})), document.getElementById("{element}"),
+                 undefined, null, null, false, null, null);
+</script>"""

@@ -1,0 +1,24 @@
+"""SDFGs as text, and back."""
+
+import json
+import types
+from typing import Any
+
+# Reading a graph looks its library nodes up by class.
+import sdfg_opt.core.graph  # noqa: F401
+from sdfg_opt.core.dace_workarounds import configured, dace, draw
+
+
+def dumps(sdfg: Any) -> str:
+    return json.dumps(sdfg.to_json(hash=False))
+
+
+def loads(text: str) -> Any:
+    with configured():
+        return dace.SDFG.from_json(json.loads(text))
+
+
+def drawable(sdfg: Any) -> Any:
+    """The same SDFG, which now draws itself in a notebook without the network."""
+    sdfg._repr_html_ = types.MethodType(draw, sdfg)
+    return sdfg

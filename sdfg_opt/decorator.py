@@ -1,0 +1,209 @@
+"""`optimized_module`, and what it adds to a module."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+
+from sdfg_opt.dispatch import Dispatcher
+from sdfg_opt.export.state import is_tracing
+from sdfg_opt.hooks import POST_AUTODIFF, POST_COMPILE, POST_ONNX, STAGES, Hook
+from sdfg_opt.options import Options
+from sdfg_opt.runtime.targets import target_named
+from sdfg_opt.variants import Build
+
+Module = TypeVar("Module", bound=nn.Module | type[nn.Module])
+_STATE = "_sdfg_opt"
+
+
+def _dispatcher(module: Any) -> Dispatcher:
+    """Made at first use, so that the class needs no other `__init__`."""
+    return module.__dict__.get(_STATE) or module.__dict__.setdefault(_STATE, Dispatcher(module._sdfg_opt_options))
+
+
+def _adder(stage: str, first: bool, takes: str) -> Callable[..., None]:
+    def add(self: nn.Module, name: str, function: Callable[..., object]) -> None:
+        if not isinstance(name, str) or not callable(function):
+            raise TypeError(
+                f"A hook is added with its name and a function `f({takes})`, not {name!r} and {function!r}."
+            )
+        dispatcher = _dispatcher(self)
+        if any(hook.name == name for hook in dispatcher.hooks):
+            raise ValueError(f"There is already a hook {name!r}. Choose another name, or call `remove_hook({name!r})`.")
+        dispatcher.hooks.insert(0 if first else len(dispatcher.hooks), Hook(name, stage, function))
+        dispatcher.reset()
+
+    add.__doc__ = f"Call `function({takes})` {'before' if first else 'after'} the other hooks of this stage."
+    return add
+
+
+class _Attribute:
+    """A read-only property that an attribute of the module's own by the same name takes precedence over."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        return self if module is None else self._getter(module)
+
+
+def _graph(module: nn.Module, name: str) -> Any:
+    last = _dispatcher(module).last
+    return last and last.graph(name)
+
+
+class _Additions:
+    """The members that a decorated class gets."""
+
+    append_post_onnx_hook = _adder(POST_ONNX, False, "module")
+    prepend_post_onnx_hook = _adder(POST_ONNX, True, "module")
+    append_post_autodiff_hook = _adder(POST_AUTODIFF, False, "forward_sdfg, backward_sdfg")
+    prepend_post_autodiff_hook = _adder(POST_AUTODIFF, True, "forward_sdfg, backward_sdfg")
+    append_post_compile_hook = _adder(POST_COMPILE, False, "build")
+    prepend_post_compile_hook = _adder(POST_COMPILE, True, "build")
+
+    def remove_hook(self: Any, name: str) -> None:
+        """Remove a hook, one of the default pipeline's too."""
+        dispatcher = _dispatcher(self)
+        names = [hook.name for hook in dispatcher.hooks]
+        if name not in names:
+            raise KeyError(f"There is no hook {name!r}. The hooks are: {', '.join(names) or 'none'}.")
+        del dispatcher.hooks[names.index(name)]
+        dispatcher.reset()
+
+    def reset_sdfg(self: Any) -> None:
+        """Forget all variants, so that the next call traces the module again."""
+        _dispatcher(self).reset()
+
+    @_Attribute
+    def hooks(self: Any) -> Mapping[str, Hook]:
+        """The hooks by name, in the order in which they run."""
+        ordered = sorted(_dispatcher(self).hooks, key=lambda hook: STAGES.index(hook.stage))
+        return types.MappingProxyType({hook.name: hook for hook in ordered})
+
+    @property
+    def sdfg(self: Any) -> Any:
+        """In a post-ONNX hook, the graph to edit. Otherwise what those hooks left, for the variant last used."""
+        editing = _dispatcher(self).editing
+        return editing.sdfg if hasattr(editing, "sdfg") else _graph(self, "onnx")
+
+    @sdfg.setter
+    def sdfg(self: Any, replacement: Any) -> None:
+        editing = _dispatcher(self).editing
+        if not hasattr(editing, "sdfg"):
+            raise AttributeError("`sdfg` can be replaced only inside a post-ONNX hook.")
+        editing.sdfg = replacement
+
+    @_Attribute
+    def forward_sdfg(self: Any) -> Any:
+        """The compiled forward graph of the variant last used, or None before the first call."""
+        return _graph(self, "forward")
+
+    @_Attribute
+    def backward_sdfg(self: Any) -> Any:
+        """Its backward graph, or None if it computes no gradient."""
+        return _graph(self, "backward")
+
+
+def _plain_forward(cls: type[nn.Module]) -> Callable[..., Any]:
+    return getattr(cls.forward, "_sdfg_opt_plain", cls.forward)
+
+
+def _decorate_class(cls: Any, options: Options) -> Any:
+    plain = _plain_forward(cls)
+
+    @functools.wraps(plain)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # Another tracer would not see what our kernels do.
+        if is_tracing() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return plain(self, *args, **kwargs)
+        return _dispatcher(self).call(plain, self, args, kwargs)
+
+    forward._sdfg_opt_plain = plain  # type: ignore[attr-defined]
+    for name, member in vars(_Additions).items():
+        if not name.startswith("__") and getattr(cls, name, member) is member:
+            setattr(cls, name, member)
+    cls.forward, cls._sdfg_opt_options = forward, options
+    return cls
+
+
+@functools.cache
+def _subclass(base: type[nn.Module], options: Options) -> type[nn.Module]:
+    """What an instance becomes, so that the other instances of its class stay as they are."""
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new_instance, (base, vars(options)), self.__getstate__()
+
+    members = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    return _decorate_class(
+        type(base)(base.__name__, (base,), members | {"__reduce_ex__": reduce, "_sdfg_opt_base": base}), options
+    )  # type: ignore[misc]
+
+
+def _new_instance(base: type[nn.Module], options: dict[str, Any]) -> nn.Module:
+    """Pickles name this function, so it must stay."""
+    return object.__new__(_subclass(base, Options(**options)))
+
+
+def _decorate_instance(module: nn.Module, options: Options) -> nn.Module:
+    if "forward" in vars(module):
+        raise TypeError(
+            f"This {type(module).__name__} has had its `forward` replaced on the instance, which would bypass ours. "
+            "Call optimized_module before whatever replaces it."
+        )
+    own = [hook for hook in vars(module).pop(_STATE, Dispatcher(options, ())).hooks if not hook.is_built_in]
+    module.__class__ = _subclass(vars(type(module)).get("_sdfg_opt_base", type(module)), options)
+    _dispatcher(module).hooks += own
+    return module
+
+
+@overload
+def optimized_module(target: Module, **options: Any) -> Module: ...
+@overload
+def optimized_module(target: None = None, **options: Any) -> Callable[[Module], Module]: ...
+def optimized_module(  # type: ignore[misc]
+    target: Any = None,
+    *,
+    cuda: bool | None = None,
+    backward: bool = True,
+    strict: bool = False,
+    auto_optimize: bool = True,
+    dynamic: bool | None = None,
+    memory_budget: float = 1.0,
+) -> Any:
+    """Compile a module at its first call. A class stays that class; an instance is changed in place and returned.
+
+    Args:
+        cuda: None follows the tensors. True runs on a GPU, and False refuses one.
+        backward: False builds inference only.
+        strict: Raise wherever PyTorch would otherwise stand in for our kernels.
+        auto_optimize: False leaves the default hooks out.
+        dynamic: True makes one build serve all sizes of the arguments.
+        memory_budget: Below 1, save less for the backward pass and compute more again; 0 saves the least.
+    """
+    options = Options(cuda, backward, strict, auto_optimize, dynamic, memory_budget)
+
+    def decorate(target: Any) -> Any:
+        if isinstance(target, type) and issubclass(target, nn.Module):
+            return _decorate_class(target, options)
+        if isinstance(target, nn.Module):
+            return _decorate_instance(target, options)
+        raise TypeError(f"optimized_module takes an nn.Module or a subclass of it, not {target!r}. Wrap it in one.")
+
+    return decorate if target is None else decorate(target)
+
+
+def build(module: nn.Module, /, *args: Any, target: str = "cuda:sm_90", **kwargs: Any) -> Build:
+    """Compile a module for these example arguments without running it. No GPU is needed.
+
+    `target` is "cpu", or "cuda:" and an architecture. A module that is not decorated is built with the defaults.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"build takes an instance of nn.Module, not {module!r}.")
+    if not hasattr(module, "_sdfg_opt_options"):
+        module = optimized_module(copy.copy(module))
+    return _dispatcher(module).build(_plain_forward(type(module)), module, args, kwargs, target_named(target))

@@ -1,0 +1,54 @@
+"""Writes a model in ONNX's own format."""
+
+import json
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from sdfg_opt.core import sizes
+from sdfg_opt.export.graph import EXACT_ATTRIBUTES, OWN_DOMAIN, STRIDES, TORCH_DOMAIN, Model, Node, ValueType
+
+_OPSET = 24
+_IR_VERSION = 11
+
+
+def _element_type(dtype: str) -> int:
+    return getattr(onnx.TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper()))
+
+
+def _value(name: str, tensor: ValueType) -> onnx.ValueInfoProto:
+    shape = [extent if isinstance(extent, int) else sizes.to_text(extent) for extent in tensor.shape]
+    value = helper.make_tensor_value_info(name, _element_type(tensor.dtype), shape)
+    if tensor.strides is not None:
+        helper.set_metadata_props(value, {STRIDES: json.dumps(list(map(sizes.to_text, tensor.strides)))})
+    return value
+
+
+def _node(node: Node, model: Model) -> onnx.NodeProto:
+    attributes = dict(node.attributes)
+    if node.op == "Constant":
+        tensor = model.types[node.outputs[0]]
+        values = np.array(attributes["value"], helper.tensor_dtype_to_np_dtype(_element_type(tensor.dtype)))
+        attributes["value"] = onnx.numpy_helper.from_array(values.reshape(tensor.shape))
+    elif node.op == "Cast":
+        attributes["to"] = _element_type(attributes["to"])
+    standard = onnx.defs.has(node.op, _OPSET)
+    domain = TORCH_DOMAIN if node.op == "Call" else "" if standard else OWN_DOMAIN
+    # What ONNX would round, or has no attribute type for, goes into the metadata.
+    inexact = {name: value for name, value in attributes.items() if not isinstance(value, int | str | onnx.TensorProto)}
+    inexact.update({name: value for name, value in attributes.items() if isinstance(value, bool)})
+    plain = {name: value for name, value in attributes.items() if value is not None and value != []}
+    proto = helper.make_node(node.op, node.inputs, node.outputs, doc_string=node.location, domain=domain, **plain)
+    if inexact:
+        helper.set_metadata_props(proto, {EXACT_ATTRIBUTES: json.dumps(inexact)})
+    return proto
+
+
+def to_proto(model: Model) -> onnx.ModelProto:
+    values = {name: _value(name, tensor) for name, tensor in model.types.items()}
+    inputs, outputs = ([values.pop(name) for name in names] for names in (model.inputs, model.outputs))
+    nodes = [_node(node, model) for node in model.nodes]
+    graph = helper.make_graph(nodes, model.name, inputs, outputs, value_info=list(values.values()))
+    opsets = [helper.make_opsetid("", _OPSET), *(helper.make_opsetid(name, 1) for name in (OWN_DOMAIN, TORCH_DOMAIN))]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="sdfg-opt")

@@ -1,0 +1,89 @@
+"""Activation functions and dropout."""
+
+import math
+from typing import Any
+
+import torch
+
+from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.export.translate.arithmetic import rounded, scaled, unary
+from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+from sdfg_opt.export.translate.opaque import call_torch
+
+unary("relu", "Relu")
+unary("sigmoid", "Sigmoid")
+unary("silu", "Swish")
+unary("mish", "Mish")
+unary("hardswish", "HardSwish")
+unary("torch.softsign", "Softsign")
+rule("hardsigmoid")(lambda g, self: g.op("HardSigmoid", g.convert(self), alpha=1 / 6, beta=0.5))
+rule("gelu")(lambda g, self, approximate: g.op("Gelu", g.convert(self), approximate=approximate))
+rule("leaky_relu")(lambda g, self, negative_slope: g.op("LeakyRelu", g.convert(self), alpha=number(negative_slope)))
+rule("_prelu_kernel")(lambda g, self, weight: g.op("PRelu", g.convert(self), g.convert(weight)))
+rule("celu")(lambda g, self, alpha: g.op("Celu", g.convert(self), alpha=number(alpha)))
+rule("log_sigmoid_forward")(lambda g, self: -g.op("Softplus", -g.convert(self)))
+rule("softshrink")(lambda g, self, lambd: g.op("Shrink", g.convert(self), lambd=number(lambd), bias=number(lambd)))
+rule("hardshrink")(lambda g, self, lambd: g.op("Shrink", g.convert(self), lambd=number(rounded(lambd, self.nominal))))
+
+
+def number(value: Any) -> float:
+    """For an attribute, which cannot be a symbolic size."""
+    require(isinstance(value, int | float))
+    return float(value)
+
+
+@rule("elu")
+def elu(g: Emitter, self: Ref, alpha: float, scale: float, input_scale: float) -> Ref:
+    if (scale, input_scale) == (1, 1):
+        return g.op("Elu", g.convert(self), alpha=number(alpha))
+    if input_scale == 1:
+        return g.op("Selu", g.convert(self), alpha=number(alpha), gamma=number(scale))
+    return g.op("ScaledElu", g.convert(self), alpha=number(alpha), scale=number(scale), input_scale=number(input_scale))
+
+
+@rule("hardtanh")
+def hardtanh(g: Emitter, self: Ref, min_val: Any, max_val: Any) -> Ref:
+    return g.op("Clamp", g.convert(self), g.convert(min_val), g.convert(max_val), tie=0.0)
+
+
+@rule("threshold")
+def threshold(g: Emitter, self: Ref, threshold: Any, value: Any) -> Ref:
+    return g.where(g.convert(self) <= threshold, value, g.convert(self))
+
+
+@rule("softplus")
+def softplus(g: Emitter, self: Ref, beta: Any, threshold: Any) -> Ref:
+    x = g.convert(self)
+    smooth = g.op("Softplus", scaled(x, beta))
+    smooth = smooth if beta == 1 else smooth / beta
+    # Beyond this, log(1 + exp(x)) rounds to x and its slope to 1, so the threshold changes nothing.
+    if number(threshold) >= -math.log(torch.finfo(getattr(torch, g.dtype)).eps / 4):
+        return smooth
+    return g.where(scaled(x, beta) > threshold, x, smooth)
+
+
+@rule("logit")
+def logit(g: Emitter, self: Ref, eps: float | None) -> Ref:
+    require(eps is not None and 0 < eps < 0.5)
+    x = g.op("Clip", g.convert(self), g.convert(eps), 1 - g.convert(eps))
+    return g.op("Log", x / (1 - x))
+
+
+@rule("glu")
+def glu(g: Emitter, self: Ref, dim: int) -> Ref:
+    x, half = g.convert(self), g.result.shape[dim]
+    return x.narrow(dim, 0, half) * g.op("Sigmoid", x.narrow(dim, half, half))
+
+
+@rule("torch.dropout")
+def dropout(g: Emitter, self: Ref, p: float) -> Ref:
+    """PyTorch's generator draws only the seed, so `torch.manual_seed` decides the mask."""
+    arguments = {"low": 0, "high": 2**32, "size": (2,), "dtype": torch.int64, "device": torch.device("cpu")}
+    (seed,) = call_torch(g, "aten.randint.low", arguments, [TensorType("int64", (2,), (1,))], random=True)
+    return g.op("SeededDropout", g.convert(self), seed, shape=self.shape, ratio=number(p))
+
+
+@rule("native_dropout")
+def native_dropout(g: Emitter, input: Ref, p: float, train: bool | None) -> Ref:
+    require(train is not False and 0 < p < 1)
+    return dropout(g, input, p)

@@ -1,0 +1,246 @@
+"""Elementwise arithmetic, comparison, logic, conversion, and tensors made from nothing."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sdfg_opt.core import dtypes
+from sdfg_opt.export.translate.emitter import RULES, Emitter, Ref, require, rule
+
+_UNARY = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Erfc Exp Exp2 Expm1 Log Log10 Log1p Log2 Neg Reciprocal Rsqrt "
+    "Sign Sin Sinh Sqrt Tan Tanh"
+)
+
+
+def unary(name: str, op: str) -> None:
+    rule(name)(lambda g, self: g.op(op, g.convert(self)))
+
+
+def _binary(names: str, op: str, on_bools: str = "", **attributes: Any) -> None:
+    def translate(g: Emitter, self: Any, other: Any) -> Ref:
+        return g.op(on_bools if g.dtype == "bool" else op, g.convert(self), g.convert(other), **attributes)
+
+    rule(names)(translate)
+
+
+for _op in _UNARY.split():
+    unary(_op.lower(), _op)
+unary("sgn", "Sign")
+for _op in ("Ceil", "Floor", "Round", "Trunc"):
+    rule(_op.lower())(lambda g, self, op=_op: g.op(op, g.convert(self)) if g.dtype in dtypes.FLOATS else self)
+_binary("mul", "Mul", "And")
+_binary("maximum", "Max", "Or")
+_binary("minimum", "Min", "And")
+_binary("bitwise_and", "BitwiseAnd", "And")
+_binary("bitwise_or", "BitwiseOr", "Or")
+_binary("bitwise_xor", "BitwiseXor", "Xor")
+_binary("bitwise_left_shift __lshift__", "BitShift", direction="LEFT")
+_binary("bitwise_right_shift __rshift__", "BitShift", direction="RIGHT")
+_binary("floor_divide", "FloorDiv")
+_binary("fmod", "Mod", fmod=1)
+_binary("remainder", "Mod")
+_binary("atan2", "Atan2")
+_binary("copysign", "CopySign")
+_binary("logaddexp", "LogAddExp")
+rule("bitwise_not")(lambda g, self: g.op("Not" if g.dtype == "bool" else "BitwiseNot", self))
+rule("logical_not")(lambda g, self: ~g.convert(self))
+for _op in ("And", "Or", "Xor"):
+    _binary(f"logical_{_op.lower()}", _op, _op)
+rule("frac")(lambda g, self: g.convert(self) - g.op("Trunc", g.convert(self)))
+rule("sdfg_opt.stop_gradient")(lambda g, self: g.op("StopGradient", self))
+
+
+def scaled(value: Ref, factor: Any) -> Ref:
+    return value if isinstance(factor, int | float) and factor == 1 else value * factor
+
+
+@rule("add")
+def add(g: Emitter, self: Any, other: Any, alpha: Any) -> Ref:
+    if g.dtype == "bool":
+        return g.convert(self) | (g.convert(other) & alpha)
+    return g.convert(self) + scaled(g.convert(other), alpha)
+
+
+@rule("sub")
+def sub(g: Emitter, self: Any, other: Any, alpha: Any) -> Ref:
+    return g.convert(self) - scaled(g.convert(other), alpha)
+
+
+@rule("rsub")
+def rsub(g: Emitter, self: Any, other: Any, alpha: Any) -> Ref:
+    return sub(g, other, self, alpha)
+
+
+@rule("div")
+def div(g: Emitter, self: Any, other: Any, rounding_mode: str | None = None) -> Ref:
+    quotient = g.op("FloorDiv" if rounding_mode == "floor" else "Div", g.convert(self), g.convert(other))
+    return g.op("Trunc", quotient) if rounding_mode == "trunc" and g.dtype in dtypes.FLOATS else quotient
+
+
+@rule("pow")
+def power(g: Emitter, self: Any, exponent: Any) -> Ref:
+    require(g.dtype != "bool")
+    return g.op("Pow", g.convert(self), g.convert(exponent))
+
+
+@rule("addcmul")
+def addcmul(g: Emitter, self: Ref, tensor1: Ref, tensor2: Ref, value: Any) -> Ref:
+    return g.convert(self) + scaled(g.convert(tensor1), value) * tensor2
+
+
+@rule("addcdiv")
+def addcdiv(g: Emitter, self: Ref, tensor1: Ref, tensor2: Ref, value: Any) -> Ref:
+    return g.convert(self) + scaled(g.convert(tensor1), value) / tensor2
+
+
+@rule("lerp")
+def lerp(g: Emitter, self: Ref, end: Ref, weight: Any) -> Ref:
+    """From the nearer end, so that both ends are exact."""
+    start, end, weight = map(g.convert, (self, end, weight))
+    return g.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+@rule("xlogy")
+def xlogy(g: Emitter, self: Any, other: Any) -> Ref:
+    x, y = g.convert(self), g.convert(other)
+    vanishes = x.equals(0) & (y <= 0)
+    return g.where(vanishes, 0, x * g.op("Log", y))
+
+
+def _promoted(*operands: Any) -> str:
+    def example(operand: Any) -> Any:
+        if isinstance(operand, Ref):
+            return torch.empty([0] * min(operand.ndim, 1), dtype=getattr(torch, operand.nominal), device="meta")
+        return operand if isinstance(operand, int | float) else 0
+
+    return str(torch.result_type(*map(example, operands))).removeprefix("torch.")
+
+
+def rounded(value: Any, dtype: str) -> Any:
+    """A number as a half-precision type holds it. PyTorch compares against that, not against the number itself."""
+    if dtype in dtypes.HALVES and isinstance(value, int | float):
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(getattr(torch, dtype)).item()
+    return value
+
+
+def _comparison(name: str, compare: Callable[[Ref, Ref], Ref]) -> None:
+    def translate(g: Emitter, self: Any, other: Any) -> Ref:
+        dtype = _promoted(self, other)
+        common = "uint8" if dtype == "bool" else dtypes.computed_in(dtype)
+
+        def operand(value: Any) -> Ref:
+            if isinstance(value, Ref) and value.nominal != dtype:
+                value = g.convert(value, dtype)
+            return g.convert(rounded(value, dtype), common)
+
+        return compare(operand(self), operand(other))
+
+    rule(name)(translate)
+
+
+for _name, _compare in {"lt": Ref.__lt__, "le": Ref.__le__, "gt": Ref.__gt__, "ge": Ref.__ge__}.items():
+    _comparison(_name, _compare)
+_comparison("eq", Ref.equals)
+_comparison("ne", lambda left, right: ~left.equals(right))
+
+
+def _test(name: str, op: str, **attributes: Any) -> None:
+    rule(name)(
+        lambda g, self: g.op(op, g.convert(self, "float64" if self.dtype == "float64" else "float32"), **attributes)
+    )
+
+
+_test("isnan", "IsNaN")
+_test("isinf", "IsInf")
+_test("isposinf", "IsInf", detect_negative=0)
+_test("isneginf", "IsInf", detect_positive=0)
+_test("signbit", "SignBit")
+
+
+@rule("where")
+def where(g: Emitter, condition: Ref, self: Ref, other: Ref) -> Ref:
+    return g.where(g.convert(condition, "bool"), g.convert(self), g.convert(other))
+
+
+@rule("masked_fill")
+def masked_fill(g: Emitter, self: Ref, mask: Ref, value: Any) -> Ref:
+    return g.where(mask, g.convert(rounded(value, g.result.dtype)), g.convert(self))
+
+
+@rule("nan_to_num")
+def nan_to_num(g: Emitter, self: Ref, nan: Any, posinf: Any, neginf: Any) -> Ref:
+    if g.dtype not in dtypes.FLOATS:
+        return self
+    x, largest = g.convert(self), torch.finfo(getattr(torch, g.result.dtype)).max
+    result = g.where(x.equals(math.inf), largest if posinf is None else posinf, x)
+    result = g.where(x.equals(-math.inf), -largest if neginf is None else neginf, result)
+    return g.where(g.op("IsNaN", x), nan or 0, result)
+
+
+@functools.cache
+def _share_at_bound(name: str, tensor_bound: bool) -> float:
+    """How much of the gradient the input gets where it equals a bound. That has changed between releases."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(*[lambda x: x] * 2):
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        (gradient,) = torch.autograd.grad(getattr(torch, name)(x, x.detach() if tensor_bound else 0.0), x)
+    return gradient.item()
+
+
+def _clamp(name: str, g: Emitter, self: Ref, min: Any = None, max: Any = None) -> Ref:
+    require(g.dtype != "bool")
+    tensor_bound = isinstance(min, Ref) or isinstance(max, Ref)
+    operands = g.convert(self), *(g.optional(rounded(bound, g.result.dtype)) for bound in (min, max))
+    tie = _share_at_bound(name, tensor_bound)
+    return g.op("Clip", *operands) if tie == 1 and not tensor_bound else g.op("Clamp", *operands, tie=tie)
+
+
+RULES.update({f"aten.{name}": functools.partial(_clamp, name) for name in ("clamp", "clamp_min", "clamp_max")})
+
+
+@rule("_to_copy")
+def to_copy(g: Emitter, self: Ref, **_: Any) -> Ref:
+    return self if self.nominal == g.result.dtype else g.op("Identity", g.convert(self, g.result.dtype))
+
+
+@rule("clone")
+def clone(g: Emitter, self: Ref, memory_format: Any) -> Ref:
+    return g.op("Identity", self)
+
+
+def _overwritten(g: Emitter, self: Ref, value: Ref) -> Ref:
+    """As in PyTorch, the old contents get a gradient of zero, not none."""
+    if self.dtype not in dtypes.FLOATS:
+        return value
+    return g.where(g.convert(True, "bool"), g.convert(value), g.convert(self))
+
+
+@rule("copy")
+def copy(g: Emitter, self: Ref, src: Ref, non_blocking: bool) -> Ref:
+    return _overwritten(g, self, to_copy(g, src))
+
+
+@rule("fill zero")
+def fill(g: Emitter, self: Ref, value: Any = 0) -> Ref:
+    return _overwritten(g, self, g.convert(rounded(value, g.result.dtype)))
+
+
+@rule("full full_like new_full")
+def full(g: Emitter, fill_value: Any, **_: Any) -> Ref:
+    return g.convert(rounded(fill_value, g.result.dtype))
+
+
+rule("scalar_tensor")(lambda g, s, **_: full(g, s))
+rule("ones ones_like new_ones")(lambda g, **_: full(g, 1))
+rule("zeros zeros_like new_zeros empty empty_like new_empty empty_strided")(lambda g, **_: full(g, 0))
+
+
+@rule("arange")
+def arange(g: Emitter, end: Any, start: Any = 0, step: Any = 1, **_: Any) -> Ref:
+    # PyTorch steps in float64. That matters only for steps that float32 cannot hold.
+    whole = all(not isinstance(bound, float) or bound.is_integer() for bound in (start, step))
+    bounds = (g.convert(bound, "int64" if whole else "float64") for bound in (start, end, step))
+    return g.op("Range", *bounds, shape=g.result.shape)

@@ -1,0 +1,161 @@
+"""Matrix products, attention and normalization."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sdfg_opt.core import sizes
+from sdfg_opt.core.sizes import Size
+from sdfg_opt.export.translate.activations import dropout, number
+from sdfg_opt.export.translate.arithmetic import scaled
+from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+
+
+def _product(g: Emitter, left: Ref, right: Ref) -> Ref:
+    return g.op("MatMul", left, right, shape=(*left.shape[:-1], right.shape[-1]))
+
+
+@rule("mm bmm")
+def matrix_product(g: Emitter, self: Ref, mat2: Ref) -> Ref:
+    return _product(g, g.stored(self), g.stored(mat2))
+
+
+def _plus(g: Emitter, product: Ref, self: Ref, beta: Any, alpha: Any) -> Ref:
+    """With a `beta` of zero, PyTorch ignores NaN in the addend."""
+    addend = g.convert(self)
+    return scaled(g.convert(product), alpha) + (
+        g.where(g.convert(True, "bool"), 0, addend) if beta == 0 else scaled(addend, beta)
+    )
+
+
+@rule("addmm")
+def addmm(g: Emitter, self: Ref, mat1: Ref, mat2: Ref, beta: Any, alpha: Any) -> Ref:
+    if (beta, alpha) == (1, 1) and g.dtype == g.result.dtype:
+        return g.op("Gemm", mat1, mat2, self, shape=g.result.shape)
+    return _plus(g, matrix_product(g, mat1, mat2), self, beta, alpha)
+
+
+@rule("baddbmm")
+def baddbmm(g: Emitter, self: Ref, batch1: Ref, batch2: Ref, beta: Any, alpha: Any) -> Ref:
+    return _plus(g, matrix_product(g, batch1, batch2), self, beta, alpha)
+
+
+@rule("mv")
+def mv(g: Emitter, self: Ref, vec: Ref) -> Ref:
+    return (g.convert(self) * vec).reduce("ReduceSum", -1).reshape(self.shape[:-1])
+
+
+rule("dot")(lambda g, self, tensor: mv(g, self, tensor))
+rule("addmv")(lambda g, self, mat, vec, beta, alpha: _plus(g, mv(g, mat, vec), self, beta, alpha))
+
+
+@rule(
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
+)
+def attention(
+    g: Emitter,
+    query: Ref,
+    key: Ref,
+    value: Ref,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    attn_mask: Ref | None = None,
+    attn_bias: Ref | None = None,
+    compute_log_sumexp: bool = False,
+    return_debug_mask: bool = False,
+) -> Ref:
+    """In float32 throughout, since PyTorch's fused kernels never round the scores."""
+
+    def for_each_head(tensor: Ref) -> Ref:
+        batch, heads, *rest = tensor.shape
+        repeats = sizes.floor_div(query.shape[1], heads)
+        if repeats == 1:
+            return g.convert(tensor)
+        grouped = g.convert(tensor).reshape([batch, heads, 1, *rest]).expand([batch, heads, repeats, *rest])
+        return grouped.reshape([batch, query.shape[1], *rest])
+
+    require(query.ndim == 4 and dropout_p < 1)
+    scores = _product(g, g.convert(query), for_each_head(key).permute([0, 1, 3, 2]))
+    scores = scores * (
+        g.op("Rsqrt", g.convert(query.shape[-1]))
+        if scale is None and not isinstance(query.shape[-1], int)
+        else scale
+        if scale is not None
+        else 1 / math.sqrt(query.shape[-1])
+    )
+    if is_causal:
+        allowed = g.op("Trilu", g.convert(True, "bool").expand(scores.shape[-2:]), None, upper=0)
+        scores = g.where(allowed, scores, -math.inf)
+    if mask := attn_mask or attn_bias:
+        scores = scores + mask
+    weights = g.op("SafeSoftmax", scores, axis=3)
+    return _product(g, dropout(g, weights, dropout_p) if dropout_p else weights, for_each_head(value))
+
+
+def _affine(g: Emitter, weight: Ref | None, bias: Ref | None, shape: Sequence[Size]) -> tuple[Ref, Ref]:
+    return g.optional(weight, 1).expand(shape), g.optional(bias, 0).expand(shape)
+
+
+@rule("native_layer_norm")
+def layer_norm(g: Emitter, input: Ref, normalized_shape: Sequence[Size], weight: Any, bias: Any, eps: float) -> Ref:
+    axis = input.ndim - len(normalized_shape)
+    scale = g.optional(weight, 1).expand(input.shape[axis:])
+    return g.op("LayerNormalization", g.convert(input), scale, g.optional(bias), axis=axis, epsilon=number(eps))
+
+
+@rule("_fused_rms_norm")
+def rms_norm(g: Emitter, input: Ref, normalized_shape: Sequence[Size], weight: Ref | None, eps: float | None) -> Ref:
+    axis = input.ndim - len(normalized_shape)
+    epsilon = number(eps) if eps is not None else 2.0 ** (-52 if g.dtype == "float64" else -23)
+    return g.op(
+        "RMSNormalization",
+        g.convert(input),
+        g.optional(weight, 1).expand(input.shape[axis:]),
+        axis=axis,
+        epsilon=epsilon,
+    )
+
+
+@rule("native_group_norm")
+def group_norm(g: Emitter, input: Ref, weight: Any, bias: Any, group: int, eps: float, **_: Any) -> Ref:
+    require(isinstance(input.shape[1], int))
+    operands = g.convert(input), *_affine(g, weight, bias, input.shape[1:2])
+    return g.op("GroupNormalization", *operands, shape=input.shape, num_groups=group, epsilon=number(eps))
+
+
+@rule("native_batch_norm")
+def batch_norm(
+    g: Emitter,
+    input: Ref,
+    weight: Ref | None,
+    bias: Ref | None,
+    running_mean: Ref | None,
+    running_var: Ref | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Ref | None]:
+    """After the operator's own results come the new running statistics."""
+    x, channels = g.convert(input), input.shape[1:2]
+    running = [g.convert(statistic) for statistic in (running_mean, running_var) if statistic]
+    if not training:
+        operands = x, *_affine(g, weight, bias, channels), *running
+        return [g.op("BatchNormalization", *operands, shape=x.shape, epsilon=number(eps))]
+    result, statistics = g.declare(x.dtype, x.shape), [g.declare(x.dtype, channels) for _ in running]
+    g.node(
+        "BatchStandardization",
+        [x, *_affine(g, weight, bias, channels)],
+        [result, *(statistics or [None] * 2)],
+        epsilon=number(eps),
+    )
+    updated = [new * momentum + old * (1 - momentum) for new, old in zip(statistics, running, strict=True)]
+    return [result, *[None] * (len(g.results) - 1 - len(updated)), *updated]
+
+
+@rule("cudnn_batch_norm")
+def cudnn_batch_norm(
+    g: Emitter, exponential_average_factor: float, epsilon: float, **arguments: Any
+) -> list[Ref | None]:
+    return batch_norm(g, momentum=exponential_average_factor, eps=epsilon, **arguments)

@@ -1,0 +1,114 @@
+"""Embeddings, gathers and scatters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdfg_opt.core import sizes
+from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.export.translate.arithmetic import rounded, scaled
+from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+from sdfg_opt.onnx_impls import shapes
+
+
+def from_start(g: Emitter, index: Ref) -> Ref:
+    """ONNX counts a negative index from the end. Most of PyTorch's operators refuse it."""
+    return g.op("NonNegativeIndex", g.convert(index, "int64"))
+
+
+@rule("embedding")
+def embedding(g: Emitter, weight: Ref, indices: Ref, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Ref:
+    require(not scale_grad_by_freq)
+    if sparse:
+        raise UnsupportedError(f"The embedding at {g.location} has a sparse gradient. Use sparse=False.")
+    rows = g.op("Gather", weight, from_start(g, indices), shape=g.result.shape, axis=0)
+    if padding_idx == -1:
+        return rows
+    rows = g.convert(rows)
+    return g.where(indices.equals(padding_idx).reshape([*indices.shape, 1]), g.op("StopGradient", rows), rows)
+
+
+@rule("index_select")
+def index_select(g: Emitter, self: Ref, dim: int, index: Ref) -> Ref:
+    require(self.ndim)
+    index = from_start(g, index.reshape(index.shape or [1]))
+    return g.op("Gather", self, index, shape=g.result.shape, axis=dim % self.ndim)
+
+
+@rule("gather")
+def gather(g: Emitter, self: Ref, dim: int, index: Ref, sparse_grad: bool) -> Ref:
+    require(self.ndim and index.ndim == self.ndim and not sparse_grad)
+    return g.op("GatherElements", self, from_start(g, index), shape=index.shape, axis=dim % self.ndim)
+
+
+def _scatter(name: str, reduction: str) -> None:
+    def translate(g: Emitter, self: Ref, dim: int, index: Ref, src: Any = None, value: Any = None) -> Ref:
+        require(self.ndim and index.ndim == self.ndim and (reduction == "none" or g.dtype != "bool"))
+        updates = g.convert(src) if src else g.convert(rounded(value, self.nominal)).expand(index.shape)
+        for axis, extent in enumerate(index.shape):
+            updates = updates.narrow(axis, 0, extent)
+        operands = g.convert(self), from_start(g, index), updates
+        return g.op("ScatterElements", *operands, shape=self.shape, axis=dim % self.ndim, reduction=reduction)
+
+    rule(name)(translate)
+
+
+_scatter("scatter", "none")
+_scatter("scatter_add", "add")
+
+
+class _Indexing:
+    """NumPy's advanced indexing as ONNX takes it: the indexed dimensions first, and their coordinates stacked."""
+
+    def __init__(self, g: Emitter, self_: Ref, indices: Sequence[Ref | None]) -> None:
+        present = [index for index in indices if index]
+        require(present and all(index.dtype in ("int32", "int64") for index in present))
+        axes = [axis for axis, index in enumerate(indices) if index]
+        self.order = [*axes, *(axis for axis in range(self_.ndim) if axis not in axes)]
+        common = shapes.broadcast(*(index.shape for index in present))
+        columns = [g.convert(index, "int64").expand(common).reshape([*common, 1]) for index in present]
+        self.coordinates = g.concatenate(columns, -1)
+        self.shape = (*common, *(self_.shape[axis] for axis in self.order[len(axes) :]))
+        # The coordinates' dimensions stand where the indexed ones did if those are adjacent, and otherwise first.
+        before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        rank = len(common)
+        self.result_order = [*range(rank, rank + before), *range(rank), *range(rank + before, len(self.shape))]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+@rule("index")
+def index(g: Emitter, self: Ref, indices: Sequence[Ref | None]) -> Ref:
+    at = _Indexing(g, self, indices)
+    return g.op("GatherND", self.permute(at.order), at.coordinates, shape=at.shape).permute(at.result_order)
+
+
+@rule("index_put")
+def index_put(g: Emitter, self: Ref, indices: Sequence[Ref | None], values: Ref, accumulate: bool) -> Ref:
+    x, values, mask = g.convert(self), g.convert(values), indices[0]
+    require(not accumulate or g.dtype != "bool")
+    if len(indices) == 1 and mask and mask.dtype == "bool" and sizes.product(values.shape) == 1:
+        mask, value = mask.reshape([*mask.shape, *[1] * (x.ndim - mask.ndim)]), values.reshape(())
+        return g.where(mask, x + value if accumulate else value, x)
+    at = _Indexing(g, x, indices)
+    values = values.reshape(values.shape[max(values.ndim - len(at.shape), 0) :])
+    updates = values.expand([at.shape[axis] for axis in at.result_order]).permute(_inverse(at.result_order))
+    x = x.permute(at.order)
+    result = g.op("ScatterND", x, at.coordinates, updates, shape=x.shape, reduction="add" if accumulate else "none")
+    return result.permute(_inverse(at.order))
+
+
+def _along(g: Emitter, self: Ref, dim: int, index: Ref) -> list[Ref | None]:
+    require(self.ndim)
+    return [*[None] * (dim % self.ndim), from_start(g, index.reshape(index.shape or [1]))]
+
+
+@rule("index_add")
+def index_add(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref, alpha: Any) -> Ref:
+    return index_put(g, self, _along(g, self, dim, index), scaled(g.convert(source), alpha), accumulate=True)
+
+
+@rule("index_copy")
+def index_copy(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref) -> Ref:
+    return index_put(g, self, _along(g, self, dim, index), source, accumulate=False)

@@ -1,0 +1,149 @@
+"""Views, and operators that only rearrange elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdfg_opt.core import sizes
+from sdfg_opt.core.sizes import Size
+from sdfg_opt.export.translate.arithmetic import rounded, to_copy
+from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+
+rule("view _unsafe_view")(lambda g, self, size: self.reshape(g.result.shape))
+rule("squeeze unsqueeze")(lambda g, self, dim=None: self.reshape(g.result.shape))
+rule("expand")(lambda g, self, size, implicit: self.expand(g.result.shape))
+rule("permute")(lambda g, self, dims: self.permute(dims))
+rule("t")(lambda g, self: self.permute(range(self.ndim)[::-1]))
+
+
+@rule("transpose")
+def transpose(g: Emitter, self: Ref, dim0: int, dim1: int) -> Ref:
+    order = list(range(self.ndim))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return self.permute(order)
+
+
+def _position(at: Size | None, extent: Size) -> Size:
+    """Where a slice starts, as Python counts it."""
+    if isinstance(at, int) and isinstance(extent, int):
+        return slice(at, None).indices(extent)[0]
+    if at is None or sizes.at_most(0, at):
+        return at or 0
+    if isinstance(at, int):
+        return sizes.maximum(extent + at, 0)
+    # The sign of a symbolic position can differ from call to call.
+    below = sizes.minimum(sizes.maximum(-at, 0), 1)
+    return sizes.maximum(at + below * extent, 0)
+
+
+@rule("slice")
+def slice_(g: Emitter, self: Ref, dim: int, start: Size | None, end: Size | None, step: Size) -> Ref:
+    require(isinstance(step, int))
+    return self.narrow(dim, _position(start, self.shape[dim]), g.result.shape[dim], step)
+
+
+def _selected(self: Ref, dim: int, index: Size) -> Ref:
+    dim %= self.ndim
+    return self.narrow(dim, _position(index, self.shape[dim]), 1).reshape(self.shape[:dim] + self.shape[dim + 1 :])
+
+
+rule("select")(lambda g, self, dim, index: _selected(self, dim, index))
+rule("unbind")(lambda g, self, dim: [used and _selected(self, dim, at) for at, used in enumerate(g.results)])
+
+
+@rule("split_with_sizes")
+def split_with_sizes(g: Emitter, self: Ref, split_sizes: Sequence[Size], dim: int) -> list[Ref | None]:
+    parts = [used and g.declare(self.dtype, used.shape) for used in g.results]
+    g.node("Split", [self, g.integers(split_sizes)], parts, axis=dim % self.ndim)
+    return parts
+
+
+@rule("split unsafe_split")
+def split(g: Emitter, self: Ref, split_size: Size, dim: int) -> list[Ref | None]:
+    lengths = [split_size] * (len(g.results) - 1)
+    last = g.results[-1].shape[dim] if g.results[-1] else sizes.normal(self.shape[dim] - sum(lengths))
+    return split_with_sizes(g, self, [*lengths, last], dim)
+
+
+def _alike(g: Emitter, tensors: Sequence[Ref]) -> list[Ref]:
+    """In one type, without rounding any that are still in float32."""
+    converted = [to_copy(g, tensor) for tensor in tensors]
+    return converted if len({tensor.dtype for tensor in converted}) == 1 else list(map(g.convert, converted))
+
+
+@rule("cat")
+def cat(g: Emitter, tensors: Sequence[Ref], dim: int) -> Ref:
+    # PyTorch skips an empty vector, whatever the rank of the others.
+    shape = [0 if d == dim % len(g.result.shape) else extent for d, extent in enumerate(g.result.shape)]
+    parts = [part if part.ndim == len(shape) else part.reshape(shape) for part in _alike(g, tensors)]
+    return g.op("Concat", *parts, shape=g.result.shape, axis=dim % len(shape))
+
+
+@rule("stack")
+def stack(g: Emitter, tensors: Sequence[Ref], dim: int) -> Ref:
+    shape = [1 if d == dim % len(g.result.shape) else extent for d, extent in enumerate(g.result.shape)]
+    return cat(g, [part.reshape(shape) for part in _alike(g, tensors)], dim)
+
+
+@rule("slice_scatter")
+def slice_scatter(g: Emitter, self: Ref, src: Ref, dim: int, start: Size | None, end: Size | None, step: Size) -> Ref:
+    require(step == 1)
+    first = _position(start, self.shape[dim])
+    stop = sizes.normal(first + src.shape[dim])
+    self, src = _alike(g, [self, src])
+    return cat(g, [self.narrow(dim, 0, first), src, self.narrow(dim, stop, sizes.normal(self.shape[dim] - stop))], dim)
+
+
+@rule("select_scatter")
+def select_scatter(g: Emitter, self: Ref, src: Ref, dim: int, index: Size) -> Ref:
+    shape = [1 if d == dim % self.ndim else extent for d, extent in enumerate(self.shape)]
+    return slice_scatter(g, self, _alike(g, [self, src])[1].reshape(shape), dim, index, None, 1)
+
+
+@rule("flip")
+def flip(g: Emitter, self: Ref, dims: Sequence[int]) -> Ref:
+    for dim in dims if self.ndim else ():
+        self = self.narrow(dim, sizes.normal(self.shape[dim] - 1), self.shape[dim], -1)
+    return self
+
+
+@rule("roll")
+def roll(g: Emitter, self: Ref, shifts: Sequence[Size], dims: Sequence[int]) -> Ref:
+    result = self if dims else self.reshape([sizes.product(self.shape)])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        extent = result.shape[dim]
+        require(isinstance(extent, int) and isinstance(shift, int))
+        if extent and (kept := -shift % extent):
+            result = g.concatenate([result.narrow(dim, kept, extent - kept), result.narrow(dim, 0, kept)], dim)
+    return result.reshape(self.shape)
+
+
+@rule("repeat")
+def repeat(g: Emitter, self: Ref, repeats: Sequence[Size]) -> Ref:
+    padded = self.reshape([1] * (len(repeats) - self.ndim) + list(self.shape))
+    return g.op("Tile", padded, g.integers(repeats), shape=g.result.shape)
+
+
+def _triangle(name: str, upper: int) -> None:
+    def translate(g: Emitter, self: Ref, diagonal: Size) -> Ref:
+        require(not isinstance(diagonal, int) or abs(diagonal) < 2**31)
+        return g.op("Trilu", self, g.convert(diagonal, "int64"), shape=self.shape, upper=upper)
+
+    rule(name)(translate)
+
+
+_triangle("triu", 1)
+_triangle("tril", 0)
+
+
+def _pad(g: Emitter, self: Ref, amounts: Sequence[Size], fill: Any, mode: str) -> Ref:
+    axes = g.integers([self.ndim - 1 - position for position in range(len(amounts) // 2)])
+    value = None if fill is None else g.convert(rounded(fill, self.nominal), self.dtype)
+    return g.op("Pad", self, g.integers([*amounts[::2], *amounts[1::2]]), value, axes, shape=g.result.shape, mode=mode)
+
+
+rule("constant_pad_nd")(lambda g, self, pad, value: _pad(g, self, pad, value, "constant") if pad else self)
+for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
+    rule(" ".join(f"{_name}_pad{rank}d" for rank in (1, 2, 3)))(
+        lambda g, self, padding, mode=_mode: _pad(g, self, padding, None, mode)
+    )

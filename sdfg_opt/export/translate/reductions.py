@@ -1,0 +1,117 @@
+"""Reductions, running sums and the softmax family."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdfg_opt.core import dtypes, sizes
+from sdfg_opt.export.translate.activations import number
+from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+from sdfg_opt.onnx_impls import shapes
+
+Dims = Sequence[int] | int | None
+
+
+def _input(g: Emitter, self: Ref, dtype: Any = None) -> Ref:
+    """With `dtype=`, PyTorch first rounds to it."""
+    return g.convert(g.convert(self, g.result.dtype) if dtype is not None and self.nominal != g.result.dtype else self)
+
+
+def _reduction(name: str, op: str) -> None:
+    def translate(g: Emitter, self: Ref, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Ref:
+        require(g.dtype != "bool" or op in ("ReduceMax", "ReduceMin"))
+        return _input(g, self, dtype).reduce(op, dim).reshape(g.result.shape)
+
+    rule(name)(translate)
+
+
+for _name, _op in {"sum": "Sum", "mean": "Mean", "prod": "Prod", "amax": "Max", "amin": "Min"}.items():
+    _reduction(_name, f"Reduce{_op}")
+_reduction("logsumexp", "ReduceLogSumExp")
+
+
+def _quantifier(name: str, op: str) -> None:
+    def translate(g: Emitter, self: Ref, dim: Dims = None, keepdim: bool = False) -> Ref:
+        require(dim != ())
+        return g.convert(g.convert(self, "bool"), "uint8").reduce(op, dim).reshape(g.result.shape) > 0
+
+    rule(name)(translate)
+
+
+_quantifier("any", "ReduceMax")
+_quantifier("all", "ReduceMin")
+
+
+def _position(g: Emitter, x: Ref, op: str, axis: int) -> Ref:
+    x = g.convert(x, "uint8" if x.dtype == "bool" else dtypes.computed_in(x.dtype))
+    shape = [1 if d == axis % x.ndim else extent for d, extent in enumerate(x.shape)]
+    return g.op(op, x, dtype="int64", shape=shape, axis=axis % x.ndim)
+
+
+def _extreme(name: str, op: str) -> None:
+    def position(g: Emitter, self: Ref, dim: int | None, keepdim: bool) -> Ref:
+        x = self.reshape([sizes.product(self.shape)]) if dim is None or not self.ndim else self
+        return _position(g, x, f"Arg{op}", dim or 0).reshape(g.result.shape)
+
+    def value(g: Emitter, self: Ref, dim: int | None = None, keepdim: bool = False) -> Any:
+        """Along a dimension, one of equal extremes gets all the gradient. Over the whole tensor, they share it."""
+        if dim is None:
+            return g.convert(self).reduce(f"Reduce{op}").reshape(())
+        x = g.convert(self).reshape(self.shape or [1])
+        at = _position(g, x, f"Arg{op}", dim)
+        best = g.op("GatherElements", x, at, shape=at.shape, axis=dim % x.ndim)
+        return best.reshape(g.result.shape), at.reshape(g.result.shape)
+
+    rule(f"arg{name}")(position)
+    rule(name)(value)
+
+
+_extreme("max", "Max")
+_extreme("min", "Min")
+
+
+def _root(g: Emitter, square: Ref) -> Ref:
+    """Its gradient at zero is zero, as for PyTorch's norms and deviations."""
+    return g.where(square.equals(0), 0, g.op("Sqrt", g.where(square.equals(0), 1, square)))
+
+
+def _spread(name: str, root: bool, with_mean: bool) -> None:
+    def translate(g: Emitter, self: Ref, dim: Dims, correction: Any, keepdim: bool) -> Any:
+        x, axes = g.convert(self), shapes.axes(dim or None, self.ndim)
+        correction = 1.0 if correction is None else number(correction)
+        spread = g.op("Variance", x, shape=g.result.shape, axes=axes, correction=correction)
+        spread = _root(g, spread) if root else spread
+        return (spread, x.reduce("ReduceMean", axes).reshape(g.result.shape)) if with_mean else spread
+
+    rule(name)(translate)
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    _spread(_name, _name.startswith("std"), _name.endswith("mean"))
+
+
+@rule("linalg_vector_norm")
+def vector_norm(g: Emitter, self: Ref, ord: Any, dim: Dims, keepdim: bool, dtype: Any) -> Ref:
+    require(ord in (1, 2, float("inf")))
+    x = _input(g, self, dtype)
+    norm = abs(x).reduce("ReduceMax", dim) if ord > 2 else x.reduce(f"ReduceL{int(ord)}", dim)
+    return norm.reshape(g.result.shape)
+
+
+@rule("cumsum")
+def cumsum(g: Emitter, self: Ref, dim: int, dtype: Any) -> Ref:
+    require(g.dtype != "bool")
+    x = _input(g, self, dtype)
+    return g.op("CumSum", x, g.convert(dim % x.ndim, "int64")) if x.ndim else x
+
+
+def _softmax(name: str, op: str) -> None:
+    def translate(g: Emitter, self: Ref, dim: int, half_to_float: bool = False, dtype: Any = None) -> Ref:
+        x = _input(g, self, dtype).reshape(self.shape or [1])
+        return g.op(op, x, axis=dim % x.ndim).reshape(self.shape)
+
+    rule(name)(translate)
+
+
+_softmax("_softmax", "Softmax")
+_softmax("_safe_softmax", "SafeSoftmax")
+_softmax("_log_softmax", "LogSoftmax")

@@ -1,0 +1,54 @@
+"""The named steps that edit graphs between the stages. The default pipeline is a list of them."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+POST_ONNX, POST_AUTODIFF, POST_COMPILE = STAGES = ("post_onnx", "post_autodiff", "post_compile")
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltIn:
+    """A function of `sdfg_opt.transformations`, imported at its first use, since a cache hit needs no DaCe."""
+
+    module: str
+    name: str
+    takes_both: bool = False
+    """Otherwise it edits one graph, and after autodiff is applied to each."""
+
+    def __call__(self, *arguments: Any) -> None:
+        function = getattr(importlib.import_module(f"sdfg_opt.transformations.{self.module}"), self.name)
+        if self.takes_both:
+            function(*arguments)
+            return
+        for argument in arguments:
+            function(argument.sdfg if hasattr(argument, "forward_sdfg") else argument)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hook:
+    name: str
+    stage: str
+    function: Callable[..., object]
+
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.function, BuiltIn)
+
+    @property
+    def chooses_what_is_saved(self) -> bool:
+        return isinstance(self.function, BuiltIn) and self.function.takes_both
+
+
+DEFAULT_HOOKS = (
+    Hook("default_expand", POST_ONNX, BuiltIn("expansion", "expand_default")),
+    Hook("default_clean", POST_ONNX, BuiltIn("cleanup", "clean")),
+    Hook("default_fuse", POST_ONNX, BuiltIn("fusion", "fuse")),
+    Hook("default_save_or_recompute", POST_AUTODIFF, BuiltIn("saving", "save_or_recompute", takes_both=True)),
+    Hook("default_clean_both", POST_AUTODIFF, BuiltIn("cleanup", "clean")),
+    Hook("default_fuse_both", POST_AUTODIFF, BuiltIn("fusion", "fuse")),
+    Hook("default_share_exponentials", POST_AUTODIFF, BuiltIn("identities", "share_exponentials")),
+    Hook("default_alias_copies", POST_AUTODIFF, BuiltIn("aliasing", "alias_copies")),
+    Hook("default_vectorize", POST_AUTODIFF, BuiltIn("vectorization", "vectorize")),
+)

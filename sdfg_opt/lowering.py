@@ -1,0 +1,118 @@
+"""From an ONNX model to operations, with one library node per operator."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from sdfg_opt.core import expr, sizes, tasklet_code
+from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.core.operations import Arrays, Call, Loop, Operation, Operator, dense_like
+from sdfg_opt.export.graph import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
+from sdfg_opt.onnx_impls.registry import REGISTERED, OnnxOperator
+
+
+class TorchOperator(Operator):
+    """One of PyTorch's own operators, or with `reversals` a gradient of it. `runtime.torch_calls` runs it."""
+
+    runs_as = "torch"
+
+    @property
+    def is_random(self) -> bool:
+        return "draw" in self.attributes
+
+    def reverse(
+        self, call: Call, given: Mapping[int, str], required: Mapping[int, str], arrays: Arrays
+    ) -> list[Operation]:
+        if self.is_random:
+            # Export lets a random operator through only if its gradient is zero.
+            return [arrays.assignment("zero", name, expr.constant(0, arrays[name].dtype)) for name in required.values()]
+        attributes = self.attributes
+        attributes["reversals"] = [*attributes.get("reversals", ()), [len(call.inputs), list(given), list(required)]]
+        return [Call(self.of(self.name, **attributes), (*call.inputs, *given.values()), tuple(required.values()))]
+
+    def recomputation(self, call: Call, arrays: Arrays) -> float:
+        return float("inf") if self.is_random or not self.name.startswith("aten.") else 100.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    operations: list[Operation]
+    arrays: Arrays
+    names: dict[str, str]
+    """The array for each ONNX value."""
+
+
+def _metadata(proto: Any) -> dict[str, Any]:
+    return {entry.key: json.loads(entry.value) for entry in proto.metadata_props}
+
+
+def _type(value: onnx.ValueInfoProto) -> tuple[TensorType, bool]:
+    """The type, and whether the model gives its strides."""
+    tensor = value.type.tensor_type
+    shape = tuple(sizes.from_text(d.dim_param) if d.dim_param else d.dim_value for d in tensor.shape.dim)
+    given = _metadata(value).get(STRIDES)
+    strides = sizes.dense_strides(shape) if given is None else tuple(map(sizes.from_text, given))
+    return TensorType(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, shape, strides), given is not None
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """ONNX rounds a float attribute to 32 bits, so our exporter notes the exact value beside it."""
+    found = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    found = {name: value.decode() if isinstance(value, bytes) else value for name, value in found.items()}
+    return found | _metadata(node).get(EXACT_ATTRIBUTES, {})
+
+
+def lower(model: onnx.ModelProto) -> Lowered:
+    """Small constants and sizes become attributes of the nodes that read them."""
+    graph = model.graph
+    types = {value.name: _type(value) for value in (*graph.input, *graph.value_info, *graph.output)}
+    arrays = Arrays()
+    names = {value.name: arrays.declare(value.name, types[value.name][0]) for value in (*graph.input, *graph.output)}
+    known: dict[str, dict[str, Any]] = {}
+    operations: list[Operation] = []
+    for node in graph.node:
+        attributes = _attributes(node)
+        if node.op_type in ("Constant", "Sizes"):
+            tensor, _ = types[node.output[0]]
+            values = attributes.get("expressions") or onnx.numpy_helper.to_array(attributes["value"]).ravel().tolist()
+            values = [value.decode() if isinstance(value, bytes) else value for value in values]
+            known[node.output[0]] = {"dtype": tensor.dtype, "shape": tensor.shape, "values": values}
+            continue
+        inputs = tuple(names[name] for name in node.input if name in names)
+        for name in (name for name in node.output if name and name not in names):
+            tensor, has_strides = types[name]
+            alike = [arrays[source] for source in inputs if arrays[source].shape == tensor.shape and not has_strides]
+            names[name] = arrays.declare(node.op_type, dense_like(alike[0] if alike else tensor, tensor.dtype))
+        if node.domain == TORCH_DOMAIN:
+            operator = TorchOperator(attributes["target"], attributes["call"])
+        else:
+            operator = OnnxOperator.of(  # type: ignore[assignment]
+                node.op_type,
+                **attributes,
+                _inputs=[known.get(name, "array") if name else None for name in node.input],
+                _outputs=[position for position, name in enumerate(node.output) if name],
+                _arity=len(node.output),
+            )
+        operations.append(Call(operator, inputs, tuple(names[name] for name in node.output if name)))
+    return Lowered(operations, arrays, names)
+
+
+def registered_code(lowered: Lowered) -> list[str]:
+    """What the registered operators compute here. Their functions cannot be hashed, but this text can."""
+    arrays, lines = Arrays(lowered.arrays), []
+    pending = list(lowered.operations)
+    for operation in pending:
+        if isinstance(operation, Loop):
+            reads = {node: str(node.detail) for node in operation.reads}
+            stores = {
+                f"{s.target} {s.combine}": tasklet_code.Assignment(s.value, s.positions) for s in operation.stores
+            }
+            lines.append(f"{operation.extents} {tasklet_code.to_python(stores, reads)}")
+        elif isinstance(operation, Call):
+            lines.append(repr(operation))
+            if operation.operator.name in REGISTERED or not operation.operator.is_library_call:
+                pending += operation.operator.expand(operation, arrays) or []
+    return lines

@@ -1,0 +1,197 @@
+"""The stages from ONNX to source code, with the hooks between them. Only a cache miss imports this, and so DaCe."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from sdfg_opt import lowering
+from sdfg_opt.autodiff.backward import Backward, Differentiator
+from sdfg_opt.codegen import planning
+from sdfg_opt.core import scopes, settings, sizes, storage
+from sdfg_opt.core.dace_workarounds import configured, leaving_no_files
+from sdfg_opt.core.dtypes import FLOATS, TensorType
+from sdfg_opt.core.graph import Graph, new_sdfg
+from sdfg_opt.core.operations import dense_like
+from sdfg_opt.core.settings import Settings
+from sdfg_opt.errors import HookError, UnsupportedError
+from sdfg_opt.export import serialize
+from sdfg_opt.export.graph import Model
+from sdfg_opt.hooks import POST_AUTODIFF, POST_ONNX, Hook
+from sdfg_opt.runtime.artifact import Artifact, Interface
+from sdfg_opt.runtime.autograd import Order, Request
+from sdfg_opt.transformations.expansion import expand_default
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ends:
+    """The arrays of a graph that are not transient."""
+
+    types: dict[str, TensorType]
+    written: list[str]
+
+    @classmethod
+    def of(cls, sdfg: Any) -> "_Ends":
+        used = {n.data: 0 for state in sdfg.states() for n in state.data_nodes() if not n.desc(sdfg).transient}
+        written = {n.data for state in sdfg.states() for n in state.data_nodes() if state.in_degree(n)}
+        types = {name: scopes.type_of(sdfg.arrays[name]) for name in sorted(used)}
+        return cls(types, [name for name in types if name in written])
+
+    @property
+    def read(self) -> list[str]:
+        return [name for name in self.types if name not in self.written]
+
+
+def _run(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
+    if hook.is_built_in:
+        hook.function(*arguments)
+        return
+    before = [_Ends.of(storage.drawable(sdfg)) for sdfg in graphs()]
+    try:
+        with leaving_no_files(*graphs()):
+            hook.function(*arguments)
+    except Exception as error:
+        raise HookError.raised_by(hook.name, error) from error
+    try:
+        for sdfg, old in zip(graphs(), before, strict=True):
+            with leaving_no_files(sdfg):
+                sdfg.validate()
+            _check_ends(old, _Ends.of(sdfg))
+    except Exception as error:
+        raise HookError.raised_by(hook.name, error, "left an invalid graph:") from error
+
+
+def _check_ends(old: _Ends, new: _Ends) -> None:
+    """Callers and the other graph rely on these arrays."""
+    if lost := set(old.written) - set(new.written):
+        raise ValueError(f"nothing writes the result `{min(lost)}` any more")
+    if overwritten := set(old.read) & set(new.written):
+        raise ValueError(f"it writes to the input `{min(overwritten)}`")
+    for name in old.types.keys() & new.types.keys():
+        if old.types[name] != new.types[name]:
+            raise ValueError(f"the type, shape or strides of `{name}` have changed")
+
+
+@contextlib.contextmanager
+def _blaming(hooks: Sequence[Hook]) -> Iterator[None]:
+    """What the later stages cannot take of a valid graph, only a user's hook can have made."""
+    try:
+        yield
+    except HookError:
+        raise
+    except Exception as error:
+        names = ", ".join(repr(hook.name) for hook in hooks if not hook.is_built_in)
+        if not names:
+            raise
+        cause = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
+        raise HookError(f"The graph cannot be compiled as the hooks {names} leave it. {cause}") from error
+
+
+def _given_type(tensor: TensorType, order: Order) -> TensorType:
+    if order is None:
+        return dense_like(tensor)
+    strides = dict(zip(order, sizes.dense_strides([tensor.shape[dimension] for dimension in order]), strict=True))
+    return dataclasses.replace(tensor, strides=tuple(strides.get(d, 0) for d in range(len(tensor.shape))))
+
+
+def _artifact(
+    sdfg: Any,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    symbols: Sequence[str],
+    interface: Interface,
+    graphs: dict[str, str],
+) -> Artifact:
+    graphs = graphs | {"final": storage.dumps(sdfg)}
+    expand_default(sdfg)
+    if strangers := set(_Ends.of(sdfg).read) - set(inputs):
+        raise UnsupportedError(f"Graph `{sdfg.name}` reads `{min(strangers)}`, which nothing provides.")
+    plan, source = planning.plan(sdfg, inputs, outputs, symbols, settings.current().device)
+    return Artifact(source, plan, interface, graphs)
+
+
+def _backward_artifact(
+    backward: Backward, differentiable: str, saved: Collection[str], intermediates: list[str], symbols: Sequence[str]
+) -> Artifact:
+    # Its own gradient comes from the differentiable form, which may read more than the optimized one.
+    ends = _Ends.of(backward.sdfg)
+    inputs = [name for name in (*saved, *backward.gradient_of) if name not in backward.results]
+    floats = [name for name in backward.results if ends.types[name].dtype in FLOATS]
+    interface = Interface(len(backward.results), inputs, floats, intermediates, backward.gradient_of)
+    return _artifact(backward.sdfg, inputs, backward.results, symbols, interface, {"differentiable": differentiable})
+
+
+def compile_model(
+    model: Model, hooks: Sequence[Hook], context: Settings, backward: bool, show: Callable[[Any], Any]
+) -> dict[str, Artifact]:
+    """`forward` and, if there are gradients to compute, `backward`, still without machine code.
+
+    `show(sdfg)` is a context manager that gives the module whose `sdfg` the post-ONNX hooks edit.
+    """
+    lowered = lowering.lower(serialize.to_proto(model))
+    inputs, outputs, required, differentiable = (
+        [lowered.names[name] for name in names]
+        for names in (model.inputs, model.outputs, model.required, model.differentiable)
+    )
+    parameters = frozenset(lowered.names[name] for name in model.parameters)
+    context = dataclasses.replace(context, parameters=parameters, outputs=frozenset(outputs))
+    with configured(), settings.using(context), _blaming(hooks):
+        graph = Graph(
+            new_sdfg(re.sub(r"\W+", "_", f"{model.name}_forward", flags=re.ASCII).strip("_0123456789"), model.symbols)
+        )
+        graph.arrays, graph.external = lowered.arrays, {*inputs, *outputs}
+        graph.update(lowered.operations)
+        with show(graph.sdfg) as module:
+            for hook in (hook for hook in hooks if hook.stage == POST_ONNX):
+                _run(hook, [module], lambda: [module.sdfg])
+            forward = module.sdfg
+        graphs = {"onnx": storage.dumps(forward)}
+
+        reverse = Backward(new_sdfg("no_backward"), {}, ())
+        if backward and differentiable:
+            given = {name: _given_type(lowered.arrays[name], None) for name in differentiable}
+            reverse = Differentiator(forward).reverse(given, required)
+        else:
+            expand_default(forward)
+        later = [hook for hook in hooks if hook.stage == POST_AUTODIFF]
+        scheduling = max((at + 1 for at, hook in enumerate(later) if hook.chooses_what_is_saved), default=0)
+        pair = [forward, reverse.sdfg]
+        for hook in later[:scheduling]:
+            _run(hook, pair, lambda: pair)
+        saved = [name for name in _Ends.of(reverse.sdfg).read if name not in reverse.gradient_of]
+        hidden = [name for name in saved if name not in (*inputs, *outputs)]
+        if reverse.results:
+            active = Differentiator(forward).activity.influenced_by(required) if hidden else set()
+            differentiable = [*differentiable, *(name for name in hidden if name in active)]
+            graphs["differentiable"], plain_backward = map(storage.dumps, pair)
+        with settings.using(dataclasses.replace(context, differentiated=True)):
+            for hook in later[scheduling:]:
+                _run(hook, pair, lambda: pair)
+
+        interface = Interface(len(outputs), saved, differentiable, hidden, {})
+        artifacts = {"forward": _artifact(forward, inputs, [*outputs, *hidden], model.symbols, interface, graphs)}
+        if reverse.results:
+            artifacts["backward"] = _backward_artifact(reverse, plain_backward, saved, hidden, model.symbols)
+        return artifacts
+
+
+def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], context: Settings) -> Artifact:
+    """A further backward pass of `parent`, from what it already saves."""
+    with configured(), settings.using(context), _blaming(hooks):
+        forward = storage.loads(parent.graphs["differentiable"])
+        types: Mapping[str, TensorType] = scopes.array_types(forward)
+        given = {name: _given_type(types[name], order) for name, order in request.given}
+        reverse = Differentiator(forward).reverse(given, request.required, parent.interface.saved)
+        differentiable = storage.dumps(reverse.sdfg)
+        pair = [forward, reverse.sdfg]
+        with settings.using(dataclasses.replace(context, differentiated=True)):
+            later = [hook for hook in hooks if hook.stage == POST_AUTODIFF and not hook.chooses_what_is_saved]
+            # The forward graph is only there for users' hooks to look at.
+            arguments = pair[1:] if all(hook.is_built_in for hook in later) else pair
+            for hook in later:
+                _run(hook, arguments, lambda: pair)
+        interface = parent.interface
+        return _backward_artifact(
+            reverse, differentiable, interface.saved, interface.intermediates, parent.plan.symbols
+        )

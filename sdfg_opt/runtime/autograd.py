@@ -1,0 +1,161 @@
+"""A compiled graph as one node of PyTorch's autograd. Its backward pass is such a graph too, to any order."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdfg_opt.runtime.artifact import Artifact
+from sdfg_opt.runtime.executor import Bound, Layout, binder
+from sdfg_opt.runtime.targets import Target
+
+_WORTH_A_VARIANT = 1 << 18
+"""A smaller gradient in another layout is copied; for a larger one, a backward pass is built that takes it as it is."""
+
+Order = tuple[int, ...] | None
+"""The dimensions of a dense gradient from outermost to innermost, without those that it is broadcast along. None if
+it lies as the result does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a backward pass is built for."""
+
+    given: tuple[tuple[str, Order], ...]
+    required: tuple[str, ...]
+
+
+Reverse = Callable[[Artifact, Request], Artifact]
+
+
+class Stage:
+    def __init__(self, artifact: Artifact, target: Target, reverse: Reverse, examples: tuple[int, ...]) -> None:
+        self.artifact, self._target, self._reverse, self._examples = artifact, target, reverse, examples
+        self.device, self.bind = target.device, binder(artifact.plan, artifact.code, target)
+        plan, interface = artifact.plan, artifact.interface
+        self.names = (*plan.inputs, *plan.outputs)
+        self.saved = [self.names.index(name) for name in interface.saved]
+        self.is_backward = bool(interface.gradient_of)
+        types = {buffer.name: buffer.dtype for buffer in plan.buffers}
+        # A second-order gradient needs a path to the inputs even where it is zero. If only masks are saved, one of them
+        # passes for a one-byte float, which autograd tracks.
+        masks = [name for name in plan.outputs[interface.visible :] if types[name] == "bool"]
+        tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
+        self.anchor = None if tracked or not masks else masks[0]
+        self.constant = [
+            at for at, n in enumerate(plan.outputs) if n not in interface.differentiable and n != self.anchor
+        ]
+        self.disguised = [at for at, name in enumerate(plan.inputs) if types.get(name) == "bool"]
+        self.last_backward: Artifact | None = None
+        self._backwards: dict[Any, _Backward] = {}
+
+    def __call__(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.artifact.interface.differentiable and torch.is_grad_enabled():
+            return _Function.apply(self, values, *inputs)[: self.artifact.interface.visible]
+        with torch.no_grad():
+            return self.run(values, inputs)[: self.artifact.interface.visible]
+
+    def run(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
+        if self.is_backward and self.disguised:
+            inputs = [tensor.view(torch.bool) if at in self.disguised else tensor for at, tensor in enumerate(inputs)]
+        return self.bind(values).run(inputs)
+
+    def order_of(self, name: str, gradient: Tensor) -> Order:
+        """The layout to take a gradient in that does not lie as the result does."""
+        if math.prod(self.bind(self._examples).layouts[name].shape) < _WORTH_A_VARIANT:
+            return None
+        return tuple(sorted((d for d in range(gradient.ndim) if gradient.stride(d)), key=lambda d: -gradient.stride(d)))
+
+    def backward(self, orders: tuple[Any, ...], needed: tuple[bool, ...]) -> "_Backward":
+        if (found := self._backwards.get((orders, needed))) is None:
+            plan = self.artifact.plan
+            given = tuple((name, order) for name, order in zip(plan.outputs, orders, strict=True) if order is not False)
+            request = Request(given, tuple(name for name, flag in zip(plan.inputs, needed[2:], strict=True) if flag))
+            stage = Stage(self._reverse(self.artifact, request), self._target, self._reverse, self._examples)
+            found = self._backwards[orders, needed] = _Backward(self, stage)
+        self.last_backward = found.stage.artifact
+        return found
+
+
+class _Backward:
+    """Where a backward stage's inputs come from, and where its outputs go."""
+
+    def __init__(self, forward: Stage, stage: Stage) -> None:
+        self.stage = stage
+        plan, gradient_of = stage.artifact.plan, stage.artifact.interface.gradient_of
+        saved, outputs = forward.artifact.interface.saved, forward.artifact.plan.outputs
+        self.sources = [
+            (name, len(saved) + outputs.index(gradient_of[name]) if name in gradient_of else saved.index(name))
+            for name in plan.inputs
+        ]
+        self.destinations = [forward.artifact.plan.inputs.index(gradient_of[name]) for name in plan.outputs]
+
+
+def _as_expected(tensor: Tensor, layout: Layout) -> Tensor:
+    """Gradients come in any layout, and so do saved tensors that a hook has packed."""
+    if layout.describes(tensor):
+        return tensor
+    if layout.dtype == torch.bool and tensor.dtype == torch.float8_e5m2:
+        return tensor if layout.describes(tensor.view(torch.bool)) else layout.copy_of(tensor.view(torch.bool))
+    return layout.copy_of(tensor)
+
+
+class _Function(torch.autograd.Function):
+    """Saved intermediates are outputs too. That gives them a history, which a second-order gradient follows."""
+
+    @staticmethod
+    def forward(ctx: Any, stage: Stage, values: tuple[int, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = stage.run(values, inputs)
+        if stage.anchor:
+            position = stage.artifact.plan.outputs.index(stage.anchor)
+            outputs[position] = outputs[position].view(torch.float8_e5m2)
+        tensors = (*inputs, *outputs)
+        ctx.save_for_backward(*[tensors[position] for position in stage.saved])
+        if stage.constant:
+            ctx.mark_non_differentiable(*[outputs[position] for position in stage.constant])
+        ctx.set_materialize_grads(False)
+        ctx.stage, ctx.values, ctx.in_second_order = stage, values, stage.is_backward
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        stage: Stage = ctx.stage
+        plan, bound = stage.artifact.plan, stage.bind(ctx.values)
+        orders = tuple(
+            [
+                False
+                if gradient is None
+                else None
+                if bound.layouts[name].describes(gradient)
+                else stage.order_of(name, gradient)
+                for name, gradient in zip(plan.outputs, gradients, strict=True)
+            ]
+        )
+        results: list[Tensor | None] = [None] * len(plan.inputs)
+        if orders.count(False) < len(orders):
+            backward = stage.backward(orders, ctx.needs_input_grad)
+            layouts, tensors = backward.stage.bind(ctx.values).layouts, (*ctx.saved_tensors, *gradients)
+            inputs = [_as_expected(tensors[position], layouts[name]) for name, position in backward.sources]
+            if torch.is_grad_enabled():
+                outputs = backward.stage(ctx.values, inputs)
+            else:
+                outputs = backward.stage.run(ctx.values, inputs)
+            for position, output in zip(backward.destinations, outputs, strict=True):
+                results[position] = output
+        if ctx.in_second_order and (
+            stage.is_backward or not any(orders[at] is not False for at in range(stage.artifact.interface.visible))
+        ):
+            _fill_with_zeros(results, ctx.needs_input_grad[2:], stage, bound)
+        ctx.in_second_order |= torch.is_grad_enabled()
+        return (None, None, *results)
+
+
+def _fill_with_zeros(results: list[Tensor | None], needed: Sequence[bool], stage: Stage, bound: Bound) -> None:
+    """Where PyTorch's derivative of a gradient is zero it still exists. An intermediate passes that on by itself."""
+    for position, name in enumerate(stage.artifact.plan.inputs):
+        if results[position] is None and needed[position] and name not in stage.artifact.interface.intermediates:
+            layout = bound.layouts[name]
+            results[position] = torch.zeros(layout.shape, dtype=layout.dtype, device=stage.device)

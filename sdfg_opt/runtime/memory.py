@@ -1,0 +1,103 @@
+"""Large CPU tensors without the page faults.
+
+The system allocator gives a large block back at once, and takes a fault per page on the next one: ten times what a
+fused kernel costs. So such blocks are kept, up to a bound, and used again once nothing else refers to them.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import threading
+
+import torch
+from torch import Tensor
+
+POOLED_FROM = 1 << 18
+_HUGE_PAGE = 2 << 20
+
+
+def _default_limit() -> int:
+    """An eighth of the machine's memory, and at most 4 GiB."""
+    return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 8, 4 << 30)
+
+
+def _advise_huge_pages(storage: torch.UntypedStorage) -> None:
+    start = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    length = (storage.data_ptr() + storage.nbytes() - start) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Only a hint, so a refusal does not matter.
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.storage = torch.UntypedStorage(size, device="cpu")
+        self.size, self.address, self.last_use = size, self.storage.data_ptr(), 0
+        self._own_references = sys.getrefcount(self.storage)
+        _advise_huge_pages(self.storage)
+
+    def is_free(self) -> bool:
+        """No tensor uses the storage, and nobody else holds the storage itself."""
+        unused = torch._C._storage_Use_Count(self.storage._cdata) == 1
+        return unused and sys.getrefcount(self.storage) == self._own_references
+
+    def is_intact(self) -> bool:
+        """Resizing it or moving it to shared memory gives it other memory."""
+        return (self.storage.data_ptr(), self.storage.nbytes()) == (self.address, self.size)
+
+
+class _Pool:
+    """`limit` bounds the blocks that it knows of, in use or not, and so what it can ever keep from the system."""
+
+    def __init__(self) -> None:
+        self.limit = _default_limit()
+        self._blocks: dict[int, list[_Block]] = {}
+        self._total = self._clock = 0
+        self.reset_lock()
+
+    def reset_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def tensor(self, size: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+        # Eight classes per doubling let sizes that vary a little share blocks.
+        step = 1 << max(size.bit_length() - 4, 0)
+        size = -(-size // step) * step
+        with self._lock:
+            self._clock += 1
+            # The block used last is the likeliest to be in the cache.
+            blocks = self._blocks.get(size, ())
+            block = next((block for block in reversed(blocks) if block.is_free() and block.is_intact()), None)
+            if block is not None:
+                self._forget(block)
+            else:
+                block = _Block(size)
+                self._shrink_to(self.limit - size)
+            if size <= self.limit:
+                self._blocks.setdefault(size, []).append(block)
+                self._total += size
+            block.last_use = self._clock
+            return torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
+
+    def _forget(self, block: _Block) -> None:
+        self._blocks[block.size].remove(block)
+        self._total -= block.size
+
+    def _shrink_to(self, size: int) -> None:
+        if 0 <= size < self._total:
+            for block in sorted((b for blocks in self._blocks.values() for b in blocks), key=lambda b: b.last_use):
+                if self._total > size:
+                    self._forget(block)
+
+    def release(self) -> None:
+        with self._lock:
+            self._shrink_to(0)
+
+
+POOL = _Pool()
+os.register_at_fork(after_in_child=POOL.reset_lock)
+
+
+def empty_cache() -> None:
+    """Give the system back the CPU memory that is kept for large results. Tensors that are alive keep theirs."""
+    POOL.release()

@@ -1,0 +1,82 @@
+"""The launch plan: plain data that says which buffers exist and which steps run. Sizes are `core.sizes` text."""
+
+import dataclasses
+import json
+from typing import Any
+
+FAULTS = ("check_index", "check_divisor")
+"""A CPU kernel returns 0, or one more than the position here of a check that failed."""
+
+BLOCK = 256
+"""The threads in each block of a CUDA kernel."""
+
+NARROW_REACH = 1 << 30
+"""Below this many elements a CUDA kernel counts in 32 bits, with room for a last block that overshoots."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: str
+    shape: tuple[str, ...]
+    strides: tuple[str, ...]
+    inside: tuple[str, str] | None
+    """For a view, the buffer that it lies in and the element where it starts."""
+    above: tuple[str, ...] | None
+    """For a buffer in the workspace, the earlier ones whose ends give its offset."""
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelStep:
+    kernel: str
+    label: str
+    buffers: tuple[str, ...]
+    starts: tuple[str, ...]
+    """The element of each buffer that the kernel gets the address of."""
+    symbols: tuple[str, ...]
+    work: str
+    blocks: str
+    reach: tuple[str, ...]
+    """Bounds on the positions that the kernel computes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CallStep:
+    kind: str
+    """`library` writes into planned buffers. `torch` is one of PyTorch's operators, which makes its own results."""
+    name: str
+    attributes: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return self.inputs + self.outputs
+
+
+Step = KernelStep | CallStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    symbols: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Plan":
+        fields = _frozen(json.loads(text))
+        fields["buffers"] = tuple(Buffer(**buffer) for buffer in fields["buffers"])
+        fields["steps"] = tuple((KernelStep if "kernel" in step else CallStep)(**step) for step in fields["steps"])
+        return cls(**fields)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _frozen(item) for name, item in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,134 @@
+"""The places where kernels run: how their source is compiled, loaded and launched."""
+
+import ctypes
+import dataclasses
+import functools
+import re
+import struct
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from sdfg_opt.errors import DeviceError, OutOfRangeError, SdfgOptError
+from sdfg_opt.runtime.cuda_driver import CudaModule
+from sdfg_opt.runtime.cuda_launch import Launch
+from sdfg_opt.runtime.plan import BLOCK, FAULTS, NARROW_REACH
+from sdfg_opt.toolchain import cpu, cuda
+
+_WORK_PER_THREAD = 40_000
+"""In cycles: several times what it takes to wake a thread and wait for it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A kernel step with its sizes known."""
+
+    kernel: str
+    label: str
+    extents: tuple[int, ...]
+    sizes: tuple[int, ...]
+    work: int
+    blocks: int
+    reach: int
+
+
+Launcher = Callable[[Sequence[int]], None]
+"""Runs a kernel on the addresses of its buffers."""
+Files = dict[str, bytes]
+
+
+class Target(Protocol):
+    @property
+    def kind(self) -> str:
+        """`cpu` or `cuda`."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the tensors are."""
+
+    @property
+    def vector_bytes(self) -> int: ...
+
+    def identity(self) -> str:
+        """All that machine code depends on besides its source."""
+
+    def compile(self, source: str) -> Files: ...
+
+    def load(self, files: Files) -> Callable[[Grid], Launcher]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuTarget:
+    kind = "cpu"
+    device = torch.device("cpu")
+
+    @property
+    def vector_bytes(self) -> int:
+        return cpu.vector_bytes()
+
+    def identity(self) -> str:
+        return cpu.identity()
+
+    def compile(self, source: str) -> Files:
+        return {"library": cpu.compile_library(source)}
+
+    def load(self, files: Files) -> Callable[[Grid], Launcher]:
+        return functools.partial(_cpu_launcher, cpu.load_library(files["library"]))
+
+
+def _cpu_launcher(library: ctypes.CDLL, grid: Grid) -> Launcher:
+    function, sizes = library[grid.kernel], grid.sizes
+    pack = struct.Struct(f"{1 + len(grid.extents) + len(sizes)}q").pack
+    useful = grid.work // _WORK_PER_THREAD
+
+    def launch(pointers: Sequence[int]) -> None:
+        # A team that shrinks and grows makes OpenMP end and start threads, so it is all of them or one.
+        if fault := function(pack(torch.get_num_threads() if useful > 1 else 1, *pointers, *sizes)):
+            if FAULTS[fault - 1] == "check_index":
+                raise OutOfRangeError(
+                    f"An index is out of range in `{grid.label}`. Check the indices against the size."
+                )
+            raise SdfgOptError(f"ZeroDivisionError: `{grid.label}` divides an integer by zero. Check the divisor.")
+
+    return launch
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaTarget:
+    architecture: str
+    device: torch.device
+    kind = "cuda"
+    vector_bytes = 16
+
+    def identity(self) -> str:
+        return f"{self.architecture} {cuda.identity()}"
+
+    def compile(self, source: str) -> Files:
+        binary = cuda.compile_cuda(source, self.architecture)
+        return {"cubin": binary.cubin, "ptx": binary.ptx.encode(), "report": binary.report.encode()}
+
+    def load(self, files: Files) -> Callable[[Grid], Launcher]:
+        module = CudaModule(files["cubin"], self.device)
+        return lambda grid: functools.partial(module.launch, cuda_launch(grid))
+
+
+def cuda_launch(grid: Grid) -> Launch:
+    bits = 32 if grid.reach < NARROW_REACH else 64
+    return Launch(f"{grid.kernel}_{bits}", grid.blocks, BLOCK, grid.extents, grid.sizes, bits)
+
+
+def target_for(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return CpuTarget()
+    return CudaTarget("sm_{}{}".format(*torch.cuda.get_device_capability(device)), device)
+
+
+def target_named(name: str) -> Target:
+    if name == "cpu":
+        return CpuTarget()
+    if not (found := re.fullmatch(r"cuda:(sm_\d+[af]?)", name)):
+        raise DeviceError(
+            f'There is no target {name!r}. Use "cpu", or "cuda:" and an architecture, as in "cuda:sm_90".'
+        )
+    return CudaTarget(found[1], torch.device("cuda"))

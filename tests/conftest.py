@@ -1,0 +1,38 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+from tests import harness
+
+
+def pytest_configure(config):
+    """Every run starts with an empty cache, which the workers of a parallel run share."""
+    torch.set_num_threads(2)
+    if not hasattr(config, "workerinput"):
+        folder = os.environ["SDFG_OPT_CACHE"] = tempfile.mkdtemp(prefix="sdfg-opt-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=[pytest.mark.gpu, _NO_GPU])])
+def device(request, monkeypatch):
+    """Where to put the tensors. For `emulated` they stay on the CPU, and the CUDA source runs in the emulator."""
+    if request.param == "emulated":
+        monkeypatch.setattr("sdfg_opt.runtime.targets.target_for", lambda _: harness.EmulatedTarget())
+    return "cuda" if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture
+def empty_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDFG_OPT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

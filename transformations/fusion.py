@@ -1,0 +1,100 @@
+"""Fuses a whole graph at once. `MapFusion` and `TaskletFusion` do the same a step at a time."""
+
+import collections
+from collections.abc import Callable, Collection, Iterable
+
+from sdfg_opt.core import primitives as p
+from sdfg_opt.core import settings
+from sdfg_opt.core.expr import Expr, rewrite, walk
+from sdfg_opt.core.graph import Graph, editing
+from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, Store, in_order, map_loops, needed_for
+from sdfg_opt.core.scopes import without_locals
+from sdfg_opt.transformations.grouping import Group, group
+from sdfg_opt.transformations.inlining import inline
+
+PassOn = Callable[[Expr, str], Expr]
+"""Gives what a reader of an array gets from the value that is stored in it."""
+
+
+def label_of(loops: Iterable[Loop]) -> str:
+    words = dict.fromkeys(word for loop in loops for word in loop.label.split("_"))
+    return "_".join(list(words)[:6])
+
+
+def _members(fused: Group) -> list[Loop]:
+    return [loop for loop in in_order(fused.members) if isinstance(loop, Loop)]
+
+
+def _replacing(values: dict[str, Expr]) -> Callable[[Expr], Expr]:
+    return lambda node: values.get(node.detail.array, node) if node.op == "read" else node
+
+
+def single_pass(fused: Group, pass_on: PassOn) -> Loop:
+    values: dict[str, Expr] = {}
+    stores: list[Store] = []
+    for loop in _members(fused):
+        for store in loop.rewrite(_replacing(values)).stores:
+            values[store.array] = pass_on(store.value, store.array)
+            stores.append(store)
+    return Loop(label_of(fused.members), fused.extents, tuple(stores))
+
+
+def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Rows:
+    """Even steps run once per row, odd ones over its columns, and each store is in the earliest that it can be.
+
+    A pass computes again what an earlier one did not have to store. Its inputs are still in the cache.
+    """
+    assert fused.rows is not None
+    step_of: dict[str, int] = {}
+    values: dict[str, Expr] = {}
+    steps = collections.defaultdict(list)
+    for loop in _members(fused):
+        per_element = len(loop.extents) == len(fused.extents)
+        for store in loop.stores:
+            reads = [node.detail.array for node in walk([store.value]) if node.op == "read"]
+            ready = max((step_of.get(name, 0) for name in reads), default=0)
+            step = ready | 1 if per_element else ready
+            inlined = {name: value for name, value in values.items() if step_of[name] == step or (
+                step_of[name] % 2 and name not in needed
+            )}  # fmt: skip
+            value = rewrite([store.value], _replacing(inlined))[store.value]
+            step_of[store.array] = step + bool(store.combine)
+            if not store.combine:
+                values[store.array] = pass_on(value, store.array)
+            steps[step].append(Store(store.target, value, store.combine))
+    label = label_of(fused.members)
+    columns = {name: extent for name, extent in fused.extents.items() if name not in fused.rows}
+    loops = [Loop(label, columns if step % 2 else {}, tuple(steps[step])) for step in sorted(steps)]
+    passes = tuple(loop for loop in needed_for(loops, needed) if isinstance(loop, Loop))
+    return Rows(label, {name: extent for name, extent in fused.extents.items() if name in fused.rows}, passes)
+
+
+def _kernels(parts: list[Operation | Group], arrays: Arrays, external: Collection[str]) -> list[Operation]:
+    def pass_on(value: Expr, name: str) -> Expr:
+        return p.cast(value, arrays[name].dtype)
+
+    def inputs(part: Operation | Group) -> set[str]:
+        return {name for op in (part.members if isinstance(part, Group) else [part]) for name in op.inputs}
+
+    readers = collections.Counter(name for part in parts for name in inputs(part))
+    kernels: list[Operation] = []
+    for part in parts:
+        if not isinstance(part, Group):
+            kernels.append(part)
+        elif part.rows is None:
+            kernels.append(single_pass(part, pass_on))
+        else:
+            own = inputs(part)
+            written = {name for loop in part.members for name in loop.outputs}
+            needed = {name for name in written if name in external or readers[name] > (name in own)}
+            kernels.append(_row_passes(part, pass_on, needed))
+    return kernels
+
+
+@editing
+def fuse(graph: Graph) -> list[Operation]:
+    """After autodiff, this also fuses across reductions, into kernels that make several passes over each row."""
+    operations = [map_loops(operation, lambda loop: loop.rewrite(without_locals)) for operation in graph.operations]
+    operations = inline(operations, graph.arrays, graph.external)
+    parts = group(operations, graph.arrays, with_rows=settings.current().differentiated)
+    return needed_for(_kernels(parts, graph.arrays, graph.external), graph.external)

@@ -1,0 +1,194 @@
+"""Decides which loops share a kernel: those over the same elements that pass values on or read the same array."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+from sdfg_opt.core import indexing, settings, sizes
+from sdfg_opt.core.expr import Access
+from sdfg_opt.core.operations import Arrays, Loop, Operation, by_array, store_counts
+from sdfg_opt.core.rows import is_reduction, loop_order
+from sdfg_opt.core.sizes import Size
+from sdfg_opt.transformations.inlining import MOST_ARRAYS
+
+_FEWEST_ROWS = {"cpu": 16, "cuda": 128}
+"""Rows are the only parallelism of a kernel with several passes."""
+_SMALL = 1 << 15
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Loops over the same parameters. With `rows`, some use only those, and some read finished row reductions."""
+
+    extents: Mapping[Size, Size]
+    members: tuple[Loop, ...]
+    rows: frozenset[Size] | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [access for loop in self.members for access in loop.accesses]
+
+
+def can_join(operation: Operation, arrays: Arrays, counts: Mapping[str, int]) -> bool:
+    """Whether it is a scalar loop whose stores neither collide nor depend on another loop's."""
+    return (
+        isinstance(operation, Loop)
+        and operation.lanes is None
+        and all(
+            counts[store.array] == 1 and is_reduction(store, operation.extents, arrays)
+            if store.combine
+            else store.target.symbols >= operation.extents.keys()
+            and indexing.box(store.target, operation.extents) is not None
+            for store in operation.stores
+        )
+    )
+
+
+def _aligned(host: Group, guest: Group, arrays: Arrays) -> tuple[Loop, ...] | None:
+    """The guest's loops in the host's parameters."""
+    theirs: dict[str, Access] = {}
+    for access in guest.accesses:
+        theirs.setdefault(access.array, access)
+    names: dict[Size, Size] = {}
+    written = {name for group in (host, guest) for loop in group.members for name in loop.outputs}
+    shared = [access for access in host.accesses if access.array in theirs]
+    for access in sorted(shared, key=lambda a: (a.array not in written, -arrays.typical_bytes(a.array))):
+        for name, partner in indexing.correspondence(access, host.extents, theirs[access.array], guest.extents).items():
+            if name not in names and partner not in names.values():
+                names[name] = partner
+    for name, extent in guest.extents.items():
+        if name not in names:
+            free = [other for other, n in host.extents.items() if n == extent and other not in names.values()]
+            if not free:
+                return None
+            names[name] = free[0]
+    loops = []
+    for loop in guest.members:
+        used = {names[name] for name in loop.extents}
+        loops.append(loop.substitute(names, {name: n for name, n in host.extents.items() if name in used}))
+    return tuple(loops)
+
+
+def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int], with_rows: bool) -> Group | None:
+    """Both groups as one, if every value that passes between their loops is ready when it is read."""
+    host, guest = (first, second) if len(first.extents) >= len(second.extents) else (second, first)
+    visitors = _aligned(host, guest, arrays)
+    if visitors is None:
+        return None
+    members, extents = host.members + visitors, host.extents
+    stores = {store.array: store for loop in members for store in loop.stores}
+    if len({name for loop in members for name in loop.inputs} - stores.keys()) > MOST_ARRAYS:
+        return None
+    finished = set()
+    for node in (node for loop in members for node in loop.reads if node.detail.array in stores):
+        store = stores[node.detail.array]
+        if node.detail != store.target or counts[store.array] > 1:
+            return None
+        if store.combine:
+            finished.add(store.target.symbols.intersection(extents))
+    partial = {frozenset(loop.extents) for loop in members if len(loop.extents) < len(extents)}
+    if not finished:
+        return None if partial else Group(extents, members)
+    if not with_rows or len(finished | partial) > 1:
+        return None
+    group = Group(extents, members, finished.pop())
+    return group if _suits_rows(group, arrays) else None
+
+
+def _suits_rows(group: Group, arrays: Arrays) -> bool:
+    assert group.rows is not None
+    inner = loop_order(group.members, group.extents, arrays)[-1] if group.extents else None
+    if inner is None or inner in group.rows:
+        return False
+    for loop in group.members:
+        for kept in (store.target.symbols.intersection(group.extents) for store in loop.stores if store.combine):
+            if len(loop.extents) < len(group.extents) or not (inner in kept or kept <= group.rows):
+                return False
+    count = sizes.product(settings.typical(group.extents[name]) for name in group.rows)
+    size = sizes.product(map(settings.typical, group.extents.values()))
+    return count >= _FEWEST_ROWS[settings.current().device] or size <= _SMALL
+
+
+class _Partition:
+    """Which operations are in one group, and what each group waits for. Sets of operations are bit masks."""
+
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        position = {operation: at for at, operation in enumerate(operations)}
+        writers = by_array(operations, "outputs")
+        self.leader = list(range(len(operations)))
+        self.mask = {at: 1 << at for at in self.leader}
+        self.parents = {
+            at: {position[writer] for name in operation.inputs for writer in writers.get(name, ())} - {at}
+            for at, operation in enumerate(operations)
+        }
+        self.ancestors: dict[int, int] = {}
+        for at in self.leader:
+            self.ancestors[at] = 0
+            for parent in self.parents[at]:
+                self.ancestors[at] |= self.ancestors[parent] | self.mask[parent]
+
+    def find(self, at: int) -> int:
+        while self.leader[at] != at:
+            at = self.leader[at]
+        return at
+
+    def has_detour(self, first: int, second: int) -> bool:
+        """Whether something else must run between the two."""
+        return any(
+            self.ancestors[parent] & self.mask[start]
+            for start, end in ((first, second), (second, first))
+            for parent in {self.find(at) for at in self.parents[end]} - {first, second}
+        )
+
+    def unite(self, keeper: int, other: int) -> None:
+        self.leader[other] = keeper
+        both = self.mask[keeper] = self.mask[keeper] | self.mask.pop(other)
+        self.parents[keeper] |= self.parents.pop(other)
+        above = self.ancestors[keeper] = (self.ancestors[keeper] | self.ancestors.pop(other)) & ~both
+        for at, ancestors in self.ancestors.items():
+            if ancestors & both:
+                self.ancestors[at] = ancestors | both | above
+
+
+def have_detour(operations: Sequence[Operation], first: Operation, second: Operation) -> bool:
+    return _Partition(operations).has_detour(operations.index(first), operations.index(second))
+
+
+def _neighbours(loops: Mapping[int, Loop], arrays: Arrays) -> Iterable[tuple[int, int]]:
+    """The pairs that would save memory traffic as one kernel: first writers with readers, then fellow readers."""
+    writers = {name: at for at, loop in loops.items() for name in loop.outputs}
+    readers: dict[str, list[int]] = {}
+    fellows = []
+    for at, loop in loops.items():
+        for name in sorted(loop.inputs, key=lambda name: -arrays.typical_bytes(name)):
+            if name in writers:
+                yield writers[name], at
+            if any(node.detail.array == name and node.detail.symbols >= loop.extents.keys() for node in loop.reads):
+                fellows += [(other, at) for other in readers.setdefault(name, [])[-8:]]
+                readers[name].append(at)
+    yield from fellows
+
+
+def group(operations: Sequence[Operation], arrays: Arrays, with_rows: bool) -> list[Operation | Group]:
+    """`operations` are in order. One that joins no other is returned as it is."""
+    counts = store_counts(operations)
+    loops = {at: op for at, op in enumerate(operations) if isinstance(op, Loop) and can_join(op, arrays, counts)}
+    groups = {at: Group(loop.extents, (loop,)) for at, loop in loops.items()}
+    partition = _Partition(operations)
+    pairs = list(_neighbours(loops, arrays))
+    refused: set[tuple[Group, Group]] = set()
+    changed = True
+    while changed:
+        changed = False
+        for pair in pairs:
+            first, second = sorted(map(partition.find, pair))
+            both = groups[first], groups[second]
+            if first == second or both in refused or partition.has_detour(first, second):
+                continue
+            union = merged(*both, arrays, counts, with_rows)
+            if union is None:
+                refused.add(both)
+            else:
+                groups[first], changed = union, True
+                partition.unite(first, second)
+    leaders = [at for at in range(len(operations)) if partition.find(at) == at]
+    return [groups[at] if at in groups and len(groups[at].members) > 1 else operations[at] for at in leaders]

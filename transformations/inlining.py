@@ -1,0 +1,130 @@
+"""Computes elements where they are read instead of storing them. This is what makes views index arithmetic."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+from sdfg_opt.core import dtypes, expr, indexing, sizes
+from sdfg_opt.core import primitives as p
+from sdfg_opt.core.expr import Expr
+from sdfg_opt.core.operations import Arrays, Loop, Operation, Store, needed_for, store_counts
+from sdfg_opt.core.settings import typical
+from sdfg_opt.core.sizes import Size
+
+_CHEAP = 4
+"""The cost up to which computing a value again beats loading it."""
+CHEAP_TO_REPEAT = 2
+"""The same, for a value that is broadcast, and so loaded from the cache."""
+MOST_ARRAYS = 48
+"""A kernel's arguments and memory streams stay below this."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """How each element of an array is computed."""
+
+    store: Store
+    extents: Mapping[Size, Size]
+
+    def at(self, node: Expr, extents: Mapping[Size, Size]) -> Expr | None:
+        """The value that a read of the array gets."""
+        iteration = indexing.locate(self.store.target, self.extents, node.detail, extents)
+        return None if iteration is None else expr.substitute(self.store.value, iteration)
+
+
+def definitions_in(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> dict[str, Definition]:
+    return {
+        store.array: Definition(store, loop.extents)
+        for store in loop.stores
+        if counts[store.array] == 1
+        and store.combine is None
+        and store.target.symbols >= loop.extents.keys()
+        and indexing.covers(store.target, loop.extents, arrays[store.array].shape)
+    }
+
+
+def _split_like_writer(loop: Loop, node: Expr, definition: Definition) -> Loop:
+    """Split a parameter that walks a dimension which its writer fills with several."""
+    runs = indexing.box(definition.store.target, definition.extents) or ()
+    for run, at in zip(runs, node.detail.index, strict=False):
+        if len(run.params) > 1 and loop.extents.get(at) == run.length:
+            digits = {sizes.symbol(f"{at}_{name}"): definition.extents[name] for name in reversed(run.params)}
+            extents: dict[Size, Size] = {}
+            for name, extent in loop.extents.items():
+                extents.update(digits if name == at else {name: extent})
+            split = loop.substitute({at: sizes.dot(digits, sizes.dense_strides(list(digits.values())))}, extents)
+            return Loop.over(loop.label, extents, split.stores)
+    return loop
+
+
+def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) -> Loop:
+    for node in loop.reads:
+        definition = definitions.get(node.detail.array)
+        if definition and not node.args and definition.at(node, loop.extents) is None:
+            split = _split_like_writer(loop, node, definition)
+            if split is not loop:
+                return _inlined(split, definitions, arrays)
+    inputs = set(loop.inputs)
+
+    def rule(node: Expr) -> Expr:
+        if node.op == "read" and node.detail.array in definitions:
+            value = definitions[node.detail.array].at(node, loop.extents)
+            if value is not None:
+                more = {leaf.detail.array for leaf in expr.walk([value]) if leaf.op == "read"}
+                if len(more) <= 1 or len(inputs | more) <= MOST_ARRAYS:
+                    inputs.update(more)
+                    return p.cast(value, arrays[node.detail.array].dtype) if _rounds(value, node, arrays) else value
+        return p.folded(node)
+
+    return loop.rewrite(rule)
+
+
+def _rounds(value: Expr, node: Expr, arrays: Arrays) -> bool:
+    """Whether storing `value` in the array that `node` reads can change it."""
+    return value.op != "read" or arrays[value.detail.array].dtype != arrays[node.detail.array].dtype
+
+
+def _is_worth_inlining(definition: Definition, volumes: Sequence[int], stored_anyway: bool, arrays: Arrays) -> bool:
+    """`volumes` says how often each reader reads the array."""
+    store = definition.store
+    cost, size = p.cost([store.value]), max(typical(arrays[store.array].elements), 1)
+    if cost == 0:
+        return True
+    if stored_anyway:
+        return False
+    if sum(volumes) <= size:
+        return True
+    loaded = sum(
+        dtypes.itemsize(arrays[node.detail.array].dtype)
+        * sizes.product(typical(extent) for name, extent in definition.extents.items() if name in node.detail.symbols)
+        for node in expr.walk([store.value])
+        if node.op == "read"
+    )
+    limit = _CHEAP if max(volumes) <= size else CHEAP_TO_REPEAT
+    return cost <= limit and loaded <= 1.5 * size * max(dtypes.itemsize(arrays[store.array].dtype), 4)
+
+
+def inline(operations: Sequence[Operation], arrays: Arrays, external: Iterable[str]) -> list[Operation]:
+    """`operations` are in order. A loop that is already vectorized stays as it is."""
+    counts = store_counts(operations)
+    volumes = collections.defaultdict(list)
+    stored_anyway = set(external)
+    for operation in operations:
+        if isinstance(operation, Loop) and not operation.lanes:
+            for node in operation.reads:
+                volumes[node.detail.array].append(operation.typical_size)
+                if node.args:
+                    stored_anyway.add(node.detail.array)
+        else:
+            stored_anyway.update(operation.inputs)
+    definitions: dict[str, Definition] = {}
+    result = []
+    for operation in operations:
+        if isinstance(operation, Loop) and not operation.lanes:
+            if not definitions.keys().isdisjoint(operation.inputs):
+                operation = _inlined(operation, definitions, arrays)
+            for name, definition in definitions_in(operation, arrays, counts).items():
+                if volumes[name] and _is_worth_inlining(definition, volumes[name], name in stored_anyway, arrays):
+                    definitions[name] = definition
+        result.append(operation)
+    return needed_for(result, external)

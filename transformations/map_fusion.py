@@ -1,0 +1,76 @@
+"""Fuses a map into the map that reads its result."""
+
+from typing import Any
+
+from sdfg_opt.core import primitives as p
+from sdfg_opt.core.dace_workarounds import dace
+from sdfg_opt.core.expr import Expr
+from sdfg_opt.core.graph import Graph
+from sdfg_opt.core.operations import Loop, Operation, needed_for, store_counts
+from sdfg_opt.core.scopes import local
+from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt.transformations import grouping
+from sdfg_opt.transformations.fusion import label_of, single_pass
+from sdfg_opt.transformations.inlining import CHEAP_TO_REPEAT, definitions_in
+
+
+@dace.properties.make_properties
+class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
+    """Fuses two top-level maps where the second reads what the first writes.
+
+    The tasklets stay apart, joined by a scalar. It refuses a reduction's result, maps with other work between them,
+    vectorized maps, and a costly value that the second map broadcasts.
+    """
+
+    first_exit = dace.transformation.PatternNode(dace.nodes.MapExit)
+    array = dace.transformation.PatternNode(dace.nodes.AccessNode)
+    second_entry = dace.transformation.PatternNode(dace.nodes.MapEntry)
+
+    @classmethod
+    def expressions(cls) -> list[Any]:
+        return [dace.sdfg.utils.node_path_graph(cls.first_exit, cls.array, cls.second_entry)]
+
+    def _fused(self, graph: Graph) -> list[Operation] | None:
+        first, second = map(graph.operation_at, (self.first_exit, self.second_entry))
+        if not (isinstance(first, Loop) and isinstance(second, Loop)) or first.lanes or second.lanes:
+            return None
+        arrays, counts = graph.arrays, store_counts(graph.operations)
+        others = [operation for operation in graph.operations if operation not in (first, second)]
+        if all(grouping.can_join(loop, arrays, counts) for loop in (first, second)):
+            groups = (grouping.Group(loop.extents, (loop,)) for loop in (first, second))
+            union = grouping.merged(next(groups), next(groups), arrays, counts, with_rows=False)
+            if union and not grouping.have_detour(graph.operations, first, second):
+                return [*others, single_pass(union, lambda value, name: local(value, name, arrays))]
+
+        # The maps differ in range or order, as around a view or a broadcast: compute the value where it is read.
+        name = self.array.data
+        definition = definitions_in(first, arrays, counts).get(name)
+        if definition is None or name in graph.external or any(name in operation.inputs for operation in others):
+            return None
+        values = {node: definition.at(node, second.extents) for node in second.reads if node.detail.array == name}
+        repeats = len(values) * second.typical_size > first.typical_size
+        if None in values.values() or (repeats and p.cost([definition.store.value]) > CHEAP_TO_REPEAT):
+            return None
+
+        def rule(node: Expr) -> Expr:
+            value = values.get(node)
+            return node if value is None else local(value, name, arrays)
+
+        return [*others, first, Loop(label_of([first, second]), second.extents, second.rewrite(rule).stores)]
+
+    def can_be_applied(self, graph: Any, expr_index: int, sdfg: Any, permissive: bool = False) -> bool:
+        try:
+            return graph.entry_node(self.array) is None and self._fused(Graph(sdfg)) is not None
+        except UnreadableError:
+            return False
+
+    def annotates_memlets(self) -> bool:
+        return True
+
+    def apply(self, state: Any, sdfg: Any) -> None:
+        graph = Graph(sdfg)
+        graph.update(needed_for(self._fused(graph) or graph.operations, graph.external))
+
+
+# DaCe keys transformations by their bare class name, and has some of these names itself.
+MapFusion = ElementwiseMapFusion

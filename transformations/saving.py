@@ -1,0 +1,167 @@
+"""Chooses what the forward pass saves and what the backward pass computes again, by a minimum cut over bytes.
+
+The flow network has a node for each forward array and for each scalar expression. It leads from what cannot be
+computed again to what the backward pass reads.
+"""
+
+import bisect
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import networkx as nx
+
+from sdfg_opt.core import dtypes, settings, sizes
+from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.core.expr import Access, Expr
+from sdfg_opt.core.graph import Graph
+from sdfg_opt.core.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
+from sdfg_opt.core.rows import memory_order
+from sdfg_opt.core.scopes import without_locals
+from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt.transformations.recomputation import recomputing, value_keys
+
+# The price of a saved byte. One that the forward pass would not otherwise write costs time as well.
+_STORED, _EXTRA = 4, 5
+_REDUCTION = 1.5
+"""The price of repeating a reduction, on the scale of `Operator.recomputation`."""
+
+
+class _Network:
+    def __init__(self, forward: Sequence[Operation], backward: Sequence[Operation], arrays: Arrays) -> None:
+        self.arrays = arrays
+        self.sources: dict[Hashable, list[Hashable]] = {}
+        self.bytes: dict[Hashable, int] = {}
+        self.price: dict[str, float] = {}
+        self.needed: dict[Hashable, None] = {}
+        self.stored = {name for operation in forward if not isinstance(operation, Loop) for name in operation.inputs}
+        for operation in forward:
+            self._add_forward(operation)
+        self.stored.update(name for name, price in self.price.items() if price > 0)
+        known = self.price.keys() | {name for operation in forward for name in operation.inputs}
+        known -= {name for operation in backward for name in operation.outputs}
+        for operation in backward:
+            if isinstance(operation, Loop):
+                self._add_backward(operation, known)
+            else:
+                self.needed.update((name, None) for name in operation.inputs if name in known)
+
+    def _add_value(self, node: Expr, keys: dict[Expr, Any], savable: bool) -> None:
+        key = keys[node]
+        self.sources[key] = [*(keys[arg] for arg in node.args), *([node.detail.array] if node.op == "read" else [])]
+        if savable:
+            count = sizes.product(max(settings.typical(extent), 1) for _, extent in key[1])
+            self.bytes[key] = count * dtypes.itemsize(_stored_type(node, self.arrays))
+
+    def _add_forward(self, operation: Operation) -> None:
+        if isinstance(operation, Loop):
+            keys = value_keys(operation)
+            for node in keys:
+                self._add_value(node, keys, savable=True)
+            for store in operation.stores:
+                self.sources.setdefault(store.array, []).extend(keys[root] for root in store.roots)
+                self.price[store.array] = _REDUCTION if store.combine else 0
+        else:
+            price = operation.operator.recomputation(operation, self.arrays) if isinstance(operation, Call) else None
+            for name in operation.outputs:
+                self.sources[name] = list(operation.inputs)
+                self.price[name] = float("inf") if price is None else price
+
+    def _add_backward(self, loop: Loop, known: set[str]) -> None:
+        keys = value_keys(loop)
+        early: set[Expr] = set()
+        for node in keys:
+            if early.issuperset(node.args) and (node.op != "read" or node.detail.array in known):
+                early.add(node)
+                # A float that the forward pass does not compute, such as a derivative, is never saved: a
+                # second-order gradient would have to flow through it, by way of values that are then gone.
+                self._add_value(node, keys, savable=node.dtype not in dtypes.FLOATS)
+            else:
+                self.needed.update((keys[arg], None) for arg in node.args if arg in early)
+        self.needed.update((keys[root], None) for root in loop.roots if root in early)
+
+    def _capacity(self, node: Hashable, barrier: bool) -> int | None:
+        """None for what must not be saved."""
+        if not isinstance(node, str):
+            return self.bytes[node] * _EXTRA + 1 if node in self.bytes else None
+        if node in settings.current().parameters:
+            return 0
+        if node in settings.current().outputs and not barrier:
+            # The caller may edit a result in place. What the backward pass needs of it is saved apart.
+            return None
+        return max(self.arrays.typical_bytes(node), 1) * (_STORED if barrier or node in self.stored else _EXTRA)
+
+    def cut(self, affordable: float) -> tuple[int, list[Any]]:
+        """The cheapest set to save if operations up to this price are computed again, and what it costs."""
+        number: dict[Hashable, int] = {}
+        network = nx.DiGraph()
+        network.add_nodes_from(["source", "sink"])
+        pending = list(self.needed)
+        for node in pending:
+            number[node] = 2 * len(number)
+            network.add_edge(number[node] + 1, "sink")
+        for node in pending:
+            barrier = isinstance(node, str) and not self.price.get(node, float("inf")) <= affordable
+            capacity = self._capacity(node, barrier)
+            network.add_edge(number[node], number[node] + 1, **({} if capacity is None else {"capacity": capacity}))
+            if barrier:
+                network.add_edge("source", number[node])
+            for source in () if barrier else self.sources[node]:
+                if source not in number:
+                    number[source] = 2 * len(number)
+                    pending.append(source)
+                network.add_edge(number[source] + 1, number[node])
+        # Of equal cuts, this gives the one nearest the sink, which leaves the least to compute again.
+        cost, (before, _) = nx.minimum_cut(network, "source", "sink", flow_func=nx.flow.boykov_kolmogorov)
+        alive = nx.descendants(network, "source")
+        return cost, [node for node, at in number.items() if at in alive and at in before and at + 1 not in before]
+
+    def choose(self, budget: float) -> list[Any]:
+        """A budget of 1 saves what is fastest, 0 the least, and one between them that share of the difference."""
+        most, chosen = self.cut(1)
+        prices = sorted({price for price in self.price.values() if 1 < price < float("inf")})
+        if budget >= 1 or not prices:
+            return chosen
+        least, _ = self.cut(prices[-1])
+        if least == most:
+            return chosen
+        allowed = least + budget * (most - least)
+        return self.cut(prices[bisect.bisect_left(prices, True, key=lambda price: self.cut(price)[0] <= allowed)])[1]
+
+
+def _stored_type(node: Expr, arrays: Arrays) -> str:
+    """The narrowest type that holds the value exactly."""
+    if node.op == "read":
+        return arrays[node.detail.array].dtype
+    return node.op.removeprefix("round_") if node.op.startswith("round_") else node.dtype
+
+
+def _saving(node: Expr, extents: dict[Any, Any], arrays: Arrays) -> Loop:
+    """The loop that stores a value. Fusion later joins it with the loop that computes the same."""
+    shape, draft = tuple(extents.values()), Loop("saved", extents, (Store(Access("", ()), node),))
+    order = memory_order((), draft.reads, extents, arrays)
+    strides = sizes.dense_strides(shape, [list(extents).index(name) for name in order])
+    name = arrays.declare(f"saved_{node.op}", dense_like(TensorType(_stored_type(node, arrays), shape, strides)))
+    return Loop("saved", extents, (Store(Access(name, tuple(extents)), node),))
+
+
+def save_or_recompute(forward_sdfg: Any, backward_sdfg: Any) -> None:
+    try:
+        forward, backward = Graph(forward_sdfg), Graph(backward_sdfg)
+    except UnreadableError:
+        return
+    arrays = forward.arrays = backward.arrays = Arrays(forward.arrays | backward.arrays)
+    first, second = (
+        [op.rewrite(without_locals) if isinstance(op, Loop) else op for op in graph.operations]
+        for graph in (forward, backward)
+    )
+    written = {name for operation in first for name in operation.outputs}
+    saved = set()
+    for choice in _Network(first, second, arrays).choose(settings.current().memory_budget):
+        if not isinstance(choice, str):
+            first.append(_saving(choice[0], dict(choice[1]), arrays))
+        saved.add(choice if isinstance(choice, str) else first[-1].outputs[0])
+    own = {name for operation in second for name in operation.outputs}
+    forward.external = (forward.external - (written - settings.current().outputs)) | saved
+    backward.external = (backward.external - (written - own)) | saved | (forward.external - written)
+    backward.update(needed_for(recomputing(first, second, saved, arrays), backward.external & own))
+    forward.update(needed_for(first, forward.external))

@@ -1,0 +1,117 @@
+"""Makes a map step through its contiguous dimension a vector at a time."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sdfg_opt.core import dtypes, scopes, settings, sizes
+from sdfg_opt.core.dace_workarounds import dace
+from sdfg_opt.core.expr import symbols_used
+from sdfg_opt.core.graph import Graph, editing
+from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, loops_in, map_loops
+from sdfg_opt.core.rows import loop_order
+from sdfg_opt.core.sizes import Size
+from sdfg_opt.core.tasklet_code import Lanes, UnreadableError
+
+_WIDEST = {"cpu": 64, "cuda": 16}
+
+
+def _natural_width(loops: Sequence[Loop], along: Size, arrays: Arrays) -> int:
+    """On a CPU, what fills one register with the widest type. On a GPU, 128 bits of the narrowest float in memory."""
+    target = settings.current()
+    varying = [node for node, used in symbols_used(r for loop in loops for r in loop.roots).items() if along in used]
+    stored = [arrays[store.array].dtype for loop in loops for store in loop.stores]
+    if target.device == "cpu":
+        computed = [*map(dtypes.computed_in, stored), *(node.dtype for node in varying)]
+        return target.vector_bytes // max(map(dtypes.itemsize, computed))
+    moved = stored + [arrays[node.detail.array].dtype for node in varying if node.op == "read"]
+    return min(8, 16 // min(map(dtypes.itemsize, [dtype for dtype in moved if dtype in dtypes.FLOATS] or moved)))
+
+
+def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays, width: int) -> Lanes | None:
+    if not stops or any(loop.lanes for loop in loops):
+        return None
+    along = loop_order(loops, stops, arrays)[-1]
+    indices = [at for loop in loops for access in loop.accesses for at in access.index if at is not None]
+    indices += [node.detail for node in symbols_used(r for loop in loops for r in loop.roots) if node.op == "index"]
+    if any(sizes.slope(at, along) is None for at in indices):
+        return None
+    width = min(width or _natural_width(loops, along, arrays), _WIDEST[settings.current().device])
+    return Lanes(along, width, stops[along])
+
+
+def vectorized(operation: Operation, arrays: Arrays, width: int = 0) -> Operation:
+    loops = [loop for loop in loops_in(operation) if loop.extents]
+    lanes = _lanes_for(loops, loops[0].extents, arrays, width) if loops else None
+
+    def change(loop: Loop) -> Loop:
+        return dataclasses.replace(loop.rewrite(scopes.without_locals), lanes=lanes) if loop.extents else loop
+
+    return map_loops(operation, change) if lanes else operation
+
+
+@editing
+def vectorize(graph: Graph) -> list[Operation]:
+    return [vectorized(operation, graph.arrays) for operation in graph.operations]
+
+
+@dace.properties.make_properties
+class LaneVectorization(dace.transformation.SingleStateTransformation):
+    """Vectorizes an innermost map along the dimension that is contiguous in memory, and fuses its tasklets.
+
+    The last vector may be partial, and nothing need be aligned. It refuses a map that is already vectorized, has a
+    single iteration, or holds anything but Python tasklets over the scalar primitives.
+    """
+
+    map_entry = dace.transformation.PatternNode(dace.nodes.MapEntry)
+    vector_len = dace.properties.Property(dtype=int, default=0, desc="Lanes: a power of two, or 0 to suit the target")
+
+    @classmethod
+    def expressions(cls) -> list[Any]:
+        return [dace.sdfg.utils.node_path_graph(cls.map_entry)]
+
+    def _lanes(self, state: Any) -> Lanes | None:
+        if self.vector_len < 0 or self.vector_len & (self.vector_len - 1):
+            raise ValueError(f"vector_len must be a power of two, or 0 to suit the target, not {self.vector_len}.")
+        body = scopes.body_of(state, self.map_entry)
+        if body is None:
+            return None
+        ranges = dict(zip(map(sizes.symbol, self.map_entry.map.params), self.map_entry.map.range.ranges, strict=True))
+        stops = {name: scopes.from_dace(last) + 1 for name, (first, last, step) in ranges.items()
+                 if step == 1 and first != last}  # fmt: skip
+        loop = Loop(self.map_entry.label, stops, tuple(body[0]), body[1])
+        return _lanes_for([loop], stops, scopes.array_types(state.sdfg), self.vector_len)
+
+    def can_be_applied(self, graph: Any, expr_index: int, sdfg: Any, permissive: bool = False) -> bool:
+        try:
+            return self._lanes(graph) is not None
+        except UnreadableError:
+            return False
+
+    def annotates_memlets(self) -> bool:
+        return True
+
+    def apply(self, state: Any, sdfg: Any) -> None:
+        entry, lanes = self.map_entry, self._lanes(state)
+        assert lanes is not None
+        if state.entry_node(entry) is not None and self._apply_to_rows(sdfg, entry):
+            return
+        scopes.rewrite_body(state, entry, scopes.without_locals, lanes)
+        position = entry.map.params.index(lanes.param.name)
+        entry.map.range[position] = (*entry.map.range[position][:2], scopes.to_dace(lanes.width))
+
+    def _apply_to_rows(self, sdfg: Any, entry: Any) -> bool:
+        """The passes over a row must agree in width."""
+        try:
+            graph = Graph(sdfg)
+        except UnreadableError:
+            return False
+        rows = graph.operation_at(entry)
+        if isinstance(rows, Rows):
+            graph.update(
+                [vectorized(op, graph.arrays, self.vector_len) if op is rows else op for op in graph.operations]
+            )
+        return isinstance(rows, Rows)
+
+
+Vectorization = LaneVectorization
