@@ -21,6 +21,7 @@ from sdfg_opt.export.graph import Model
 from sdfg_opt.hooks import POST_AUTODIFF, POST_ONNX, Hook
 from sdfg_opt.runtime.artifact import Artifact, Interface
 from sdfg_opt.runtime.autograd import Order, Request
+from sdfg_opt.runtime.plan import Plan
 from sdfg_opt.transformations.expansion import expand_default
 
 
@@ -97,7 +98,7 @@ def _given_type(tensor: TensorType, order: Order) -> TensorType:
 
 def _artifact(
     sdfg: Any,
-    inputs: Sequence[str],
+    inputs: Mapping[str, TensorType],
     outputs: Sequence[str],
     symbols: Sequence[str],
     interface: Interface,
@@ -111,15 +112,19 @@ def _artifact(
     return Artifact(source, plan, interface, graphs)
 
 
-def _backward_artifact(
-    backward: Backward, differentiable: str, saved: Collection[str], intermediates: list[str], symbols: Sequence[str]
-) -> Artifact:
-    # Its own gradient comes from the differentiable form, which may read more than the optimized one.
-    ends = _Ends.of(backward.sdfg)
-    inputs = [name for name in (*saved, *backward.gradient_of) if name not in backward.results]
-    floats = [name for name in backward.results if ends.types[name].dtype in FLOATS]
-    interface = Interface(len(backward.results), inputs, floats, intermediates, backward.gradient_of)
-    return _artifact(backward.sdfg, inputs, backward.results, symbols, interface, {"differentiable": differentiable})
+def _types_in(plan: Plan) -> dict[str, TensorType]:
+    return {
+        buffer.name: TensorType(buffer.dtype, *(tuple(map(sizes.from_text, t)) for t in (buffer.shape, buffer.strides)))
+        for buffer in plan.buffers
+    }
+
+
+def _backward_artifact(parent: Artifact, backward: Backward, differentiable: str) -> Artifact:
+    """It takes all that is saved, since its differentiable form may read more than the optimized one does."""
+    types, results = _types_in(parent.plan), list(backward.results)
+    inputs = {name: types[name] for name in parent.interface.saved} | backward.seeds
+    interface = Interface(len(results), list(inputs), results, parent.interface.intermediates, backward.gradient_of)
+    return _artifact(backward.sdfg, inputs, results, parent.plan.symbols, interface, {"differentiable": differentiable})
 
 
 def compile_model(
@@ -170,9 +175,10 @@ def compile_model(
                 _run(hook, pair, lambda: pair)
 
         interface = Interface(len(outputs), saved, differentiable, hidden, {})
-        artifacts = {"forward": _artifact(forward, inputs, [*outputs, *hidden], model.symbols, interface, graphs)}
+        taken = {name: lowered.arrays[name] for name in inputs}
+        artifacts = {"forward": _artifact(forward, taken, [*outputs, *hidden], model.symbols, interface, graphs)}
         if reverse.results:
-            artifacts["backward"] = _backward_artifact(reverse, plain_backward, saved, hidden, model.symbols)
+            artifacts["backward"] = _backward_artifact(artifacts["forward"], reverse, plain_backward)
         return artifacts
 
 
@@ -180,7 +186,7 @@ def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], 
     """A further backward pass of `parent`, from what it already saves."""
     with configured(), settings.using(context), _blaming(hooks):
         forward = storage.loads(parent.graphs["differentiable"])
-        types: Mapping[str, TensorType] = scopes.array_types(forward)
+        types = _types_in(parent.plan)
         given = {name: _given_type(types[name], order) for name, order in request.given}
         reverse = Differentiator(forward).reverse(given, request.required, parent.interface.saved)
         differentiable = storage.dumps(reverse.sdfg)
@@ -191,7 +197,4 @@ def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], 
             arguments = pair[1:] if all(hook.is_built_in for hook in later) else pair
             for hook in later:
                 _run(hook, arguments, lambda: pair)
-        interface = parent.interface
-        return _backward_artifact(
-            reverse, differentiable, interface.saved, interface.intermediates, parent.plan.symbols
-        )
+        return _backward_artifact(parent, reverse, differentiable)

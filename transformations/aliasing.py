@@ -23,7 +23,7 @@ class _Aliaser:
     def __init__(self, graph: Graph) -> None:
         self.arrays, self.external = graph.arrays, graph.external
         self.counts = store_counts(graph.operations)
-        self.aliases: dict[str, Call] = {}
+        self.aliases: dict[Store, Call] = {}
         # Their strides are relied on: by a caller, by code that we cannot rewrite, or by an alias.
         self.fixed = set(graph.external)
         for operation in graph.operations:
@@ -47,31 +47,36 @@ class _Aliaser:
         self.fixed.update((view.array, base.array))
         return sizes.substitute(offset, dict.fromkeys(extents, 0))
 
-    def _alias(self, source: str, result: str, offset: sizes.Size) -> None:
-        self.aliases[result] = Call(Alias.of("Alias", offset=sizes.to_text(offset)), (source,), (result,))
+    def _alias(self, store: Store, source: str, offset: sizes.Size, inward: bool) -> None:
+        operator = Alias.of("Alias", offset=sizes.to_text(offset), inward=inward)
+        self.aliases[store] = Call(operator, (source,), (store.array,))
 
     def _is_plain(self, store: Store) -> bool:
-        return store.combine is None and self.counts[store.array] == 1 and store.array not in self.aliases
+        return store.combine is None and store not in self.aliases
 
-    def write_results_in_place(self, loop: Loop) -> None:
-        """Where a result is a rearranged copy of a temporary, the temporary's writer can fill it directly."""
+    def write_in_place(self, loop: Loop) -> None:
+        """Where a temporary is only copied into a result or a piece of an array, its writer can put it there."""
         for store in loop.stores:
-            if self._is_plain(store) and store.array in self.external and store.value.op == "read":
-                if self._restride(store.value.detail, store.target, loop.extents) == 0:
-                    self._alias(store.value.detail.array, store.array, 0)
+            movable = store.array not in self.external and self.counts[store.array] == 1
+            if self._is_plain(store) and store.value.op == "read" and not movable:
+                source = store.value.detail
+                if store.target.symbols >= loop.extents.keys() and self.counts[source.array] == 1:
+                    offset = self._restride(source, store.target, loop.extents)
+                    if offset is not None:
+                        self._alias(store, source.array, offset, inward=True)
 
     def view_sources(self, operation: Operation) -> None:
         reread = {name for loop in loops_in(operation) for name in loop.inputs}
         for loop in loops_in(operation):
             extents = {**operation.extents, **loop.extents} if isinstance(operation, Rows) else loop.extents
-            stores = [store for store in loop.stores if self._is_plain(store)]
+            stores = [store for store in loop.stores if self._is_plain(store) and self.counts[store.array] == 1]
             sources = {node: node.detail for node in loop.reads if node.detail.array not in operation.outputs}
             for store in sorted(stores, key=lambda store: store.array not in self.fixed | reread):
                 source = sources.setdefault(store.value, store.target)
                 if source is not store.target and store.array not in reread:
                     offset = self._restride(store.target, source, extents)
                     if offset is not None:
-                        self._alias(source.array, store.array, offset)
+                        self._alias(store, source.array, offset, inward=False)
 
 
 @editing
@@ -80,12 +85,12 @@ def alias_copies(graph: Graph) -> list[Operation]:
     aliaser = _Aliaser(graph)
     for operation in graph.operations:
         if isinstance(operation, Loop):
-            aliaser.write_results_in_place(operation)
+            aliaser.write_in_place(operation)
     for operation in graph.operations:
         aliaser.view_sources(operation)
 
     def without_copies(loop: Loop) -> Loop:
-        return loop.with_stores(store for store in loop.stores if store.array not in aliaser.aliases)
+        return loop.with_stores(store for store in loop.stores if store not in aliaser.aliases)
 
     operations = []
     for operation in (map_loops(operation, without_copies) for operation in graph.operations):

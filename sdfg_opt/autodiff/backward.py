@@ -26,6 +26,8 @@ class Backward:
     gradient_of: dict[str, str]
     """For each array that is a gradient and not transient, the forward array that it belongs to."""
     results: tuple[str, ...]
+    seeds: dict[str, TensorType] = dataclasses.field(default_factory=dict)
+    """The gradients that it takes."""
 
 
 def _read(sdfg: Any) -> Graph:
@@ -89,7 +91,8 @@ class Differentiator:
             self.forward.external |= inputs.difference(seeds.values())
             self.forward.update(self.forward.operations)
         gradient_of = {seeds[gradients[name]]: name for name in given if name in gradients}
-        return Backward(sdfg, gradient_of | {gradients[name]: name for name in required if name in gradients}, results)
+        gradient_of.update({gradients[name]: name for name in required if name in gradients})
+        return Backward(sdfg, gradient_of, results, {name: arrays[name] for name in seeds.values()})
 
 
 def _sharing(graph: Graph, arrays: Any) -> Graph:

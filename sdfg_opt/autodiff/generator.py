@@ -20,6 +20,10 @@ engine = autodiff()
 class Reversal(Operator):
     """Stands for a library node's gradient until the engine is done; then the node's own rule takes its place."""
 
+    @property
+    def is_library_call(self) -> bool:
+        return False
+
     def expand(self, call: Call, arrays: Arrays) -> list[Operation]:
         about = self.attributes
         forward = Call(Operator.kinds[about["kind"]](self.name, about["encoded"]), *map(tuple, about["arrays"]))

@@ -55,8 +55,8 @@ def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
 
 
 class _Planner:
-    def __init__(self, arrays: Arrays, external: Collection[str], device: str) -> None:
-        self.arrays, self.external, self.device = arrays, external, device
+    def __init__(self, arrays: Arrays, device: str) -> None:
+        self.arrays, self.device = arrays, device
         self.steps: list[Step] = []
         self.sharing = workspace.Sharing()
         self.results_of_calls: list[str] = []
@@ -142,10 +142,9 @@ class _Planner:
             kind = operator.runs_as
             self.steps.append(CallStep(kind, operator.name, operator.encoded, call.inputs, call.outputs))
             self.results_of_calls += call.outputs if kind == "torch" else ()
-        elif call.outputs[0] in self.external:
-            self.sharing.views[call.inputs[0]] = (call.outputs[0], 0)
         else:
-            self.sharing.views[call.outputs[0]] = (call.inputs[0], sizes.from_text(operator.attributes["offset"]))
+            view, base = (*call.inputs, *call.outputs)[:: 1 if operator.attributes["inward"] else -1]
+            self.sharing.views[view] = (base, sizes.from_text(operator.attributes["offset"]))
 
     def region(self, region: Any, label: str) -> None:
         if any(isinstance(node, OperatorNode) for node, _ in region.all_nodes_recursive()):
@@ -162,16 +161,16 @@ class _Planner:
 
 
 def plan(
-    sdfg: Any, inputs: Sequence[str], outputs: Sequence[str], symbols: Sequence[str], device: str
+    sdfg: Any, inputs: Mapping[str, TensorType], outputs: Sequence[str], symbols: Sequence[str], device: str
 ) -> tuple[Plan, str]:
     """The plan and its source. Every library node is one that runs as a call; `inputs` may include unused ones."""
     try:
         graph = Graph(sdfg)
     except UnreadableError:
-        planner = _Planner(scopes.array_types(sdfg), outputs, device)
+        planner = _Planner(scopes.array_types(sdfg), device)
         planner.region(copy.deepcopy(sdfg), sdfg.name)
     else:
-        planner = _Planner(graph.arrays, outputs, device)
+        planner = _Planner(graph.arrays, device)
         counts = store_counts(graph.operations)
         needed = {name for operation in graph.operations for name in operation.inputs}.union(outputs)
         for operation in _execution_order(graph.operations):
@@ -181,7 +180,8 @@ def plan(
                 planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
             else:
                 planner.loops(operation, counts, needed)
-    own = dict.fromkeys(name for name in (*inputs, *outputs, *planner.results_of_calls) if name in planner.arrays)
+    planner.arrays.update(inputs)
+    own = dict.fromkeys((*inputs, *outputs, *planner.results_of_calls))
     buffers = workspace.place(planner.steps, planner.arrays, planner.sharing, own)
     result = Plan(tuple(symbols), tuple(inputs), tuple(outputs), tuple(buffers), tuple(planner.steps))
     return result, sources.source_file(planner.entries.values(), device) if planner.entries else ""

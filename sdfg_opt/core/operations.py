@@ -228,7 +228,9 @@ class Operator:
 
 
 class Alias(Operator):
-    """The result is the argument's memory from element `offset` on, seen through its own shape and strides."""
+    """The result is the argument's memory from element `offset` on, seen through its own shape and strides. With
+    `inward` it is the other way round: the argument has been written straight into the result, or into a piece of it.
+    """
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
