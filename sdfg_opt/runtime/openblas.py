@@ -1,0 +1,118 @@
+"""Matrix products by OpenBLAS on PyTorch's threads. With a pool of its own, the two would fight over the cores."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import importlib.util
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sdfg_opt import cache
+from sdfg_opt.errors import BuildError
+from sdfg_opt.toolchain import cpu
+
+Product = Callable[[Tensor, Tensor, Tensor], None]
+
+_SOURCE = '#include "libraries/split_product.h"\n'
+_ROUTINES = {
+    torch.float32: ("multiply_float32", "scipy_cblas_sgemm"),
+    torch.float64: ("multiply_float64", "scipy_cblas_dgemm"),
+}
+_LARGEST_INDEX = 2**31 - 1
+_MOST_THREADS = 64
+"""What the wheel is built for. More callers at once could exhaust its table of buffers."""
+_WORTH_THREADS = 1 << 20
+"""In multiply-adds, where reading an element counts as `_READ` of them."""
+_READ = 16
+
+_pack_call = struct.Struct("5q").pack
+
+
+@dataclasses.dataclass(frozen=True)
+class Libraries:
+    blas: ctypes.CDLL
+    splitter: ctypes.CDLL
+
+    @property
+    def description(self) -> str:
+        """The version, and the processor whose kernels it chose."""
+        self.blas.scipy_openblas_get_config.restype = ctypes.c_char_p
+        return self.blas.scipy_openblas_get_config().decode()
+
+
+@contextlib.contextmanager
+def _starting_no_threads() -> Iterator[None]:
+    name = "OPENBLAS_NUM_THREADS"
+    previous, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        if previous is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = previous
+
+
+@functools.cache
+def load() -> Libraries | None:
+    """None if the wheel is not installed or the splitter cannot be built."""
+    # Importing the package would make its symbols global, and SciPy would then run on our single-threaded copy.
+    package = importlib.util.find_spec("scipy_openblas32")
+    if package is None or package.origin is None:
+        return None
+    try:
+        with _starting_no_threads():
+            blas = ctypes.CDLL(str(Path(package.origin).parent / "lib" / "libscipy_openblas.so"))
+        blas.scipy_openblas_set_num_threads(1)
+        files = cache.cached(cache.key(_SOURCE, cpu.identity()), lambda: {"library": cpu.compile_library(_SOURCE)})
+        return Libraries(blas, cpu.load_library(files["library"]))
+    except (OSError, BuildError):
+        return None
+
+
+def _as_blas_matrix(rows: int, columns: int, strides: Sequence[int]) -> tuple[bool, int] | None:
+    """Whether it is transposed, and its leading dimension. The stride along an extent of 1 means nothing."""
+    down, across = strides[-2:]
+    if (columns == 1 or across == 1) and (rows == 1 or down >= columns):
+        return False, columns if rows == 1 else down
+    if (rows == 1 or down == 1) and (columns == 1 or across >= rows):
+        return True, rows if columns == 1 else across
+    return None
+
+
+def prepare(left: Tensor, right: Tensor, result: Tensor) -> Product | None:
+    """The product for all CPU tensors of this type and these layouts, or None if BLAS cannot take them as they lie."""
+    *batch, rows, columns = result.shape
+    depth = left.shape[-1]
+    if result.dtype not in _ROUTINES or not result.numel() or not depth:
+        return None
+    a = _as_blas_matrix(rows, depth, left.stride())
+    b = _as_blas_matrix(depth, columns, right.stride())
+    c = _as_blas_matrix(rows, columns, result.stride())
+    if not (a and b and c) or max(rows, columns, depth, a[1], b[1], c[1]) > _LARGEST_INDEX or not (loaded := load()):
+        return None
+    # A column-major A B is the row-major B' A'.
+    swapped = c[0]
+    if swapped:
+        rows, columns, left, right, a, b = columns, rows, right, left, (not b[0], b[1]), (not a[0], a[1])
+    dimensions = zip(batch, left.stride(), right.stride(), result.stride(), strict=False)
+    fields = [rows, columns, depth, *a, *b, c[1], len(batch), *(field for each in dimensions for field in each)]
+    shape = struct.pack(f"{len(fields)}q", *fields)
+    work = math.prod(batch) * (rows * columns * depth + _READ * (rows + columns) * depth)
+    entry, routine = _ROUTINES[result.dtype]
+    multiply, gemm = loaded.splitter[entry], ctypes.cast(loaded.blas[routine], ctypes.c_void_p).value
+
+    def product(left: Tensor, right: Tensor, result: Tensor) -> None:
+        if swapped:
+            left, right = right, left
+        threads = min(torch.get_num_threads(), _MOST_THREADS) if work >= _WORTH_THREADS else 1
+        multiply(_pack_call(gemm, threads, left.data_ptr(), right.data_ptr(), result.data_ptr()), shape)
+
+    return product
