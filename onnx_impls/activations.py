@@ -80,7 +80,7 @@ def HardSigmoid(X: Tensor, Y: Output, *, alpha: float = 0.2, beta: float = 0.5) 
 
 @operator
 def HardSwish(X: Tensor, Y: Output) -> None:
-    middle = where((X <= -3) | (X >= 3), 0, X)
+    middle = where(abs(X) >= 3, 0, X)
     slope = where(X >= 3, X, middle * (middle + 3) * (1 / 6))
     Y[:] = apply(p.with_gradient, X * (X + 3).clip(0, 6) / 6, slope)
 

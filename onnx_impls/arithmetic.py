@@ -1,9 +1,11 @@
 """Elementwise arithmetic, comparison, logic and conversion."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from sdfg_opt.core import dtypes
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.expr import Expr
 from sdfg_opt.onnx_impls import scalar_functions
@@ -27,6 +29,7 @@ _AS_IN_NUMPY = {
     "Neg": "negative",
     "Not": "logical_not",
     "Or": "logical_or",
+    "Remainder": "remainder",
     "Round": "rint",
     "Sub": "subtract",
     "Xor": "logical_xor",
@@ -79,6 +82,15 @@ def Mod(A: Tensor, B: Tensor, C: Output, *, fmod: int = 0) -> None:
 
 
 @operator
+def XLogY(X: Tensor, Y: Tensor, Z: Output) -> None:
+    """Zero where X is zero. As in PyTorch, X gets no gradient there if Y is not positive, and Y always `X / Y`."""
+    x, y = apply(p.stop_gradient, X), apply(p.stop_gradient, Y)
+    outside = (x == 0) & (y <= 0)
+    slope = X * apply(p.log, where(outside, 1, Y)) + x * apply(p.log, where(outside, Y, 1))
+    Z[:] = apply(p.with_gradient, where((x == 0) & (y == y), 0, x * apply(p.log, y)), slope)
+
+
+@operator
 def BitShift(X: Tensor, Y: Tensor, Z: Output, *, direction: str) -> None:
     Z[:] = X << Y if direction == "LEFT" else X >> Y
 
@@ -88,27 +100,32 @@ def IsInf(X: Tensor, Y: Output, *, detect_negative: int = 1, detect_positive: in
     Y[:] = apply(scalar_functions.is_infinite, X) & where(X < 0, bool(detect_negative), bool(detect_positive))
 
 
+def _varies(bound: Any) -> bool:
+    return isinstance(bound, Tensor) and bound.values is None
+
+
+def _above(small: Any, large: Any, slope: Tensor, tie: float) -> Tensor:
+    """Passes the gradient where `small < large`, and the share `tie` of it where they are equal."""
+    if tie == 1:
+        return where(small <= large, slope, 0)
+    return where(small < large, slope, where(small == large, slope * tie, 0) if tie else 0)
+
+
 def clamp(x: Tensor, lowest: Any, highest: Any, tie: float) -> Tensor:
     """At a bound, `x` gets the share `tie` of the gradient and the bound the rest. NaN passes, with no gradient."""
     value, slope = x, x
     if lowest is not None:
-        value = apply(p.maximum, value, lowest)
+        value, slope = apply(p.maximum, value, lowest), _above(lowest, x, slope, tie)
     if highest is not None:
-        value = apply(p.minimum, value, highest)
-    if not x.value.dtype.startswith("float"):
+        value, slope = apply(p.minimum, value, highest), _above(x, highest, slope, tie)
+    if x.dtype not in dtypes.FLOATS:
         return value
-    for bound, sign in ((lowest, 1), (highest, -1)):
-        if bound is not None:
-            inside, outside = (x > bound, x < bound) if sign > 0 else (x < bound, x > bound)
-            if tie == 1:
-                slope = where(x >= bound if sign > 0 else x <= bound, slope, 0)
-            else:
-                slope = where(inside, slope, where(x == bound, slope * tie, 0) if tie else 0)
-            if isinstance(bound, Tensor) and bound.values is None:
-                share = where(outside, bound, where(x == bound, bound * (1 - tie), 0))
-                slope = slope + share
-    if all(isinstance(bound, Tensor) for bound in (lowest, highest)) and None in (lowest.values, highest.values):
-        slope = where(lowest > highest, highest, slope)
+    if _varies(lowest):
+        share = _above(x, lowest, lowest, 1 - tie)
+        slope = slope + (share if highest is None else where(lowest < highest, share, 0))
+    if _varies(highest):
+        share = _above(highest, x, highest, 1 - tie)
+        slope = slope + (share if lowest is None else where(highest < lowest, highest, share))
     return apply(p.with_gradient, value, slope)
 
 
@@ -118,6 +135,17 @@ def Clip(X: Tensor, lowest: Tensor | None, highest: Tensor | None, Y: Output) ->
 
 
 @operator
-def Clamp(X: Tensor, lowest: Tensor | None, highest: Tensor | None, Y: Output, *, tie: float) -> None:
-    """Clip, with tensors as bounds and with any rule for ties."""
-    Y[:] = clamp(X, lowest, highest, tie)
+def Clamp(X: Tensor, lowest: Any, highest: Any, Y: Output, *, tie: float, pinched: Sequence[float] = ()) -> None:
+    """Clip, with tensors as bounds and with any rule for ties.
+
+    `pinched` has the three inputs' shares of the gradient where the bounds are equal: for X below, at and above them.
+    """
+    result = clamp(X, lowest, highest, tie)
+    if pinched and X.dtype in dtypes.FLOATS:
+        slope = where(lowest == highest, 0, result)
+        places = itertools.product((lowest > X, lowest == X, lowest < X), (X, lowest, highest))
+        for (place, tensor), share in zip(places, pinched, strict=True):
+            if share:
+                slope = slope + where(place & (lowest == highest), tensor * share, 0)
+        result = apply(p.with_gradient, result, slope)
+    Y[:] = result

@@ -93,5 +93,28 @@ def ScatterElements(
 
 
 @operator
+def ScatterExtreme(
+    X: Tensor, indices: Tensor, updates: Tensor, Y: Output, *, axis: int, combine: str, include_self: int
+) -> None:
+    """Equal extremes share the gradient. As in PyTorch, X is counted among them even where it is not included."""
+    index = _elementwise_index(X, indices, axis)
+    own, offered = apply(p.stop_gradient, X), apply(p.stop_gradient, updates)
+
+    def count(chosen: Tensor) -> Tensor:
+        return chosen.astype("int32").scatter(X.shape, index, "add")
+
+    everywhere = X.builder.known([True], "bool")
+    included = everywhere if include_self else count(everywhere.broadcast_to(updates.shape)) == 0
+    best = offered.scatter(X.shape, index, combine)
+    best = where(included, apply(p.PRIMITIVES[combine], own, best), best)
+    if X.dtype in dtypes.FLOATS:
+        best = apply(p.stop_gradient, best)
+        wins = offered == best.at(updates.shape, index)
+        total = where(included & (own == best), X, 0) + where(wins, updates, 0).scatter(X.shape, index, "add")
+        best = apply(p.with_gradient, best, total / (count(wins) + (own == best)))
+    Y[:] = best
+
+
+@operator
 def ScatterND(X: Tensor, indices: Tensor, updates: Tensor, Y: Output, *, reduction: str = "none") -> None:
     Y[:] = _scattered(X, updates, _tuple_index(X, indices, updates.shape), reduction)

@@ -43,9 +43,8 @@ def Transpose(X: Tensor, Y: Output, *, perm: list[int] | None = None) -> None:
 def Slice(X: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None, Y: Output) -> None:
     index = list(whole_index(Y.shape))
     first = known(starts)
-    for axis, start, step in zip(
-        known(axes) or range(len(first)), first, known(steps) or [1] * len(first), strict=True
-    ):
+    listed, strides = known(axes) or range(len(first)), known(steps) or [1] * len(first)
+    for axis, start, step in zip(listed, first, strides, strict=True):
         extent = X.shape[axis]
         if isinstance(start, int) and isinstance(extent, int):
             start = slice(start, None, step).indices(extent)[0]
@@ -53,6 +52,13 @@ def Slice(X: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: T
             start += extent
         index[axis] = sizes.normal(start + step * index[axis])
     Y[:] = X.at(Y.shape, index)
+
+
+@operator
+def Diagonal(X: Tensor, Y: Output, *, offset: int) -> None:
+    """Of the last two dimensions."""
+    *batch, position = whole_index(Y.shape)
+    Y[:] = X.at(Y.shape, [*batch, position + max(-offset, 0), position + max(offset, 0)])
 
 
 @operator

@@ -258,9 +258,9 @@ class Tensor:
         """Only a sum passes a gradient back."""
         axes = shapes.axes(axis, self.ndim)
         kept = tuple(1 if d in axes else extent for d, extent in enumerate(self.shape))
-        result = self
+        value = self.value if combine == "add" else p.stop_gradient(self.value)
+        result = Tensor(self.builder, kept, value, self.dtype)
         if kept != self.shape:
-            value = self.value if combine == "add" else p.stop_gradient(self.value)
             name = self.builder.temporary(dense_like(self.builder.layout(self), value.dtype, kept))
             self.builder.emit(self.shape, Store(Access(name, whole_index(kept)), value, combine))
             result = self.builder.array(name)

@@ -13,8 +13,12 @@ _OPSET = 24
 _IR_VERSION = 11
 
 
+def _type_name(dtype: str) -> str:
+    return {"float32": "float", "float64": "double"}.get(dtype, dtype)
+
+
 def _element_type(dtype: str) -> int:
-    return getattr(onnx.TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper()))
+    return getattr(onnx.TensorProto, _type_name(dtype).upper())
 
 
 def _value(name: str, tensor: ValueType) -> onnx.ValueInfoProto:
@@ -25,6 +29,18 @@ def _value(name: str, tensor: ValueType) -> onnx.ValueInfoProto:
     return value
 
 
+def _is_standard(node: Node, model: Model) -> bool:
+    """Whether ONNX defines the operator for these types. It shifts only unsigned integers, for example."""
+    if not onnx.defs.has(node.op, _OPSET):
+        return False
+    formal = onnx.defs.get_schema(node.op, _OPSET).inputs
+    return all(
+        f"tensor({_type_name(model.types[name].dtype)})" in parameter.types
+        for name, parameter in zip(node.inputs, formal, strict=False)
+        if name
+    )
+
+
 def _node(node: Node, model: Model) -> onnx.NodeProto:
     attributes = dict(node.attributes)
     if node.op == "Constant":
@@ -33,8 +49,7 @@ def _node(node: Node, model: Model) -> onnx.NodeProto:
         attributes["value"] = onnx.numpy_helper.from_array(values.reshape(tensor.shape))
     elif node.op == "Cast":
         attributes["to"] = _element_type(attributes["to"])
-    standard = onnx.defs.has(node.op, _OPSET)
-    domain = TORCH_DOMAIN if node.op == "Call" else "" if standard else OWN_DOMAIN
+    domain = TORCH_DOMAIN if node.op == "Call" else "" if _is_standard(node, model) else OWN_DOMAIN
     # What ONNX would round, or has no attribute type for, goes into the metadata.
     inexact = {name: value for name, value in attributes.items() if not isinstance(value, int | str | onnx.TensorProto)}
     inexact.update({name: value for name, value in attributes.items() if isinstance(value, bool)})

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sdfg_opt.core import dtypes
+from sdfg_opt.core import dtypes, sizes
 from sdfg_opt.export.translate.emitter import RULES, Emitter, Ref, require, rule
 
 _UNARY = (
@@ -42,7 +42,6 @@ _binary("bitwise_left_shift __lshift__", "BitShift", direction="LEFT")
 _binary("bitwise_right_shift __rshift__", "BitShift", direction="RIGHT")
 _binary("floor_divide", "FloorDiv")
 _binary("fmod", "Mod", fmod=1)
-_binary("remainder", "Mod")
 _binary("atan2", "Atan2")
 _binary("copysign", "CopySign")
 _binary("logaddexp", "LogAddExp")
@@ -81,6 +80,12 @@ def div(g: Emitter, self: Any, other: Any, rounding_mode: str | None = None) -> 
     return g.op("Trunc", quotient) if rounding_mode == "trunc" and g.dtype in dtypes.FLOATS else quotient
 
 
+@rule("remainder")
+def remainder(g: Emitter, self: Any, other: Any) -> Ref:
+    """ONNX's Mod takes the divisor's sign only for integers."""
+    return g.op("Remainder" if g.dtype in dtypes.FLOATS else "Mod", g.convert(self), g.convert(other))
+
+
 @rule("pow")
 def power(g: Emitter, self: Any, exponent: Any) -> Ref:
     require(g.dtype != "bool")
@@ -106,9 +111,7 @@ def lerp(g: Emitter, self: Ref, end: Ref, weight: Any) -> Ref:
 
 @rule("xlogy")
 def xlogy(g: Emitter, self: Any, other: Any) -> Ref:
-    x, y = g.convert(self), g.convert(other)
-    vanishes = x.equals(0) & (y <= 0)
-    return g.where(vanishes, 0, x * g.op("Log", y))
+    return g.op("XLogY", g.convert(self), g.convert(other))
 
 
 def _promoted(*operands: Any) -> str:
@@ -149,9 +152,10 @@ _comparison("ne", lambda left, right: ~left.equals(right))
 
 
 def _test(name: str, op: str, **attributes: Any) -> None:
-    rule(name)(
-        lambda g, self: g.op(op, g.convert(self, "float64" if self.dtype == "float64" else "float32"), **attributes)
-    )
+    def translate(g: Emitter, self: Ref) -> Ref:
+        return g.op(op, g.convert(self, "float64" if self.dtype == "float64" else "float32"), **attributes)
+
+    rule(name)(translate)
 
 
 _test("isnan", "IsNaN")
@@ -182,19 +186,22 @@ def nan_to_num(g: Emitter, self: Ref, nan: Any, posinf: Any, neginf: Any) -> Ref
 
 
 @functools.cache
-def _share_at_bound(name: str, tensor_bound: bool) -> float:
-    """How much of the gradient the input gets where it equals a bound. That has changed between releases."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(*[lambda x: x] * 2):
-        x = torch.zeros((), device="cpu", requires_grad=True)
-        (gradient,) = torch.autograd.grad(getattr(torch, name)(x, x.detach() if tensor_bound else 0.0), x)
-    return gradient.item()
+def _shares(name: str, tensors: tuple[float, ...], scalars: tuple[float, ...] = ()) -> tuple[float, ...]:
+    """How much of the gradient each tensor gets. For ties, that has changed between releases of PyTorch."""
+    unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+    with torch.inference_mode(False), torch.enable_grad(), unhooked:
+        leaves = [torch.tensor(value, dtype=torch.float32, device="cpu", requires_grad=True) for value in tensors]
+        return tuple(share.item() for share in torch.autograd.grad(getattr(torch, name)(*leaves, *scalars), leaves))
 
 
 def _clamp(name: str, g: Emitter, self: Ref, min: Any = None, max: Any = None) -> Ref:
     require(g.dtype != "bool")
     tensor_bound = isinstance(min, Ref) or isinstance(max, Ref)
     operands = g.convert(self), *(g.optional(rounded(bound, g.result.dtype)) for bound in (min, max))
-    tie = _share_at_bound(name, tensor_bound)
+    tie = (_shares(name, (0, 0)) if tensor_bound else _shares(name, (0,), (0,)))[0]
+    if isinstance(min, Ref) and isinstance(max, Ref):
+        pinched = [share for x in (-1, 0, 1) for share in _shares(name, (x, 0, 0))]
+        return g.op("Clamp", *operands, tie=tie, pinched=pinched)
     return g.op("Clip", *operands) if tie == 1 and not tensor_bound else g.op("Clamp", *operands, tie=tie)
 
 
@@ -242,5 +249,14 @@ rule("zeros zeros_like new_zeros empty empty_like new_empty empty_strided")(lamb
 def arange(g: Emitter, end: Any, start: Any = 0, step: Any = 1, **_: Any) -> Ref:
     # PyTorch steps in float64. That matters only for steps that float32 cannot hold.
     whole = all(not isinstance(bound, float) or bound.is_integer() for bound in (start, step))
+    if whole:
+        start, step = (int(bound) if isinstance(bound, float) else bound for bound in (start, step))
+        end = sizes.normal(start + step * g.result.shape[0])
     bounds = (g.convert(bound, "int64" if whole else "float64") for bound in (start, end, step))
     return g.op("Range", *bounds, shape=g.result.shape)
+
+
+@rule("eye")
+def eye(g: Emitter, **_: Any) -> Ref:
+    rows, columns = (g.positions(extent) for extent in g.result.shape)
+    return rows.reshape([*rows.shape, 1]).equals(columns)

@@ -106,7 +106,7 @@ class Ref:
         return self.g.op(op, self, self.g.integers(listed), shape=shape)
 
 
-_BOOLEAN = frozenset("Less LessOrEqual Greater GreaterOrEqual Equal IsNaN IsInf SignBit".split())
+_BOOLEAN = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN", "IsInf", "SignBit")
 
 
 class Emitter:
@@ -152,6 +152,9 @@ class Emitter:
 
     def integers(self, values: Sequence[Size]) -> Ref:
         return self._constant(values, "int64", [len(values)])
+
+    def positions(self, extent: Size) -> Ref:
+        return self.op("Range", *(self.convert(bound, "int64") for bound in (0, extent, 1)), shape=[extent])
 
     def convert(self, value: Any, dtype: str = "") -> Ref:
         """A tensor, a number or a size as `dtype`, by default the type that the call is computed in."""

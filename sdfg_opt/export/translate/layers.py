@@ -22,10 +22,8 @@ def matrix_product(g: Emitter, self: Ref, mat2: Ref) -> Ref:
 
 def _plus(g: Emitter, product: Ref, self: Ref, beta: Any, alpha: Any) -> Ref:
     """With a `beta` of zero, PyTorch ignores NaN in the addend."""
-    addend = g.convert(self)
-    return scaled(g.convert(product), alpha) + (
-        g.where(g.convert(True, "bool"), 0, addend) if beta == 0 else scaled(addend, beta)
-    )
+    addend = g.where(g.convert(True, "bool"), 0, g.convert(self)) if beta == 0 else scaled(g.convert(self), beta)
+    return scaled(g.convert(product), alpha) + addend
 
 
 @rule("addmm")
@@ -47,6 +45,10 @@ def mv(g: Emitter, self: Ref, vec: Ref) -> Ref:
 
 rule("dot")(lambda g, self, tensor: mv(g, self, tensor))
 rule("addmv")(lambda g, self, mat, vec, beta, alpha: _plus(g, mv(g, mat, vec), self, beta, alpha))
+
+
+def _inverse_root(g: Emitter, size: Size) -> Ref:
+    return g.convert(1 / math.sqrt(size or 1)) if isinstance(size, int) else g.op("Rsqrt", g.convert(size))
 
 
 @rule(
@@ -78,13 +80,7 @@ def attention(
 
     require(query.ndim == 4 and dropout_p < 1)
     scores = _product(g, g.convert(query), for_each_head(key).permute([0, 1, 3, 2]))
-    scores = scores * (
-        g.op("Rsqrt", g.convert(query.shape[-1]))
-        if scale is None and not isinstance(query.shape[-1], int)
-        else scale
-        if scale is not None
-        else 1 / math.sqrt(query.shape[-1])
-    )
+    scores = scores * (_inverse_root(g, query.shape[-1]) if scale is None else scale)
     if is_causal:
         allowed = g.op("Trilu", g.convert(True, "bool").expand(scores.shape[-2:]), None, upper=0)
         scores = g.where(allowed, scores, -math.inf)
@@ -109,13 +105,8 @@ def layer_norm(g: Emitter, input: Ref, normalized_shape: Sequence[Size], weight:
 def rms_norm(g: Emitter, input: Ref, normalized_shape: Sequence[Size], weight: Ref | None, eps: float | None) -> Ref:
     axis = input.ndim - len(normalized_shape)
     epsilon = number(eps) if eps is not None else 2.0 ** (-52 if g.dtype == "float64" else -23)
-    return g.op(
-        "RMSNormalization",
-        g.convert(input),
-        g.optional(weight, 1).expand(input.shape[axis:]),
-        axis=axis,
-        epsilon=epsilon,
-    )
+    scale = g.optional(weight, 1).expand(input.shape[axis:])
+    return g.op("RMSNormalization", g.convert(input), scale, axis=axis, epsilon=epsilon)
 
 
 @rule("native_group_norm")
@@ -140,16 +131,12 @@ def batch_norm(
     """After the operator's own results come the new running statistics."""
     x, channels = g.convert(input), input.shape[1:2]
     running = [g.convert(statistic) for statistic in (running_mean, running_var) if statistic]
+    affine = _affine(g, weight, bias, channels)
     if not training:
-        operands = x, *_affine(g, weight, bias, channels), *running
-        return [g.op("BatchNormalization", *operands, shape=x.shape, epsilon=number(eps))]
+        return [g.op("BatchNormalization", x, *affine, *running, shape=x.shape, epsilon=number(eps))]
     result, statistics = g.declare(x.dtype, x.shape), [g.declare(x.dtype, channels) for _ in running]
-    g.node(
-        "BatchStandardization",
-        [x, *_affine(g, weight, bias, channels)],
-        [result, *(statistics or [None] * 2)],
-        epsilon=number(eps),
-    )
+    outputs = [result, *statistics] if statistics else [result, None, None]
+    g.node("BatchStandardization", [x, *affine], outputs, epsilon=number(eps))
     updated = [new * momentum + old * (1 - momentum) for new, old in zip(statistics, running, strict=True)]
     return [result, *[None] * (len(g.results) - 1 - len(updated)), *updated]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import sizes
+from sdfg_opt.core import dtypes, sizes
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.translate.arithmetic import rounded, scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
@@ -40,20 +40,37 @@ def gather(g: Emitter, self: Ref, dim: int, index: Ref, sparse_grad: bool) -> Re
     return g.op("GatherElements", self, from_start(g, index), shape=index.shape, axis=dim % self.ndim)
 
 
-def _scatter(name: str, reduction: str) -> None:
-    def translate(g: Emitter, self: Ref, dim: int, index: Ref, src: Any = None, value: Any = None) -> Ref:
-        require(self.ndim and index.ndim == self.ndim and (reduction == "none" or g.dtype != "bool"))
-        updates = g.convert(src) if src else g.convert(rounded(value, self.nominal)).expand(index.shape)
-        for axis, extent in enumerate(index.shape):
-            updates = updates.narrow(axis, 0, extent)
-        operands = g.convert(self), from_start(g, index), updates
-        return g.op("ScatterElements", *operands, shape=self.shape, axis=dim % self.ndim, reduction=reduction)
-
-    rule(name)(translate)
+def _scattered(g: Emitter, op: str, self: Ref, dim: int, index: Ref, source: Any, **attributes: Any) -> Ref:
+    require(self.ndim and index.ndim == self.ndim)
+    updates = g.convert(source) if isinstance(source, Ref) else g.convert(source).expand(index.shape)
+    require(updates.ndim == index.ndim)
+    for axis, extent in enumerate(index.shape):
+        updates = updates.narrow(axis, 0, extent)
+    return g.op(op, g.convert(self), from_start(g, index), updates, shape=self.shape, axis=dim % self.ndim, **attributes)
 
 
-_scatter("scatter", "none")
-_scatter("scatter_add", "add")
+@rule("scatter")
+def scatter(g: Emitter, self: Ref, dim: int, index: Ref, src: Ref | None = None, value: Any = None) -> Ref:
+    return _scattered(g, "ScatterElements", self, dim, index, src or rounded(value, self.nominal), reduction="none")
+
+
+@rule("scatter_add")
+def scatter_add(g: Emitter, self: Ref, dim: int, index: Ref, src: Any) -> Ref:
+    require(g.dtype != "bool")
+    return _scattered(g, "ScatterElements", self, dim, index, src, reduction="add")
+
+
+@rule("scatter_reduce")
+def scatter_reduce(g: Emitter, self: Ref, dim: int, index: Ref, src: Ref, reduce: str, include_self: bool) -> Ref:
+    require(g.dtype != "bool" and reduce != "prod")
+    if reduce in ("amax", "amin"):
+        combine = "maximum" if reduce == "amax" else "minimum"
+        return _scattered(g, "ScatterExtreme", self, dim, index, src, combine=combine, include_self=int(include_self))
+    count = scatter_add(g, g.convert(int(include_self)).expand(self.shape), dim, index, 1)
+    total = scatter_add(g, self if include_self else scatter(g, self, dim, index, value=0), dim, index, src)
+    if reduce == "sum":
+        return total
+    return g.op("Div" if g.dtype in dtypes.FLOATS else "FloorDiv", total, g.where(count.equals(0), 1, count))
 
 
 class _Indexing:
@@ -86,10 +103,11 @@ def index(g: Emitter, self: Ref, indices: Sequence[Ref | None]) -> Ref:
 
 @rule("index_put")
 def index_put(g: Emitter, self: Ref, indices: Sequence[Ref | None], values: Ref, accumulate: bool) -> Ref:
-    x, values, mask = g.convert(self), g.convert(values), indices[0]
+    x, values, mask = g.convert(self), g.convert(values), indices[-1]
     require(not accumulate or g.dtype != "bool")
-    if len(indices) == 1 and mask and mask.dtype == "bool" and sizes.product(values.shape) == 1:
-        mask, value = mask.reshape([*mask.shape, *[1] * (x.ndim - mask.ndim)]), values.reshape(())
+    if mask and mask.dtype == "bool" and not any(indices[:-1]) and sizes.product(values.shape) == 1:
+        following = x.ndim - mask.ndim - len(indices[:-1])
+        mask, value = mask.reshape([*mask.shape, *[1] * following]), values.reshape(())
         return g.where(mask, x + value if accumulate else value, x)
     at = _Indexing(g, x, indices)
     values = values.reshape(values.shape[max(values.ndim - len(at.shape), 0) :])
@@ -112,3 +130,14 @@ def index_add(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref, alpha: A
 @rule("index_copy")
 def index_copy(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref) -> Ref:
     return index_put(g, self, _along(g, self, dim, index), source, accumulate=False)
+
+
+@rule("index_fill")
+def index_fill(g: Emitter, self: Ref, dim: int, index: Ref, value: Any) -> Ref:
+    """By a mask, so that a place that is named twice counts once in the value's gradient."""
+    require(self.ndim)
+    index, extent = g.convert(index, "int64").reshape(index.shape or [1]), self.shape[dim]
+    zeros, ones = g.convert(0, "int64").expand([extent]), g.convert(1, "int64").expand(index.shape)
+    named = g.op("ScatterElements", zeros, index, ones, shape=[extent], axis=0, reduction="add") > 0
+    named = named.reshape([extent, *[1] * (self.ndim - 1 - dim % self.ndim)])
+    return g.where(named, g.convert(rounded(value, self.nominal)), g.convert(self))

@@ -8,9 +8,9 @@ _NONE, _MEAN = 0, 1
 
 
 def _reduced(losses: Ref, reduction: int) -> Ref:
-    return (
-        losses if reduction == _NONE else losses.reduce("ReduceMean" if reduction == _MEAN else "ReduceSum").reshape(())
-    )
+    if reduction == _NONE:
+        return losses
+    return losses.reduce("ReduceMean" if reduction == _MEAN else "ReduceSum").reshape(())
 
 
 @rule("mse_loss")
@@ -28,10 +28,14 @@ def _huber(g: Emitter, self: Ref, target: Ref, width: float) -> Ref:
     return g.where(abs(error) < width, 0.5 * inner * inner / width, abs(error) - 0.5 * width)
 
 
-rule("smooth_l1_loss")(lambda g, self, target, reduction, beta: _reduced(_huber(g, self, target, beta), reduction))
-rule("huber_loss")(
-    lambda g, self, target, reduction, delta: _reduced(_huber(g, self, target, delta) * delta, reduction)
-)
+@rule("smooth_l1_loss")
+def smooth_l1_loss(g: Emitter, self: Ref, target: Ref, reduction: int, beta: float) -> Ref:
+    return _reduced(_huber(g, self, target, beta), reduction)
+
+
+@rule("huber_loss")
+def huber_loss(g: Emitter, self: Ref, target: Ref, reduction: int, delta: float) -> Ref:
+    return _reduced(_huber(g, self, target, delta) * delta, reduction)
 
 
 @rule("soft_margin_loss")

@@ -100,6 +100,13 @@ def select_scatter(g: Emitter, self: Ref, src: Ref, dim: int, index: Size) -> Re
     return slice_scatter(g, self, _alike(g, [self, src])[1].reshape(shape), dim, index, None, 1)
 
 
+@rule("diagonal")
+def diagonal(g: Emitter, self: Ref, offset: int, dim1: int, dim2: int) -> Ref:
+    axes = [dim1 % self.ndim, dim2 % self.ndim]
+    matrices = self.permute([*(axis for axis in range(self.ndim) if axis not in axes), *axes])
+    return g.op("Diagonal", matrices, shape=g.result.shape, offset=offset)
+
+
 @rule("flip")
 def flip(g: Emitter, self: Ref, dims: Sequence[int]) -> Ref:
     for dim in dims if self.ndim else ():

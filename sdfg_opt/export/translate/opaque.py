@@ -14,9 +14,9 @@ from sdfg_opt.export.translate.emitter import Emitter, Ref, require
 from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED
 
 # Running one again for its gradient would draw other numbers. These pass a gradient of zero, so need no second run.
-_WITHOUT_GRADIENT = frozenset(
+_WITHOUT_GRADIENT = (
     "bernoulli cauchy exponential geometric log_normal multinomial normal normal_functional poisson rand_like "
-    "randint_like randn_like random uniform".split()
+    "randint_like randn_like random uniform"
 )
 
 
@@ -53,7 +53,7 @@ def call_torch(
         "results": used,
     }
     if random:
-        if target.split(".")[1] not in _WITHOUT_GRADIENT and any(ref.dtype in dtypes.FLOATS for ref in inputs):
+        if target.split(".")[1] not in _WITHOUT_GRADIENT.split() and any(ref.dtype in dtypes.FLOATS for ref in inputs):
             raise UnsupportedError(
                 f"{target} at {g.location} is random and may have a gradient, which cannot be replayed. "
                 "Move it out of the module."

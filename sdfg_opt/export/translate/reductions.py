@@ -1,5 +1,7 @@
 """Reductions, running sums and the softmax family."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +29,24 @@ def _reduction(name: str, op: str) -> None:
 for _name, _op in {"sum": "Sum", "mean": "Mean", "prod": "Prod", "amax": "Max", "amin": "Min"}.items():
     _reduction(_name, f"Reduce{_op}")
 _reduction("logsumexp", "ReduceLogSumExp")
+
+
+@rule("nansum")
+def nansum(g: Emitter, self: Ref, dim: Dims, keepdim: bool, dtype: Any) -> Ref:
+    require(g.dtype != "bool")
+    x = g.convert(self, dtypes.computed_in(self.dtype))
+    numbers = dataclasses.replace(g.where(x.equals(x), x, 0), nominal=self.nominal)
+    return _input(g, numbers, dtype).reduce("ReduceSum", dim).reshape(g.result.shape)
+
+
+@rule("count_nonzero")
+def count_nonzero(g: Emitter, self: Ref, dim: Dims) -> Ref:
+    return g.convert(g.convert(self, "bool")).reduce("ReduceSum", dim).reshape(g.result.shape)
+
+
+@rule("aminmax")
+def aminmax(g: Emitter, self: Ref, dim: int | None, keepdim: bool) -> list[Ref]:
+    return [g.convert(self).reduce(op, dim).reshape(g.result.shape) for op in ("ReduceMin", "ReduceMax")]
 
 
 def _quantifier(name: str, op: str) -> None:
@@ -89,12 +109,27 @@ for _name in ("var", "std", "var_mean", "std_mean"):
     _spread(_name, _name.startswith("std"), _name.endswith("mean"))
 
 
+def _norm(g: Emitter, x: Ref, order: float, dim: Dims) -> Ref:
+    if order in (1, 2):
+        return x.reduce(f"ReduceL{int(order)}", dim)
+    if math.isinf(order):
+        return abs(x).reduce("ReduceMax" if order > 0 else "ReduceMin", dim)
+    if order == 0:
+        return g.convert(~x.equals(0)).reduce("ReduceSum", dim)
+    # Below 1, PyTorch has special cases for the gradient at zeros.
+    require(order > 1)
+    total = g.op("Pow", abs(x), g.convert(order)).reduce("ReduceSum", dim)
+    return g.where(total.equals(0), 0, g.op("Pow", g.where(total.equals(0), 1, total), g.convert(1 / order)))
+
+
 @rule("linalg_vector_norm")
 def vector_norm(g: Emitter, self: Ref, ord: Any, dim: Dims, keepdim: bool, dtype: Any) -> Ref:
-    require(ord in (1, 2, float("inf")))
-    x = _input(g, self, dtype)
-    norm = abs(x).reduce("ReduceMax", dim) if ord > 2 else x.reduce(f"ReduceL{int(ord)}", dim)
-    return norm.reshape(g.result.shape)
+    return _norm(g, _input(g, self, dtype), number(ord), dim).reshape(g.result.shape)
+
+
+@rule("norm")
+def norm(g: Emitter, self: Ref, p: Any, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Ref:
+    return vector_norm(g, self, 2 if p is None else p, dim, keepdim, dtype)
 
 
 @rule("cumsum")
