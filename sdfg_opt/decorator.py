@@ -132,19 +132,18 @@ def _decorate_class(cls: Any, options: Options) -> Any:
 
 
 @functools.cache
-def _subclass(base: type[nn.Module], options: Options) -> type[nn.Module]:
+def _subclass(base: Any, options: Options) -> type[nn.Module]:
     """What an instance becomes, so that the other instances of its class stay as they are."""
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_instance, (base, vars(options)), self.__getstate__()
 
     members = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return _decorate_class(
-        type(base)(base.__name__, (base,), members | {"__reduce_ex__": reduce, "_sdfg_opt_base": base}), options
-    )  # type: ignore[misc]
+    members |= {"__reduce_ex__": reduce, "_sdfg_opt_base": base}
+    return _decorate_class(type(base)(base.__name__, (base,), members), options)
 
 
-def _new_instance(base: type[nn.Module], options: dict[str, Any]) -> nn.Module:
+def _new_instance(base: Any, options: dict[str, Any]) -> nn.Module:
     """Pickles name this function, so it must stay."""
     return object.__new__(_subclass(base, Options(**options)))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 POST_ONNX, POST_AUTODIFF, POST_COMPILE = STAGES = ("post_onnx", "post_autodiff", "post_compile")
@@ -39,6 +39,11 @@ class Hook:
     @property
     def chooses_what_is_saved(self) -> bool:
         return isinstance(self.function, BuiltIn) and self.function.takes_both
+
+
+def editors_among(hooks: Iterable[Hook]) -> str:
+    """The names of the user's hooks that may change a graph, for a message."""
+    return ", ".join(repr(hook.name) for hook in hooks if not hook.is_built_in and hook.stage != POST_COMPILE)
 
 
 DEFAULT_HOOKS = (

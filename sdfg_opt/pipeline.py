@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt import lowering
@@ -11,14 +11,14 @@ from sdfg_opt.autodiff.backward import Backward, Differentiator
 from sdfg_opt.codegen import planning
 from sdfg_opt.core import scopes, settings, sizes, storage
 from sdfg_opt.core.dace_workarounds import configured, leaving_no_files
-from sdfg_opt.core.dtypes import FLOATS, TensorType
+from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.graph import Graph, new_sdfg
 from sdfg_opt.core.operations import dense_like
 from sdfg_opt.core.settings import Settings
 from sdfg_opt.errors import HookError, UnsupportedError
 from sdfg_opt.export import serialize
 from sdfg_opt.export.graph import Model
-from sdfg_opt.hooks import POST_AUTODIFF, POST_ONNX, Hook
+from sdfg_opt.hooks import POST_AUTODIFF, POST_ONNX, Hook, editors_among
 from sdfg_opt.runtime.artifact import Artifact, Interface
 from sdfg_opt.runtime.autograd import Order, Request
 from sdfg_opt.runtime.plan import Plan
@@ -82,7 +82,7 @@ def _blaming(hooks: Sequence[Hook]) -> Iterator[None]:
     except HookError:
         raise
     except Exception as error:
-        names = ", ".join(repr(hook.name) for hook in hooks if not hook.is_built_in)
+        names = editors_among(hooks)
         if not names:
             raise
         cause = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"

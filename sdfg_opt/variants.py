@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sdfg_opt import cache
 from sdfg_opt.core.settings import Settings
-from sdfg_opt.errors import HookError, SdfgOptError
+from sdfg_opt.errors import BuildError, HookError, SdfgOptError
 from sdfg_opt.export.graph import Model
 from sdfg_opt.export.tracer import Recording
-from sdfg_opt.hooks import POST_COMPILE, Hook
+from sdfg_opt.hooks import POST_COMPILE, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.options import Options
 from sdfg_opt.runtime.artifact import Artifact, folder
@@ -63,6 +63,7 @@ class Compiler:
     ) -> None:
         self.model, self.options, self.hooks, self.target = model, options, tuple(hooks), target
         self.settings = Settings(target.kind, target.vector_bytes, options.memory_budget, examples)
+        self._editors = editors_among(hooks)
         self.artifacts: dict[str, Artifact] = {}
         self._keys: dict[Artifact, str] = {}
 
@@ -80,8 +81,13 @@ class Compiler:
                 key = cache.key("code", self.target.identity(), artifact.source)
                 artifact.code = cache.cached(key, lambda: self.target.compile(artifact.source))
 
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            list(pool.map(add_code, artifacts.values()))
+        try:
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                list(pool.map(add_code, artifacts.values()))
+        except BuildError as error:
+            if not self._editors:
+                raise
+            raise BuildError(f"{error}\nThese hooks have edited the graphs: {self._editors}.") from None
         return artifacts
 
     def _obtain(self, key: str, generate: Callable[[], dict[str, Artifact]]) -> dict[str, Artifact]:
@@ -91,7 +97,7 @@ class Compiler:
                 f"{role}/{path}": data for role, artifact in built.items() for path, data in artifact.to_files().items()
             }
 
-        if any(not hook.is_built_in and hook.stage != POST_COMPILE for hook in self.hooks):
+        if self._editors:
             # A closure cannot be hashed, so only the machine code is cached, by its source.
             artifacts = self._with_code(generate())
         else:
@@ -118,7 +124,7 @@ class Compiler:
         )
         self.artifacts = self._obtain(key, generate)
         backward = self.artifacts.get("backward")
-        build = Build(CompiledPass(self.artifacts["forward"]), backward and CompiledPass(backward))
+        build = Build(CompiledPass(self.artifacts["forward"]), CompiledPass(backward) if backward else None)
         for hook in (hook for hook in self.hooks if hook.stage == POST_COMPILE):
             try:
                 hook.function(build)

@@ -101,7 +101,12 @@ def assert_close(actual, expected, scale=1, name="value"):
     assert isinstance(actual, torch.Tensor), f"{name}: {actual}, not a tensor"
     relative, absolute = TOLERANCES.get(expected.dtype, (0, 0))
     torch.testing.assert_close(
-        actual, expected, rtol=relative * scale, atol=absolute * scale, equal_nan=True, msg=lambda text: f"{name}: {text}"
+        actual,
+        expected,
+        rtol=relative * scale,
+        atol=absolute * scale,
+        equal_nan=True,
+        msg=lambda text: f"{name}: {text}",
     )
 
 

@@ -1,8 +1,10 @@
 """Makes a backward graph compute whatever it needs of the forward graph that is not saved."""
 
+import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from sdfg_opt.core import expr, indexing
+from sdfg_opt.core import primitives as p
 from sdfg_opt.core.expr import Expr
 from sdfg_opt.core.operations import Arrays, Foreign, Loop, Operation, Rows, in_order, renamed
 from sdfg_opt.core.rows import separate
@@ -17,19 +19,39 @@ def value_keys(loop: Loop) -> dict[Expr, Hashable]:
     }
 
 
+def packed(masks: Sequence[Expr]) -> Expr:
+    """Up to eight masks as the bits of a byte."""
+    bits = (p.where(mask, expr.constant(1 << position, "uint8"), 0) for position, mask in enumerate(masks))
+    return functools.reduce(p.bit_or, bits)
+
+
+def _unpacked(value: Expr, byte: Expr) -> dict[Expr, Expr]:
+    """If `value` is what `packed` makes, each of its masks in terms of `byte`."""
+    parts = [node for node in expr.walk([value], lambda n: n.args if n.op == "bit_or" else ()) if node.op != "bit_or"]
+    masks = [part.args[0] for part in parts if part.op == "where"]
+    if not 0 < len(masks) <= 8 or packed(masks) is not value:
+        return {}
+    return {mask: p.not_equal(p.bit_and(byte, 1 << position), 0) for position, mask in enumerate(masks)}
+
+
+def stored_type(node: Expr, arrays: Arrays) -> str:
+    """The narrowest type that holds the value exactly."""
+    if node.op == "read":
+        return arrays[node.detail.array].dtype
+    return node.op.removeprefix("round_") if node.op.startswith("round_") else node.dtype
+
+
 def _saved_values(forward: Sequence[Operation], saved: Collection[str], arrays: Arrays) -> dict[Hashable, Expr]:
+    """The values that can be loaded from a saved array."""
     values = {}
     for loop in (operation for operation in forward if isinstance(operation, Loop)):
-        for store in loop.stores:
-            if store.array in saved and store.combine is None and (store.value.args or store.value.op == "read"):
-                tensor, used = arrays[store.array], expr.symbols_used([store.value])[store.value]
-                exact = (
-                    tensor.dtype == store.value.dtype
-                    or (store.value.op == "read" and arrays[store.value.detail.array].dtype == tensor.dtype)
-                    or store.value.op == f"round_{tensor.dtype}"
-                )
-                if exact and used >= loop.extents.keys() and indexing.covers(store.target, loop.extents, tensor.shape):
-                    values[store.value, tuple(loop.extents.items())] = expr.read(store.target, tensor.dtype)
+        for store in (store for store in loop.stores if store.array in saved and store.combine is None):
+            tensor, load = arrays[store.array], expr.read(store.target, arrays[store.array].dtype)
+            exact = tensor.dtype in (store.value.dtype, stored_type(store.value, arrays))
+            if exact and indexing.covers(store.target, loop.extents, tensor.shape):
+                keys, held = value_keys(loop), {store.value: load, **_unpacked(store.value, load)}
+                whole = tuple(loop.extents.items())
+                values.update({keys[node]: new for node, new in held.items() if keys[node] == (node, whole)})
     return values
 
 
@@ -70,7 +92,5 @@ def recomputing(
     # A copy keeps its name, which foreign operations rely on, unless the backward graph has another use for it.
     taken = [name for operation in copies for name in operation.outputs if name in own or name in saved]
     fresh = {name: arrays.declare(name, arrays[name]) for name in taken}
-    for position, operation in enumerate(copies):
-        mine = {name: new for name, new in fresh.items() if name not in saved or name in operation.outputs}
-        copies[position] = renamed(operation, mine)
+    copies = [renamed(op, {n: new for n, new in fresh.items() if n not in saved or n in op.outputs}) for op in copies]
     return [*reversed(copies), *result]

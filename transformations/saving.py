@@ -12,13 +12,13 @@ import networkx as nx
 
 from sdfg_opt.core import dtypes, settings, sizes
 from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.expr import Access, Expr
+from sdfg_opt.core.expr import Access, Expr, walk
 from sdfg_opt.core.graph import Graph
 from sdfg_opt.core.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
 from sdfg_opt.core.rows import memory_order
 from sdfg_opt.core.scopes import without_locals
 from sdfg_opt.core.tasklet_code import UnreadableError
-from sdfg_opt.transformations.recomputation import recomputing, value_keys
+from sdfg_opt.transformations.recomputation import packed, recomputing, stored_type, value_keys
 
 # The price of a saved byte. One that the forward pass would not otherwise write costs time as well.
 _STORED, _EXTRA = 4, 5
@@ -50,7 +50,7 @@ class _Network:
         self.sources[key] = [*(keys[arg] for arg in node.args), *([node.detail.array] if node.op == "read" else [])]
         if savable:
             count = sizes.product(max(settings.typical(extent), 1) for _, extent in key[1])
-            self.bytes[key] = count * dtypes.itemsize(_stored_type(node, self.arrays))
+            self.bytes[key] = count * dtypes.itemsize(stored_type(node, self.arrays))
 
     def _add_forward(self, operation: Operation) -> None:
         if isinstance(operation, Loop):
@@ -128,11 +128,18 @@ class _Network:
         return self.cut(prices[bisect.bisect_left(prices, True, key=lambda price: self.cut(price)[0] <= allowed)])[1]
 
 
-def _stored_type(node: Expr, arrays: Arrays) -> str:
-    """The narrowest type that holds the value exactly."""
-    if node.op == "read":
-        return arrays[node.detail.array].dtype
-    return node.op.removeprefix("round_") if node.op.startswith("round_") else node.dtype
+def _with_masks_packed(values: Sequence[tuple[Expr, Any]]) -> list[tuple[Expr, Any]]:
+    """Masks of the same elements, such as the two bounds of a clamp, share a byte."""
+    alike: dict[tuple[Any, frozenset[Expr]], list[Expr]] = {}
+    result = []
+    for node, extents in values:
+        if node.dtype == "bool":
+            alike.setdefault((extents, frozenset(leaf for leaf in walk([node]) if leaf.op == "read")), []).append(node)
+        else:
+            result.append((node, extents))
+    for (extents, _), masks in alike.items():
+        result += [(packed(masks[start : start + 8]), extents) for start in range(0, len(masks), 8)]
+    return result
 
 
 def _saving(node: Expr, extents: dict[Any, Any], arrays: Arrays) -> Loop:
@@ -140,7 +147,7 @@ def _saving(node: Expr, extents: dict[Any, Any], arrays: Arrays) -> Loop:
     shape, draft = tuple(extents.values()), Loop("saved", extents, (Store(Access("", ()), node),))
     order = memory_order((), draft.reads, extents, arrays)
     strides = sizes.dense_strides(shape, [list(extents).index(name) for name in order])
-    name = arrays.declare(f"saved_{node.op}", dense_like(TensorType(_stored_type(node, arrays), shape, strides)))
+    name = arrays.declare("saved", dense_like(TensorType(stored_type(node, arrays), shape, strides)))
     return Loop("saved", extents, (Store(Access(name, tuple(extents)), node),))
 
 
@@ -155,11 +162,11 @@ def save_or_recompute(forward_sdfg: Any, backward_sdfg: Any) -> None:
         for graph in (forward, backward)
     )
     written = {name for operation in first for name in operation.outputs}
-    saved = set()
-    for choice in _Network(first, second, arrays).choose(settings.current().memory_budget):
-        if not isinstance(choice, str):
-            first.append(_saving(choice[0], dict(choice[1]), arrays))
-        saved.add(choice if isinstance(choice, str) else first[-1].outputs[0])
+    chosen = _Network(first, second, arrays).choose(settings.current().memory_budget)
+    values = _with_masks_packed([choice for choice in chosen if not isinstance(choice, str)])
+    extra = [_saving(node, dict(extents), arrays) for node, extents in values]
+    saved = {choice for choice in chosen if isinstance(choice, str)}.union(*(loop.outputs for loop in extra))
+    first += extra
     own = {name for operation in second for name in operation.outputs}
     forward.external = (forward.external - (written - settings.current().outputs)) | saved
     backward.external = (backward.external - (written - own)) | saved | (forward.external - written)

@@ -12,6 +12,7 @@ from typing import Any
 
 from sdfg_opt.core import dtypes, expr, indexing, sizes
 from sdfg_opt.core import primitives as p
+from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.expr import Access
 from sdfg_opt.core.graph import Graph
 from sdfg_opt.core.operations import (
@@ -22,6 +23,7 @@ from sdfg_opt.core.operations import (
     Operation,
     Store,
     dense_like,
+    loops_in,
     param,
     renamed,
     whole_index,
@@ -158,6 +160,12 @@ class Accumulator:
     def finish(self, operations: Sequence[Operation], seeds: Mapping[str, str]) -> list[Operation]:
         """`operations` are redirected. `seeds` gives the input array for each gradient that the caller provides."""
         pinned = {name for op in operations if isinstance(op, Foreign) for name in (*op.inputs, *op.outputs)}
+        summed = {store.array for op in operations for loop in loops_in(op) for store in loop.stores if store.combine}
+
+        def can_stand_in(part: str, tensor: TensorType) -> bool:
+            """A sum must not be made in a half-precision array."""
+            return self.arrays[part].shape == tensor.shape and not (part in summed and tensor.dtype in dtypes.HALVES)
+
         same: dict[str, str] = {}
         sums: list[Operation] = []
         for gradient, parts in self.parts.items():
@@ -166,7 +174,7 @@ class Accumulator:
                 sums.append(self.arrays.assignment("gradient", gradient, expr.constant(0, tensor.dtype)))
             elif only and only == seeds.get(gradient) and gradient not in pinned:
                 same[gradient] = only
-            elif only and only != seeds.get(gradient) and only not in pinned and self.arrays[only] == tensor:
+            elif only and only != seeds.get(gradient) and only not in pinned and can_stand_in(only, tensor):
                 same[only] = gradient
             else:
                 sums += self._assemble(gradient)

@@ -26,7 +26,8 @@ class Reversal(Operator):
 
     def expand(self, call: Call, arrays: Arrays) -> list[Operation]:
         about = self.attributes
-        forward = Call(Operator.kinds[about["kind"]](self.name, about["encoded"]), *map(tuple, about["arrays"]))
+        inputs, outputs = map(tuple, about["arrays"])
+        forward = Call(Operator.kinds[about["kind"]](self.name, about["encoded"]), inputs, outputs)
         given, required = (
             dict(zip(about[key], names, strict=True))
             for key, names in (("given", call.inputs), ("required", call.outputs))

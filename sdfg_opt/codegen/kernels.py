@@ -14,7 +14,6 @@ from sdfg_opt.core import expr, sizes
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.expr import Access
 from sdfg_opt.core.operations import Store, param
-from sdfg_opt.core.settings import typical
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
 
@@ -157,7 +156,9 @@ class _Schedule:
         return statements
 
     def _start_total(self, store: Store) -> None:
-        kind = f"so::Total<{combiner(store)}, {ctype(store.value.dtype)}, {self.nest.width}>"
+        # On a GPU each lane is a register.
+        kept = 1 if self.device == "cuda" and store not in self.columns else self.nest.width
+        kind = f"so::Total<{combiner(store)}, {ctype(store.value.dtype)}, {self.nest.width}, {kept}>"
         self.build.register(f"total_{store.array}", kind)
         self.build.tasklet(f"total_{store.array}.start({neutral(store)});")
 
@@ -281,12 +282,13 @@ def generate(nest: Nest, tiling: Tiling, device: str) -> tuple[Kernel, list[Part
     schedule = _Schedule(nest, tiling, device)
     cost = p.cost(root for store in nest.stores for root in store.roots) + 4 * len(schedule.arrays)
     size = sizes.product(nest.extents.values())
+    parameters: list[str]
     if device == "cuda":
         blocks, code, parameters = schedule.on_cuda(), scaffold.cuda_body(schedule.build.sdfg), []
     else:
         schedule.on_cpu()
         blocks, (code, parameters) = 0, scaffold.cpu_function(schedule.build.sdfg)
-    work = sizes.normal(size * max(1, cost // max(1, typical(nest.width) // 2)))
+    work = sizes.normal(size * max(1, cost // max(1, nest.width // 2)))
     kernel = Kernel(
         code, tuple(parameters), tuple(schedule.arrays.items()), frozenset(schedule.written), tuple(nest.symbols),
         schedule.restrict, size, work, blocks,

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
     before = {op: [w for name in op.inputs for w in writers.get(name, ()) if w is not op] for op in operations}
     draws = [op for op in operations if isinstance(op, Call) and op.operator.is_random]
     draws.sort(key=lambda draw: draw.operator.attributes["draw"])
-    for earlier, later in zip(draws, draws[1:], strict=False):
+    for earlier, later in itertools.pairwise(draws):
         before[later].append(earlier)
     depth: dict[Operation, int] = {}
     for operation in postorder(operations, before.__getitem__):
@@ -52,6 +53,14 @@ def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
     awaited = {other for others in before.values() for other in others}
     ends = sorted((operation for operation in operations if operation not in awaited), key=depth.__getitem__)
     return postorder(ends, lambda operation: sorted(before[operation], key=lambda other: -depth[other]))
+
+
+def _is_last_stage(finisher: Nest, level: int) -> bool:
+    """With fixed sizes the partial results run out by themselves. A sum along the vectors is accurate at any length."""
+    (along, length), (store,) = finisher.columns[-1], finisher.stores
+    if along not in store.target.symbols and typical(length) <= 1 << 14:
+        return True
+    return level > 1 and bool(finisher.symbols)
 
 
 class _Planner:
@@ -81,9 +90,7 @@ class _Planner:
         )
 
     def nest(self, nest: Nest, label: str, arguments: Arguments, level: int = 0) -> None:
-        # A sum along vectors is accurate at any length. One across them runs in memory, and must be short.
-        short = level == 1 and nest.columns[-1][0] not in nest.stores[0].target.symbols
-        tiling = tile(nest, self.device, last=level == 2 or (short and typical(nest.columns[-1][1]) <= 1 << 14))
+        tiling = tile(nest, self.device, last=level > 0 and _is_last_stage(nest, level))
         kernel, partials = _generated(nest, tiling, self.device)
         scratch = {}
         for partial in partials:

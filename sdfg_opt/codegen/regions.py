@@ -9,7 +9,6 @@ from sdfg_opt.codegen.kernels import BLOCK_INDEX, THREAD_INDEX, digits
 from sdfg_opt.codegen.nests import flattened
 from sdfg_opt.codegen.sources import Kernel
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, Statements
-from sdfg_opt.runtime.plan import BLOCK
 from sdfg_opt.core import scopes, sizes
 from sdfg_opt.core.dace_workarounds import EMPTY, dace
 from sdfg_opt.core.operations import Arrays, Loop
@@ -17,6 +16,7 @@ from sdfg_opt.core.scopes import Node
 from sdfg_opt.core.settings import typical
 from sdfg_opt.core.tasklet_code import UnreadableError
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.runtime.plan import BLOCK
 
 
 def extract(sdfg: Any, nodes: Sequence[Node]) -> Any:
@@ -98,8 +98,12 @@ def _compile_tasklets(region: Any, device: str) -> None:
                     scopes.rewrite_body(state, entry, scopes.without_locals)
         arrays = scopes.array_types(sdfg)
         for state in sdfg.states():
-            for edge in [edge for edge in state.edges() if not edge.data.is_empty() and _is_echo(state, edge)]:
-                edge.data = dace.Memlet()
+            for edge in [e for node in state.data_nodes() for e in state.out_edges(node) if _is_echo(state, e)]:
+                path = state.memlet_path(edge)
+                for step in path:
+                    state.remove_edge_and_connectors(step)
+                for step in path[:-1]:
+                    state.add_nedge(step.src, step.dst, dace.Memlet())
             for node in state.nodes():
                 if isinstance(node, dace.nodes.Tasklet):
                     _compile_tasklet(state, node, arrays, device)
@@ -109,7 +113,7 @@ def _compile_tasklets(region: Any, device: str) -> None:
 
 def _spread_over_grid(region: Any, label: str) -> sizes.Size:
     """Give each iteration of the outermost map a thread, and return the number of blocks."""
-    states = region.states()
+    states = list(region.states())
     top = [node for node in states[0].scope_children()[None] if not isinstance(node, dace.nodes.AccessNode)]
     if len(states) != 1 or len(top) != 1 or not isinstance(top[0], dace.nodes.MapEntry):
         raise UnsupportedError(f"`{label}` is not a map, so it cannot run on a GPU. Change the hook that made it.")
@@ -180,6 +184,7 @@ def generate(region: Any, label: str, arguments: Sequence[str], written: Collect
         for node in state.data_nodes():
             node.setzero &= node.data not in arguments
     size = max((arrays[name].elements for name in arguments), key=typical, default=1)
+    parameters: list[str]
     if device == "cuda":
         blocks = _spread_over_grid(region, label)
         code, parameters = f"    [[maybe_unused]] constexpr Index {EMPTY} = 0;\n{scaffold.cuda_body(region)}", []

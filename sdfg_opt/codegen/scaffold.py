@@ -8,7 +8,7 @@ from typing import Any
 
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, ctype
 from sdfg_opt.core import scopes, sizes
-from sdfg_opt.core.dace_workarounds import dace, widen_indices
+from sdfg_opt.core.dace_workarounds import count_in_64_bits, dace
 from sdfg_opt.core.expr import Access
 from sdfg_opt.core.scopes import Node
 from sdfg_opt.core.sizes import Size
@@ -108,6 +108,7 @@ class Scaffold:
 
 
 def _generated(sdfg: Any, language: str) -> str:
+    count_in_64_bits(sdfg)
     objects = dace.codegen.codegen.generate_code(sdfg, validate=False)
     code = next(item for item in objects if item.language == language and item.linkable).clean_code
     return re.sub(r"^\s*(/{10,})?\n", "", code, flags=re.MULTILINE)
@@ -119,7 +120,7 @@ def cpu_function(sdfg: Any) -> tuple[str, list[str]]:
     code = code[code.index("struct kernel_state_t") : code.index("DACE_EXPORTED void __program_kernel(")]
     parameters = re.search(r"void __program_kernel_internal\((.*)\)", code)
     assert parameters is not None
-    return widen_indices(code, "int64_t"), re.findall(r"(\w+)(?:,|$)", parameters[1])[1:]
+    return code, re.findall(r"(\w+)(?:,|$)", parameters[1])[1:]
 
 
 def cuda_body(sdfg: Any) -> str:
@@ -128,4 +129,5 @@ def cuda_body(sdfg: Any) -> str:
     """
     body = re.search(r"^__global__ [^\n]* \{\n(.*?)^\}", _generated(sdfg, "cu"), flags=re.MULTILINE | re.DOTALL)
     assert body is not None
-    return widen_indices(body[1], "Index")
+    code = re.sub(r"(?<=[ (])int64_t(?= \w+ = )|(?<=static_cast<)int64_t(?=>\(\w+Idx)", "Index", body[1])
+    return re.sub(r"\s+DACE_ALIGN\((\d+)\)", r" __attribute__((aligned(\1)))", code)

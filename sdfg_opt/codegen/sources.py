@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, ctype, signature
-from sdfg_opt.runtime.plan import BLOCK
 from sdfg_opt.core.sizes import Size
+from sdfg_opt.runtime.plan import BLOCK
 from sdfg_opt.toolchain.cuda import prelude
 
 
@@ -49,10 +49,11 @@ extern "C" int {name}(const int64_t* arguments) {{
 
 
 def cuda_entry(kernel: Kernel, name: str, index_bits: int) -> str:
+    """Without a least number of blocks in the launch bounds, ptxas spills registers to fit in one more."""
     index = "int" if index_bits == 32 else "int64_t"
     parameters = signature(dict(kernel.arrays), kernel.written, kernel.restrict)
     parameters += [f"{index} {symbol}" for symbol in kernel.symbols]
-    return f"""extern "C" __global__ void __launch_bounds__({BLOCK}) {name}({", ".join(parameters)}) {{
+    return f"""extern "C" __global__ void __launch_bounds__({BLOCK}, 2) {name}({", ".join(parameters)}) {{
     using Index = {index};
 {kernel.code}}}
 """
@@ -64,4 +65,4 @@ def source_file(entries: Iterable[str], device: str) -> str:
         return f"{prelude()}\n{body}"
     # DaCe's runtime takes seconds to compile, and only what hooks bring in needs it.
     runtime = "#include <dace/dace.h>\n" if re.search(r"\bdace::|\bDACE_|\bstd::|\bnew\b", body) else ""
-    return f'{runtime}#include "cpu_kernel.h"\n\n{body}'
+    return f'{runtime}#include "cpu.h"\n\n{body}'

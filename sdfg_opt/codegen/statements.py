@@ -74,11 +74,11 @@ class Statements:
         width = width or self.width
         used = expr.symbols_used([root])
         # What is the same in all lanes and involves 64-bit positions would need several registers as a vector.
-        single = set()
-        for node in used:
-            if width > 1 and self.along not in used[node] and node.op != "constant":
-                if (node.dtype == "int64" and node.op != "index") or not single.isdisjoint(node.args):
-                    single.add(node)
+        single: set[Expr] = set()
+        for node in used if width > 1 else ():
+            wide = node.dtype == "int64" and node.op not in ("constant", "index")
+            if self.along not in used[node] and (wide or not single.isdisjoint(node.args)):
+                single.add(node)
         for node in expr.walk([root], lambda node: () if node in single or node.op == "read" else node.args):
             if (node, width) not in self._names:
                 if node in single:

@@ -83,7 +83,7 @@ def tile(nest: Nest, device: str, last: bool) -> Tiling:
         row_size = min(length, tile_along) * sizes.product(typical(nest.extents[name]) for name in middle)
         tile_across = 32 if transposed else max(1, _CPU_TILE // 2 // max(row_size, 1))
         if down:
-            tile_across = min(64, max(1, height // 16)) if nest.rows is not None else 128
+            tile_across = min(64, max(1, height // 16)) if nest.rows is not None else 64
         streamed = frozenset() if transposed else _streamed(nest)
     else:
         vectors = -(-length // nest.width)

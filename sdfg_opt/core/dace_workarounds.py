@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import re
 import sys
 import types
 from collections.abc import Iterator
@@ -70,10 +69,13 @@ EMPTY = "empty"
 """A symbol that is always 0. DaCe rejects an array with a fixed size of 0."""
 
 
-def widen_indices(code: str, ctype: str) -> str:
-    """DaCe declares a loop counter with fixed bounds as `int`, so that offsets from 2**31 on overflow."""
-    code = re.sub(r"\bfor \((?:int|int64_t|auto) (\w+ = )", rf"for ({ctype} \1", code)
-    return re.sub(r"\b(?:int|int64_t) (\w+ = )(?:static_cast<\w+>)?\(?(\w+Idx\.x)\)?;", rf"{ctype} \1\2;", code)
+def count_in_64_bits(sdfg: Any) -> None:
+    """DaCe infers `int` for a counter with fixed bounds, so that offsets from 2**31 on overflow. And its inference
+    raises TypeError on bounds with nested divisions, such as those of a flattened grid.
+    """
+    for node, _ in sdfg.all_nodes_recursive():
+        if isinstance(node, dace.nodes.MapEntry):
+            node.new_symbols = lambda *_, names=node.map.params: dict.fromkeys(names, dace.int64)
 
 
 _viewer_shown = False

@@ -22,7 +22,7 @@ class Access:
     """An element of an array. `None` in `index` stands for a position that is computed from data."""
 
     array: str
-    index: tuple[Size | None, ...]
+    index: tuple[Size, ...]
 
     def substitute(self, values: Mapping[Size, Size]) -> "Access":
         return Access(self.array, tuple(at if at is None else sizes.substitute(at, values) for at in self.index))

@@ -10,7 +10,7 @@ from typing import Any
 from sdfg_opt.core import rows, scopes, sizes
 from sdfg_opt.core.dace_workarounds import EMPTY, dace
 from sdfg_opt.core.expr import Access
-from sdfg_opt.core.operations import Arrays, Call, Foreign, Loop, Operation, Operator, Rows, in_order, postorder
+from sdfg_opt.core.operations import Call, Foreign, Loop, Operation, Operator, Rows, in_order, postorder
 from sdfg_opt.core.scopes import Node
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.core.tasklet_code import Lanes, UnreadableError
@@ -177,12 +177,10 @@ class Graph:
         users = collections.Counter(name for operation in operations for name in operation.inputs)
         for operation in operations:
             if operation not in self.nodes:
-                before = len(self.state._nodes)
+                before = self.state.number_of_nodes()
                 self._write(operation, users)
-                added = (node for node, _ in zip(reversed(self.state._nodes), range(len(self.state._nodes) - before)))
-                self.nodes[operation] = [
-                    node for node in added if self._data.get(getattr(node, "data", "")) is not node
-                ]
+                added = self.state.nodes()[before:]
+                self.nodes[operation] = [n for n in added if self._data.get(getattr(n, "data", "")) is not n]
         self.operations = operations
         self._tidy()
 

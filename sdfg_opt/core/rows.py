@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from sdfg_opt.core import indexing, sizes
-from sdfg_opt.core.expr import Expr
+from sdfg_opt.core.expr import Access, Expr
 from sdfg_opt.core.operations import Arrays, Loop, Rows, Store
 from sdfg_opt.core.settings import typical
 from sdfg_opt.core.sizes import Size
@@ -52,7 +52,7 @@ def is_valid(rows: Rows, arrays: Arrays) -> bool:
     extents = {**rows.extents, **columns[0].extents}
     inner = loop_order(columns, columns[0].extents, arrays)[-1]
     pending = collections.Counter(store.array for loop in rows.passes for store in loop.stores)
-    finished = {}
+    finished: dict[str, Access] = {}
     for loop in rows.passes:
         for node in loop.reads:
             if node.detail.array in pending and finished.get(node.detail.array) != node.detail:

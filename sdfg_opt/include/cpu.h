@@ -8,9 +8,12 @@
 #include "cpu/exponential.h"
 #include "cpu/hyperbolic.h"
 #include "cpu/indexing.h"
+#include "cpu/lanes.h"
 #include "cpu/logarithm.h"
 #include "cpu/memory.h"
 #include "cpu/power.h"
 #include "cpu/threads.h"
 #include "cpu/trigonometric.h"
 #include "cpu/vector.h"
+
+#include "common/accumulation.h"

@@ -15,6 +15,9 @@ from sdfg_opt.runtime.targets import Target
 _WORTH_A_VARIANT = 1 << 18
 """A smaller gradient in another layout is copied; for a larger one, a backward pass is built that takes it as it is."""
 
+_BYTES = {"bool": torch.bool, "uint8": torch.uint8}
+_ANCHOR = torch.float8_e5m2
+
 Order = tuple[int, ...] | None
 """The dimensions of a dense gradient from outermost to innermost, without those that it is broadcast along. None if
 it lies as the result does."""
@@ -42,13 +45,13 @@ class Stage:
         types = {buffer.name: buffer.dtype for buffer in plan.buffers}
         # A second-order gradient needs a path to the inputs even where it is zero. If only masks are saved, one of them
         # passes for a one-byte float, which autograd tracks.
-        masks = [name for name in plan.outputs[interface.visible :] if types[name] == "bool"]
+        masks = [name for name in plan.outputs[interface.visible :] if types[name] in _BYTES]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
         self.anchor = None if tracked or not masks else masks[0]
         self.constant = [
             at for at, n in enumerate(plan.outputs) if n not in interface.differentiable and n != self.anchor
         ]
-        self.disguised = [at for at, name in enumerate(plan.inputs) if types.get(name) == "bool"]
+        self._disguised = [(at, _BYTES[types[name]]) for at, name in enumerate(plan.inputs) if types[name] in _BYTES]
         self.last_backward: Artifact | None = None
         self._backwards: dict[Any, _Backward] = {}
 
@@ -59,15 +62,18 @@ class Stage:
             return self.run(values, inputs)[: self.artifact.interface.visible]
 
     def run(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self.is_backward and self.disguised:
-            inputs = [tensor.view(torch.bool) if at in self.disguised else tensor for at, tensor in enumerate(inputs)]
+        if self.is_backward and self._disguised:
+            inputs = list(inputs)
+            for position, dtype in self._disguised:
+                inputs[position] = inputs[position].view(dtype)
         return self.bind(values).run(inputs)
 
     def order_of(self, name: str, gradient: Tensor) -> Order:
         """The layout to take a gradient in that does not lie as the result does."""
         if math.prod(self.bind(self._examples).layouts[name].shape) < _WORTH_A_VARIANT:
             return None
-        return tuple(sorted((d for d in range(gradient.ndim) if gradient.stride(d)), key=lambda d: -gradient.stride(d)))
+        strides = gradient.stride()
+        return tuple(sorted((d for d, stride in enumerate(strides) if stride), key=lambda d: -strides[d]))
 
     def backward(self, orders: tuple[Any, ...], needed: tuple[bool, ...]) -> "_Backward":
         if (found := self._backwards.get((orders, needed))) is None:
@@ -98,8 +104,9 @@ def _as_expected(tensor: Tensor, layout: Layout) -> Tensor:
     """Gradients come in any layout, and so do saved tensors that a hook has packed."""
     if layout.describes(tensor):
         return tensor
-    if layout.dtype == torch.bool and tensor.dtype == torch.float8_e5m2:
-        return tensor if layout.describes(tensor.view(torch.bool)) else layout.copy_of(tensor.view(torch.bool))
+    if tensor.dtype == _ANCHOR:
+        plain = tensor.view(layout.dtype)
+        return tensor if layout.describes(plain) else layout.copy_of(plain)
     return layout.copy_of(tensor)
 
 
@@ -111,7 +118,7 @@ class _Function(torch.autograd.Function):
         outputs = stage.run(values, inputs)
         if stage.anchor:
             position = stage.artifact.plan.outputs.index(stage.anchor)
-            outputs[position] = outputs[position].view(torch.float8_e5m2)
+            outputs[position] = outputs[position].view(_ANCHOR)
         tensors = (*inputs, *outputs)
         ctx.save_for_backward(*[tensors[position] for position in stage.saved])
         if stage.constant:
@@ -121,7 +128,7 @@ class _Function(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         stage: Stage = ctx.stage
         plan, bound = stage.artifact.plan, stage.bind(ctx.values)
         orders = tuple(

@@ -105,7 +105,8 @@ class Bound:
                 ends[buffer.name] = places[buffer.name][1] + math.ceil(layout.bytes / _ALIGNMENT) * _ALIGNMENT
             else:
                 places[buffer.name] = buffer.name, 0
-        self.layouts[_WORKSPACE] = Layout(torch.uint8, (max([_ALIGNMENT, *ends.values()]),), (1,))
+        self.workspace_bytes = max([_ALIGNMENT, *ends.values()])
+        self.layouts[_WORKSPACE] = Layout(torch.uint8, (self.workspace_bytes,), (1,))
         return places
 
     def _provide(self, name: str, allocate: bool = True) -> None:

@@ -53,7 +53,7 @@ class _Pool:
     def __init__(self) -> None:
         self.limit = _default_limit()
         self._blocks: dict[int, list[_Block]] = {}
-        self._total = self._clock = 0
+        self.size = self._clock = 0
         self.reset_lock()
 
     def reset_lock(self) -> None:
@@ -75,18 +75,18 @@ class _Pool:
                 self._shrink_to(self.limit - size)
             if size <= self.limit:
                 self._blocks.setdefault(size, []).append(block)
-                self._total += size
+                self.size += size
             block.last_use = self._clock
             return torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
 
     def _forget(self, block: _Block) -> None:
         self._blocks[block.size].remove(block)
-        self._total -= block.size
+        self.size -= block.size
 
     def _shrink_to(self, size: int) -> None:
-        if 0 <= size < self._total:
+        if 0 <= size < self.size:
             for block in sorted((b for blocks in self._blocks.values() for b in blocks), key=lambda b: b.last_use):
-                if self._total > size:
+                if self.size > size:
                     self._forget(block)
 
     def release(self) -> None:

@@ -13,7 +13,7 @@ from tests.emulator import EmulatedModule, EmulatorError
 from tests.emulator import module as emulated
 
 STAGE = "__shared__ float stage[256]; stage[t] = in[t];"
-ROW_SUM = "so::row_sum<64, 4>(so::broadcast<1>(in + t))"
+ROW_SUM = "so::across_row<so::Add, 64, 4>(so::broadcast<1>(in + t))"
 BODIES = {
     "reverse": f"{STAGE} __syncthreads(); out[t] = stage[255 - t];",
     "increment": "out[t] = in[t] + 1;",
@@ -86,7 +86,7 @@ def test_every_barrier_of_the_prelude_is_needed(removed):
     assert len(parts) == 5
     planted = "__syncthreads();".join(parts[: removed + 1]) + "__syncthreads();".join(parts[removed + 1 :])
     body = f"""for (int i = 0; i < 2; ++i) {{
-        const auto sum = so::{"row_sum" if removed < 2 else "column_sum"}<64, 4>(so::splat<float, 1>(i + threadIdx.x));
+        const auto sum = so::across_{"row" if removed < 2 else "column"}<so::Add, 64, 4>(so::iota<float, 1>(i + threadIdx.x, 0));
         if (threadIdx.x == 0) so::store(out + i, sum, 1);
     }}"""
     with pytest.raises(EmulatorError, match="order of threads"):

@@ -47,7 +47,7 @@ def test_strided_accesses_and_atomics():
     module = EmulatedModule(
         prelude()
         + kernel("scatter", parameters, f"so::scatter(out, stride, {value}, n);")
-        + kernel("atomic", parameters, f"so::atomic_add(out, stride, {value}, n);")
+        + kernel("atomic", parameters, f"so::put<so::Add, true, 4, 1>(out, stride, so::Vec<int64_t, 1>{{}}, {value}, n);")
     )
     values = torch.tensor([1, 10, 2, 0, 3], dtype=torch.float16)
     for name, stride, expected in [
@@ -60,8 +60,11 @@ def test_strided_accesses_and_atomics():
         assert out.tolist() == expected
 
 
-def test_keep_drops_nan_from_a_sum():
-    body = "so::store(out, so::sum_lanes(so::keep(so::load<8>(in, so::Full{}), n)), 1);"
+def test_a_total_ignores_the_lanes_past_a_tail():
+    body = """so::Total<so::Add, float, 8> total;
+    total.start(0);
+    total.include(so::load<8>(in, so::Full{}), n);
+    so::store(out, total.result(), 1);"""
     module = EmulatedModule(prelude() + kernel("total", "const float* in, float* out, int n", body))
     out = torch.zeros(1)
     run(module, "total", torch.tensor([1, 2, 4, 8, 16, torch.nan, torch.inf, 1]), out, threads=1, sizes=[5])
@@ -77,9 +80,9 @@ def test_collectives_for_every_block_shape_in_a_loop(dtype):
         body = f"""const int x = threadIdx.x % {width}, y = threadIdx.x / {width};
         for (int i = 0; i < 3; ++i) {{
             const auto value = so::load<4>(in + (i * 256 + threadIdx.x) * 4, so::Full{{}});
-            const auto row = so::row_sum<{width}, {height}>(so::sum_lanes(value));
-            const auto column = so::column_sum<{width}, {height}>(value);
-            if (x == 0) so::store(rows + i * {height} + y, row, so::Full{{}});
+            const auto row = so::across_row<so::Add, {width}, {height}>(so::fold_lanes<so::Add>(value));
+            const auto column = so::across_column<so::Add, {width}, {height}>(value);
+            if (x == {width - 1}) so::store(rows + i * {height} + y, row, so::Full{{}});
             if (y == 0) so::store(columns + (i * {width} + x) * 4, column, so::Full{{}});
         }}"""
         source += kernel(f"sums_{width}", f"const {name}* in, {name}* rows, {name}* columns", body)

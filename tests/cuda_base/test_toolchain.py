@@ -81,11 +81,11 @@ def test_integer_functions_and_collectives_stay_in_registers():
     for name in ("int8_t", "uint16_t", "int64_t"):
         source += elementwise(f"k_{name}", name, name, 2, calls)
     for name in ("float", "double", "int64_t"):
-        write = "so::scatter" if name == "int64_t" else "so::atomic_add"
-        body = "const auto value = so::keep(so::gather<4>(in + min(threadIdx.x, n), int_ceil(n, 3), n), n);"
+        body = "const auto value = so::gather<4>(in + min(threadIdx.x, n), int_ceil(n, 3), n);"
+        body += "const so::Vec<int64_t, 1> at{}; const auto single = so::fold_lanes<so::Maximum>(value);"
         for shape in ("1, 256", "8, 32", "32, 8", "128, 2", "256, 1"):
-            body += f"{write}(out, n, so::column_sum<{shape}>(value), n);"
-            body += f"{write}(out, 0, so::row_sum<{shape}>(so::sum_lanes(value)), so::Full{{}});"
+            body += f"so::put<so::Add, true, 4, 1>(out, n, at, so::across_column<so::Add, {shape}>(value), n);"
+            body += f"so::combine_atomically<so::Maximum>(out, so::across_row<so::Maximum, {shape}>(single));"
         source += kernel(f"sums_{name}", f"const {name}* in, {name}* out, int n", body)
     binary = cuda.compile_cuda(source, "sm_80")
     assert "warning" not in binary.report

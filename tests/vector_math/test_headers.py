@@ -34,7 +34,9 @@ def test_thread_count_is_set_and_restored_and_atomic_additions_all_arrive(build_
         {
             so::Threads scope(2);
             #pragma omp parallel
-            for (int i = 0; i < 100000; ++i) so::atomic_add(sums, i % 2, so::splat<float, 4>(1), 3);
+            for (int i = 0; i < 100000; ++i) {
+                so::put<so::Add, true, 4, 1>(sums, i % 2, so::splat<int64_t, 1>(0), so::splat<float, 4>(1), 3);
+            }
         }
         printf("%d %g %g %g", omp_get_max_threads(), sums[0], sums[2], sums[3]);
     }"""

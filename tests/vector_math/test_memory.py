@@ -16,7 +16,7 @@ def contiguous(c_type: str) -> Kernel:
         so::store(p1 + i, a, n);
         so::stream(p2 + i, a, n);
         so::stream_fence();
-        so::store(p3 + i, so::keep(so::broadcast<N>(p0), n), so::Full{});
+        so::store(p3 + i, so::broadcast<N>(p0), n);
         so::store(p4 + i, a, so::Full{});
     """
     return Kernel(body, (c_type,) * 5, has_tail=True)
@@ -35,8 +35,11 @@ def sums(c_type: str) -> Kernel:
     # The addition puts something into the lanes past the tail.
     body = f"""
         const auto a = so::add(so::load<N>(p0 + i, n), so::splat<{c_type}, N>(1));
-        so::atomic_add(p1 + i * stride, stride, a, n);
-        so::store(p2, so::add(so::broadcast<1>(p2), so::sum_lanes(so::keep(a, n))), so::Full{{}});
+        so::put<so::Add, true, N, 1>(p1 + i * stride, stride, so::splat<int64_t, 1>(0), a, n);
+        so::Total<so::Add, {c_type}, N> total;
+        total.start(0);
+        total.include(a, n);
+        so::store(p2, so::add(so::broadcast<1>(p2), total.result()), so::Full{{}});
     """
     return Kernel(body, (c_type,) * 3, has_tail=True)
 
@@ -56,10 +59,10 @@ def test_contiguous(program: Program, c_type: str) -> None:
     for count in COUNTS:
         x = values(c_type, count)
         tight, roomy = np.zeros_like(x), np.zeros(count + MOST_LANES, x.dtype)
-        _, stored, streamed, kept, loaded = program.call(contiguous(c_type), [x, tight, tight, roomy, roomy], count)
+        _, stored, streamed, repeated, loaded = program.call(contiguous(c_type), [x, tight, tight, roomy, roomy], count)
         assert_identical(stored, x)
         assert_identical(streamed, x)
-        assert_identical(kept, np.pad(np.full(count, x[0]), (0, MOST_LANES)))
+        assert_identical(repeated, np.pad(np.full(count, x[0]), (0, MOST_LANES)))
         assert_identical(loaded, np.pad(x, (0, MOST_LANES)))
 
 

@@ -19,26 +19,29 @@ template <class T, int N, class First, class Step> SO_INLINE auto iota(First fir
 // A single lane, N times.
 template <class T, int N, class V> SO_INLINE auto spread(V single) { return so::splat<T, N>(so::lane(single, 0)); }
 
-// Combines any number of vectors. A sum is kept in three tiers, so that its error does not grow with its length.
-template <class Op, class T, int N> struct Total {
-    using V = Vec<T, N>;
+// Combines any number of vectors of N lanes, into N or into one. A sum is kept in three tiers, so that its error does
+// not grow with its length.
+template <class Op, class T, int N, int Kept = N> struct Total {
+    using V = Vec<T, Kept>;
     V identity, recent, earlier, earliest;
     unsigned count;
 
     SO_INLINE void start(T neutral) {
-        identity = recent = earlier = earliest = so::splat<T, N>(neutral);
+        identity = recent = earlier = earliest = so::splat<T, Kept>(neutral);
         count = 0;
     }
-    SO_INLINE void include(V value, Full) {
-        recent = Op::apply(recent, value);
+    SO_INLINE void include(Vec<T, N> value, Full) {
+        if constexpr (Kept == N) recent = Op::apply(recent, value);
+        else recent = Op::apply(recent, so::fold_lanes<Op>(value));
         if constexpr (is_sum<Op>) {
             if (++count % 64 != 0) return;
             earlier = so::add(earlier, recent), recent = identity;
             if (count % 4096 == 0) earliest = so::add(earliest, earlier), earlier = identity;
         }
     }
-    SO_INLINE void include(V value, int n) {
-        include(so::where(so::less(iota<int32_t, N>(0, 1), so::splat<int32_t, N>(n)), value, identity), Full{});
+    SO_INLINE void include(Vec<T, N> value, int n) {
+        const auto active = so::less(iota<int32_t, N>(0, 1), so::splat<int32_t, N>(n));
+        include(so::where(active, value, spread<T, N>(identity)), Full{});
     }
     SO_INLINE V lanewise() const { return is_sum<Op> ? so::add(so::add(recent, earlier), earliest) : recent; }
     SO_INLINE Vec<T, 1> result() const { return so::fold_lanes<Op>(lanewise()); }

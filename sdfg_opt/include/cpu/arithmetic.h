@@ -195,14 +195,4 @@ SO_INLINE Vec<T, N> shift_right(Vec<T, N> x, Vec<T, N> count) {
     return std::is_signed_v<T> ? shifted : so::where(in_range, shifted, splat<T, N>(0));
 }
 
-// Adds halves pairwise, so the order of the additions depends only on N.
-template <class T, int N>
-SO_INLINE Vec<T, 1> sum_lanes(Vec<T, N> x) {
-    if constexpr (N == 1) {
-        return x;
-    } else {
-        return so::sum_lanes(so::add(Vec<T, N / 2>{detail::low_half(x.raw)}, Vec<T, N / 2>{detail::high_half(x.raw)}));
-    }
-}
-
 }  // namespace so

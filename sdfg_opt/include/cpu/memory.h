@@ -176,15 +176,6 @@ SO_INLINE Raw<Stored<S>, sizeof...(I)> read_strided(const S* p, int64_t stride, 
     return V(Ints<V>(V{read_element(p + (I < n ? I : 0) * stride)...}) & first_lanes<V>(n));
 }
 
-template <class T>
-SO_INLINE void add_atomically(T* p, T value) {
-    T seen, sum;
-    __atomic_load(p, &seen, __ATOMIC_RELAXED);
-    do {
-        sum = seen + value;
-    } while (!__atomic_compare_exchange(p, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
-}
-
 }  // namespace detail
 
 // Runs `body` on the next N of `count` remaining elements, or on fewer. Only CUDA's version looks at the pointers.
@@ -195,18 +186,6 @@ SO_INLINE __attribute__((flatten)) void lanes(int64_t count, Body&& body, Pointe
     } else if constexpr (N > 1) {
         if (count > 0) body(int(count));
     }
-}
-
-// Zeroes the lanes from n on.
-template <class T, int N>
-SO_INLINE Vec<T, N> keep(Vec<T, N> x, Full) {
-    return x;
-}
-
-template <class T, int N>
-SO_INLINE Vec<T, N> keep(Vec<T, N> x, int n) {
-    using V = typename Vec<T, N>::Raw;
-    return {V(detail::Ints<V>(x.raw) & detail::first_lanes<V>(n))};
 }
 
 template <int N, class S>
@@ -257,13 +236,6 @@ SO_INLINE void stream_fence() {
 #if defined(__SSE2__)
     asm volatile("sfence" ::: "memory");
 #endif
-}
-
-// With stride 0, the lanes are summed first and added once.
-template <class T, int N, class Count>
-SO_INLINE void atomic_add(T* p, int64_t stride, Vec<T, N> x, Count n) {
-    if (stride == 0) return detail::add_atomically<T>(p, so::sum_lanes(so::keep(x, n)).raw[0]);
-    for (int i = 0; i < detail::count_of<N>(n); ++i) detail::add_atomically<T>(p + i * stride, x.raw[i]);
 }
 
 }  // namespace so

@@ -1,8 +1,10 @@
-// What a generated CPU kernel includes: the vector library, and reductions and computed accesses on top of it.
+// Single lanes, and what else the headers in common/ need of a target.
 #pragma once
 
-#include "cpu.h"
-#include "common/combining.h"
+#include "arithmetic.h"
+#include "vector.h"
+
+#include "../common/combining.h"
 
 #define SO_UNROLLED(i, count) for (int i = 0; i < (count); ++i)
 
@@ -37,5 +39,3 @@ SO_INLINE void fail(int64_t address, int fault) {
 }
 
 }  // namespace so
-
-#include "common/accumulation.h"
