@@ -1,0 +1,56 @@
+# Every target but `gpu` first sets up .venv. They need Python 3.11 or later, and GCC 12 or later.
+# ARGS goes to the command, as in `make bench ARGS="mish --no-compile"`.
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+WORKERS ?= auto
+GPU_PYTHON_VERSION ?= 3.12
+
+BIN := .venv/bin
+# Named after what it was installed from, so that a change to either installs again.
+INSTALLED := .venv/installed-$(firstword $(shell { cat pyproject.toml; echo '$(TORCH)'; } | cksum))
+
+.PHONY: demo test lint format sweep bench wheels gpu venv
+
+demo: venv
+	$(BIN)/python examples/mish.py $(ARGS)
+
+test: venv
+	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: venv
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# The tests that take too long for CI.
+sweep: venv
+	$(BIN)/python -m pytest -n $(WORKERS) -m sweep $(ARGS)
+
+bench: venv
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+# Run this where there is a network, and take wheels/ along to the machine that runs `make gpu`.
+wheels: venv
+	rm -rf wheels
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir wheels $$(grep -o 'dace==[^"]*' pyproject.toml)
+	$(BIN)/pip download --quiet --no-deps --dest wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		--requirement tools/offline-requirements.txt
+	du -sh wheels
+
+# Uses the machine's own Python and PyTorch, and no network.
+gpu:
+	$(PYTHON) tools/run_on_gpu.py $(ARGS)
+
+venv: $(INSTALLED)
+
+$(INSTALLED):
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	rm -f .venv/installed-*
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[test,cuda,transformers]'
+	touch $@
