@@ -2,15 +2,13 @@
 
 import importlib.util
 import itertools
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from sdfg_opt.runtime import openblas, products
 from sdfg_opt.runtime.libraries import LIBRARY_CALLS
+from tests.project.processes import python
 
 RESULT_LAYOUTS = {
     "rows": lambda new, *batch, m, n: new(*batch, m, n),
@@ -161,6 +159,4 @@ def state(): return dict(os.environ), os.listdir("/proc/self/task")
 before = state()
 assert openblas.load() and state() == before
 """
-    subprocess.run(
-        [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    )
+    python("-c", script)

@@ -1,0 +1,35 @@
+import pytest
+
+from tests.project.processes import ROOT, python, search_path
+
+NOTEBOOK = ROOT / "examples" / "mish.ipynb"
+
+
+def read_notebook():
+    return pytest.importorskip("nbformat").read(NOTEBOOK, as_version=4)
+
+
+def test_the_notebook_is_stored_without_outputs():
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in read_notebook().cells)
+
+
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    nbclient, notebook = pytest.importorskip("nbclient"), read_notebook()
+    (setup,) = (cell for cell in notebook.cells if "shape = (8, 32, 224, 224)" in cell.source)
+    setup.source = setup.source.replace("(8, 32, 224, 224)", "(2, 3, 5, 37)")
+    notebook.cells[-1].source += "\nassert 'an intermediate' in saved_before and saved_after == ['the input']"
+    monkeypatch.setenv("PYTHONPATH", search_path(ROOT))
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    drawings = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})]
+    assert len(drawings) == 4
+    assert not any("<script src=" in drawing for drawing in drawings)
+    assert all(name in outputs[-1].text for name in ("eager", "TorchScript", "torch.compile", "sdfg-opt"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.sweep
+def test_fine_tuning_follows_eager(tmp_path):
+    pytest.importorskip("transformers")
+    assert "The losses agree" in python(ROOT / "examples" / "finetune_distilgpt2.py", cwd=tmp_path)
