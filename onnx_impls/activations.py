@@ -87,12 +87,13 @@ def HardSwish(X: Tensor, Y: Output) -> None:
 
 @operator
 def ThresholdedRelu(X: Tensor, Y: Output, *, alpha: float = 1.0) -> None:
-    Y[:] = where(X > alpha, X, 0)
+    Y[:] = where(alpha < X, X, 0)
 
 
 @operator
 def Shrink(X: Tensor, Y: Output, *, bias: float = 0.0, lambd: float = 0.5) -> None:
-    Y[:] = where(X < -lambd, X + bias, where(X > lambd, X - bias, where(X != X, apply(p.stop_gradient, X), 0)))
+    nan_or_zero = where(X != X, apply(p.stop_gradient, X), 0)
+    Y[:] = where(abs(X) > lambd, where(X < 0, X + bias, X - bias), nan_or_zero)
 
 
 def _scramble(bits: Tensor) -> Tensor:

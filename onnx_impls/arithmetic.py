@@ -51,6 +51,7 @@ def elementwise(name: str, function: Callable[..., Expr]) -> None:
 for _name, _ufunc in _AS_IN_NUMPY.items():
     elementwise(_name, UFUNCS[_ufunc])
 elementwise("Div", scalar_functions.truncating_divide)
+elementwise("TruncDiv", scalar_functions.whole_quotient)
 elementwise("Pow", lambda base, exponent: p.cast(p.power(base, exponent), base.dtype))
 elementwise("Rsqrt", p.rsqrt)
 elementwise("Where", p.where)

@@ -65,6 +65,11 @@ def GroupNormalization(
 
 
 @operator
+def InstanceNormalization(X: Tensor, scale: Tensor, bias: Tensor, Y: Output, *, epsilon: float = 1e-5) -> None:
+    Y[:] = _affine(_standardized(X, range(2, X.ndim), epsilon), scale, bias, _per_channel(X))
+
+
+@operator
 def BatchNormalization(
     X: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, Y: Output, *, epsilon: float = 1e-5
 ) -> None:

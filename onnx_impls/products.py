@@ -1,7 +1,11 @@
 """Matrix products."""
 
-from sdfg_opt.core.operations import Arrays, Call
+import functools
+from typing import Any
+
+from sdfg_opt.core.operations import Arrays, Call, param
 from sdfg_opt.core.settings import typical
+from sdfg_opt.onnx_impls import shapes
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
 from sdfg_opt.onnx_impls.tensors import Output, Tensor
 
@@ -44,3 +48,19 @@ def Gemm(
     product = (A.mT if transA else A) @ (B.mT if transB else B)
     product = product if alpha == 1 else product * alpha
     Y[:] = product if C is None else product + (C if beta == 1 else C * beta)
+
+
+@operator
+def Einsum(*tensors: Any, equation: str) -> None:
+    """One map over all the letters. `torch.einsum` does not come here: it arrives as matrix products."""
+    if "." in equation:
+        raise ValueError("an ellipsis is not implemented")
+    *operands, Y = tensors
+    given, arrow, kept = equation.replace(" ", "").partition("->")
+    terms, used = given.split(","), sorted(set(given) - {","})
+    kept = kept if arrow else "".join(letter for letter in used if given.count(letter) == 1)
+    letters = [*kept, *(letter for letter in used if letter not in kept)]
+    axes = [list(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True)]
+    shape = tuple(shapes.broadcast(*([n] for own in axes for at, n in own if at == letter))[0] for letter in letters)
+    factors = [x.at(shape, [param(letters.index(at)) for at in term]) for term, x in zip(terms, operands, strict=True)]
+    Y[:] = functools.reduce(Tensor.__mul__, factors).sum(range(len(kept), len(letters)))

@@ -63,7 +63,7 @@ _reduction("ReduceLogSumExp", _log_sum_exp)
 
 def _position_of(name: str, combine: str) -> None:
     def body(X: Tensor, Y: Output, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> None:
-        hit = (X == X.reduce(combine, axis, True)) | (X != X)
+        hit = (X.reduce(combine, axis, True) == X) | (X != X)
         positions = X.builder.positions(X.shape, axis)
         lowest, highest = dtypes.limits(positions.dtype)
         candidates = where(hit, positions, lowest if select_last_index else highest)

@@ -80,14 +80,16 @@ class OnnxOperator(Operator):
         positions = self.attributes.get("_outputs", range(len(call.outputs)))
         named = dict(zip(positions, call.outputs, strict=True))
         outputs = [Output(builder, named.get(at)) for at in range(self.attributes.get("_arity", len(named)))]
+        body = REGISTERED.get(self.name) or BUILT_IN.get(self.name, _missing)
+        # ONNX leaves out optional inputs at the end.
+        inputs += [None] * (BUILT_IN.get(self.name, _missing).__code__.co_argcount - len(inputs) - len(outputs))
         try:
-            REGISTERED.get(self.name, BUILT_IN.get(self.name, _missing))(*inputs, *outputs, **attributes)
+            body(*inputs, *outputs, **attributes)
             return builder.finish(call.outputs)
         except Exception as error:
-            if self.name not in REGISTERED:
-                raise
+            origin = "registered" if self.name in REGISTERED else "built-in"
             raise UnsupportedError(
-                f"The registered implementation of `{self.name}` failed: {type(error).__name__}: {error}\n"
+                f"The {origin} implementation of `{self.name}` failed: {type(error).__name__}: {error}\n"
                 f"It is called with {len(inputs)} inputs, {len(outputs)} outputs and the attributes "
                 f"{sorted(attributes)}, and must assign each output, as in `Y[:] = ...`."
             ) from error

@@ -36,7 +36,19 @@ def _wraps(rest: Expr, bottom: Operand) -> Expr:
 
 def remainder(top: Operand, bottom: Operand) -> Expr:
     rest = fmod(top, bottom)
-    return p.where(_wraps(rest, bottom), p.add(rest, bottom), rest)
+    value = p.where(_wraps(rest, bottom), p.add(rest, bottom), rest)
+    if not _is_float(value):
+        return value
+    return p.with_gradient(value, p.sub(top, p.mul(bottom, p.stop_gradient(floor_divide(top, bottom)))))
+
+
+def _flat(value: Expr, top: Operand, bottom: Operand) -> Expr:
+    """Both operands get a gradient of zero, even where the quotient is not finite."""
+    return p.with_gradient(value, p.floor(p.add(top, bottom)))
+
+
+def whole_quotient(top: Operand, bottom: Operand) -> Expr:
+    return _flat(p.trunc(p.div(top, bottom)), top, bottom)
 
 
 def floor_divide(top: Operand, bottom: Operand) -> Expr:
@@ -48,7 +60,7 @@ def floor_divide(top: Operand, bottom: Operand) -> Expr:
         return whole
     plain = p.div(top, bottom)
     value = p.where(p.equal(bottom, 0), plain, p.where(p.equal(whole, 0), p.copysign(0, plain), p.rint(whole)))
-    return p.with_gradient(value, p.floor(p.add(top, bottom)))
+    return _flat(value, top, bottom)
 
 
 def sign(x: Expr) -> Expr:

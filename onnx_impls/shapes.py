@@ -9,6 +9,8 @@ from sdfg_opt.core.operations import param
 from sdfg_opt.core.sizes import Size
 
 Shape = tuple[Size, ...]
+Part = tuple[Shape, list[Size]]
+"""The shape of a part of a tensor, and where each of its elements lies in the whole."""
 
 
 def broadcast(*shapes: Sequence[Size]) -> Shape:
@@ -57,8 +59,8 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     return groups
 
 
-def subscript(shape: Shape, key: Any) -> tuple[Shape, list[Size]]:
-    """The shape of `tensor[key]`, and where each of its elements lies in the tensor."""
+def subscript(shape: Shape, key: Any) -> Part:
+    """`tensor[key]`."""
     parts = list(key) if isinstance(key, tuple) else [key]
     rest = [slice(None)] * (len(shape) - sum(part is not None and part is not ... for part in parts))
     gap = next((position for position, part in enumerate(parts) if part is ...), len(parts))
@@ -78,6 +80,33 @@ def subscript(shape: Shape, key: Any) -> tuple[Shape, list[Size]]:
         else:
             index.append(_from_end(part, extent))
     return tuple(result), index
+
+
+def may_tile(parts: Sequence[Part], whole: Shape) -> bool:
+    """False if the parts are known to leave a gap or to overlap."""
+    surplus = sizes.normal(sum(sizes.product(shape) for shape, _ in parts) - sizes.product(whole))
+    if isinstance(surplus, int) and surplus:
+        return False
+    boxes = [[_places(shape, at) for at in index] for shape, index in parts] if len(parts) > 1 else []
+    return not any(all(map(_meet, one, other)) for one, other in itertools.combinations(boxes, 2))
+
+
+def _places(shape: Shape, at: Size) -> range:
+    """The positions that a part takes along one dimension, or none if they are not known."""
+    first = sizes.substitute(at, {param(d): 0 for d in range(len(shape))})
+    step, count = next(((step, n) for d, n in enumerate(shape) if (step := sizes.slope(at, param(d)))), (1, 1))
+    if not all(isinstance(number, int) for number in (first, step, count)):
+        return range(0)
+    return range(first, first + step * count, step)
+
+
+def _meet(one: range, other: range) -> bool:
+    one, other = (places if places.step > 0 else places[::-1] for places in (one, other))
+    if not one or not other:
+        return False
+    # The pattern of two progressions repeats after the product of their steps.
+    start = max(one[0], other[0])
+    return any(at in one and at in other for at in range(start, start + one.step * other.step))
 
 
 def _from_end(position: Size, extent: Size) -> Size:

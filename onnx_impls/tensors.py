@@ -51,6 +51,7 @@ class Builder:
         self._temporaries: set[str] = set()
         self._renamed: dict[str, str] = {}
         self._stored: dict[tuple[Expr, Shape, str], str] = {}
+        self.assigned: dict[str, list[shapes.Part]] = {}
 
     def array(self, name: str) -> "Tensor":
         return Tensor(self, self.arrays[name].shape, self.arrays.element(name), self.arrays[name].dtype)
@@ -117,10 +118,12 @@ class Builder:
             self.operations.append(self.arrays.assignment(self.label, name, value))
 
     def finish(self, outputs: Sequence[str]) -> list[Operation]:
-        operations = [renamed(operation, self._renamed) for operation in self.operations]
-        if missing := set(outputs) - {name for operation in operations for name in operation.outputs}:
-            raise ValueError(f"output {outputs.index(min(missing))} is never assigned")
-        return needed_for(operations, outputs)
+        for position, name in enumerate(outputs):
+            if name not in self.assigned:
+                raise ValueError(f"output {position} is never assigned")
+            if not shapes.may_tile(self.assigned[name], self.arrays[name].shape):
+                raise ValueError(f"each element of output {position} must be assigned exactly once")
+        return needed_for([renamed(operation, self._renamed) for operation in self.operations], outputs)
 
 
 def _forward(name: str) -> Callable[..., "Tensor"]:
@@ -350,7 +353,8 @@ class Output:
             return
         tensor = value if isinstance(value, Tensor) else self.builder.known([value], self.dtype)
         shape, index = shapes.subscript(self.shape, ... if key == slice(None) else key)
-        if shape == self.shape:
+        self.builder.assigned.setdefault(self.name, []).append((shape, index))
+        if shape == self.shape and all(shape[d] == 1 or at == param(d) for d, at in enumerate(index)):
             self.builder.assign(self.name, tensor.broadcast_to(shape))
         else:
             element = p.cast(tensor.broadcast_to(shape).value, dtypes.computed_in(self.dtype))

@@ -54,7 +54,11 @@ def _node(node: Node, model: Model) -> onnx.NodeProto:
     inexact = {name: value for name, value in attributes.items() if not isinstance(value, int | str | onnx.TensorProto)}
     inexact.update({name: value for name, value in attributes.items() if isinstance(value, bool)})
     plain = {name: value for name, value in attributes.items() if value is not None and value != []}
-    proto = helper.make_node(node.op, node.inputs, node.outputs, doc_string=node.location, domain=domain, **plain)
+    inputs = list(node.inputs)
+    # ONNX Runtime crashes on some operators whose last input is an empty name.
+    while inputs and not inputs[-1] and not domain:
+        inputs.pop()
+    proto = helper.make_node(node.op, inputs, node.outputs, doc_string=node.location, domain=domain, **plain)
     if inexact:
         helper.set_metadata_props(proto, {EXACT_ATTRIBUTES: json.dumps(inexact)})
     return proto

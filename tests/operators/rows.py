@@ -24,9 +24,14 @@ class Sample:
     dtype: torch.dtype | None = None
     """By default, the type under test."""
     gradient: bool = True
+    second_order_shift: float = 0
+    """Moves the values off a kink at which eager's second derivative is not that of its own gradient."""
 
     def typed(self, dtype):
         return dataclasses.replace(self, dtype=dtype)
+
+    def shifted_in_second_order(self):
+        return dataclasses.replace(self, second_order_shift=0.125)
 
     def constant(self):
         return dataclasses.replace(self, gradient=False)
@@ -64,12 +69,17 @@ def indices(into, axes, negative=False):
 
 def distinct(into, axes):
     """Positions along the axis `into` that do not repeat along the last of `axes`."""
-    return Sample(axes, lambda shape, sizes: torch.rand(*shape[:-1], sizes[into]).argsort()[..., : shape[-1]], torch.int64)
+    return Sample(
+        axes, lambda shape, sizes: torch.rand(*shape[:-1], sizes[into]).argsort()[..., : shape[-1]], torch.int64
+    )
 
 
 class Row:
-    """`scale` widens the tolerances. `skip` names the cases that mean nothing for this row."""
+    """`scale` widens the tolerances. `skip` names the cases that mean nothing for this row. `reference` takes the
+    place of a function that eager PyTorch cannot run.
+    """
 
-    def __init__(self, name, function, *samples, dtypes=FLOATS, scale=1, skip=()):
+    def __init__(self, name, function, *samples, dtypes=FLOATS, scale=1, skip=(), reference=None):
         self.name, self.function, self.samples = name, function, samples or (normal(),)
         self.dtypes, self.scale, self.skip = dtypes, scale, skip
+        self.reference = reference or function

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import string
 import zlib
+from itertools import chain
 
 import torch
 from torch.utils import _pytree as pytree
@@ -48,6 +49,8 @@ def arguments(row, case, device="cpu", widen=False):
     tensors = []
     for position, sample in enumerate(row.samples):
         values = sample.draw([] if case.rank_zero else [sizes[axis] for axis in sample.axes], sizes)
+        if case.second_order and sample.second_order_shift:
+            values = values + sample.second_order_shift
         if case.special and sample.dtype is None:
             steps = torch.arange(values.numel()).view(values.shape)
             values = _SPECIAL[(steps // len(_SPECIAL) ** position) % len(_SPECIAL)]
@@ -70,10 +73,10 @@ def _gradients(roots, leaves, seeds, nested):
     """Each argument has a list per row. One pass serves all rows, since they share no tensor."""
     pairs = [
         (root, seed)
-        for root, seed in zip(sum(roots, []), sum(seeds, []), strict=True)
+        for root, seed in zip(chain(*roots), chain(*seeds), strict=True)
         if root is not None and root.requires_grad
     ]
-    flat = sum(leaves, [])
+    flat = list(chain(*leaves))
     found = [None] * len(flat)
     if pairs:
         outputs, given = zip(*pairs, strict=True)
@@ -108,16 +111,16 @@ def _step(function, inputs, second_order):
     ]
 
 
-def packed(rows):
-    return lambda *inputs: [row.function(*own) for row, own in zip(rows, inputs, strict=True)]
+def _packed(functions):
+    return lambda *inputs: [function(*own) for function, own in zip(functions, inputs, strict=True)]
 
 
 def _expected(row, case, device):
     """For the half types, eager in float32, rounded once."""
-    (typed,) = _step(packed([row]), [arguments(row, case, device)], case.second_order)
+    (typed,) = _step(_packed([row.reference]), [arguments(row, case, device)], case.second_order)
     if case.dtype not in HALVES:
         return typed
-    (wide,) = _step(packed([row]), [arguments(row, case, device, widen=True)], case.second_order)
+    (wide,) = _step(_packed([row.reference]), [arguments(row, case, device, widen=True)], case.second_order)
     return {name: None if value is None else value.to(typed[name].dtype) for name, value in wide.items()}
 
 
@@ -134,7 +137,7 @@ def _differences(row, actual, expected):
 
 def _failures(rows, cases, device, options):
     """A build that fails is halved until the row at fault stands alone."""
-    module, found = optimized(packed(rows), **options), []
+    module, found = optimized(_packed([row.function for row in rows]), **options), []
     for case in cases:
         expected = [_expected(row, case, device) for row in rows]
         try:
@@ -168,7 +171,10 @@ def assert_rows_match(rows, *cases, device="cpu", **options):
         raise AssertionError("\n".join(failures))
 
 
-def exported(function, *args, dynamic=False):
+def traced(function, *args):
+    return record(Function.forward, Function(function), args, {}, False, lambda target: True).trace
+
+
+def exported(function, *args):
     """The ONNX model of a call, without building it."""
-    recording = record(Function.forward, Function(function), args, {}, dynamic, lambda target: True)
-    return translate(recording.trace, "Exported")
+    return translate(traced(function, *args), "Exported")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.operators.rows import EVERY, WIDE
+from tests.operators.rows import EVERY
 from tests.operators.runner import Case, assert_rows_match
 from tests.operators.table import ELEMENTWISE, FAMILIES
 

@@ -76,8 +76,8 @@ def rsub(g: Emitter, self: Any, other: Any, alpha: Any) -> Ref:
 
 @rule("div")
 def div(g: Emitter, self: Any, other: Any, rounding_mode: str | None = None) -> Ref:
-    quotient = g.op("FloorDiv" if rounding_mode == "floor" else "Div", g.convert(self), g.convert(other))
-    return g.op("Trunc", quotient) if rounding_mode == "trunc" and g.dtype in dtypes.FLOATS else quotient
+    ops = {None: "Div", "floor": "FloorDiv", "trunc": "TruncDiv" if g.dtype in dtypes.FLOATS else "Div"}
+    return g.op(ops[rounding_mode], g.convert(self), g.convert(other))
 
 
 @rule("remainder")

@@ -13,6 +13,7 @@ from sdfg_opt.export.graph import Model, Node
 from sdfg_opt.export.trace import Call, Trace, Value
 from sdfg_opt.export.translate import opaque
 from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, Rule
+from sdfg_opt.onnx_impls.registry import BUILT_IN
 
 
 def _values(argument: Any) -> Iterator[Value]:
@@ -54,17 +55,20 @@ class _Translation:
     def _apply(self, call: Call) -> list[Ref | None]:
         g, arguments = self.g, {name: self._resolve(argument) for name, argument in call.arguments.items()}
         function, undo = RULES.get(".".join(call.target.split(".")[:2])), g.checkpoint()
+        registered = opaque.registered_name(call.target)
         try:
             if call.target.startswith("onnx_symbolic."):
                 return opaque.call_symbolic(g, arguments)
-            if function is not None and _takes(function, tuple(arguments)):
+            translated = function is not None and _takes(function, tuple(arguments))
+            # One that replaces an ONNX operator of ours is reached through the rule, with ONNX's signature.
+            if registered and not call.mutates and not (translated and registered in BUILT_IN):
+                return opaque.call_registered(g, registered, arguments)
+            if function is not None and translated:
                 results = function(g, **arguments)
                 results = list(results) if isinstance(results, tuple | list) else [results]
                 results += [None] * (len(call.results) - len(results))
                 if all(ref or not wanted for ref, wanted in zip(results, g.results, strict=True)):
                     return results
-            elif (name := opaque.registered_name(call.target)) and not call.mutates:
-                return opaque.call_registered(g, name, arguments)
         except DeclinedError:
             pass
         undo()

@@ -46,7 +46,9 @@ def _scattered(g: Emitter, op: str, self: Ref, dim: int, index: Ref, source: Any
     require(updates.ndim == index.ndim)
     for axis, extent in enumerate(index.shape):
         updates = updates.narrow(axis, 0, extent)
-    return g.op(op, g.convert(self), from_start(g, index), updates, shape=self.shape, axis=dim % self.ndim, **attributes)
+    return g.op(
+        op, g.convert(self), from_start(g, index), updates, shape=self.shape, axis=dim % self.ndim, **attributes
+    )
 
 
 @rule("scatter")

@@ -1,5 +1,6 @@
 """Views, and operators that only rearrange elements."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,10 @@ rule("unbind")(lambda g, self, dim: [used and _selected(self, dim, at) for at, u
 
 @rule("split_with_sizes")
 def split_with_sizes(g: Emitter, self: Ref, split_sizes: Sequence[Size], dim: int) -> list[Ref | None]:
+    if not all(g.results):
+        # ONNX's Split cannot leave out a result.
+        starts = map(sizes.normal, itertools.accumulate([0, *split_sizes]))
+        return [used and self.narrow(dim, at, used.shape[dim]) for used, at in zip(g.results, starts, strict=False)]
     parts = [used and g.declare(self.dtype, used.shape) for used in g.results]
     g.node("Split", [self, g.integers(split_sizes)], parts, axis=dim % self.ndim)
     return parts

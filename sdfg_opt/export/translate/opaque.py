@@ -97,10 +97,13 @@ def call_symbolic(g: Emitter, arguments: Mapping[str, Any]) -> list[Ref | None]:
             f"The ONNX operator {op} at {g.location} has no implementation. Register one with "
             "python_pure_op_implementation."
         )
+    if op == "MatMul" and op not in REGISTERED:
+        left, right = arguments["inputs"]
+        if min(left.ndim, right.ndim) < 2 or left.shape[:-2] != right.shape[:-2]:
+            raise UnsupportedError(f"The MatMul at {g.location} takes a vector or broadcasts. Use torch.matmul.")
     attributes = {}
-    for name, kind, (start, stop) in zip(
-        *(arguments[f"attr_{part}"] for part in ("keys", "types", "pos")), strict=True
-    ):
+    described = (arguments[f"attr_{part}"] for part in ("keys", "types", "pos"))
+    for name, kind, (start, stop) in zip(*described, strict=True):
         values = arguments[{"i": "attr_ints", "f": "attr_floats", "s": "attr_strs"}[kind[0]]][start:stop]
         attributes[name] = values if len(kind) > 1 else values[0]
     return call_by_name(g, op, arguments["inputs"], attributes)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from tests.operators.rows import BITS, EVERY, INTEGERS, NUMBERS, WIDE, Row, among, between, mask, normal, stepped
 
 POSITIVE, UNIT, STEPS = between(0.3, 4), between(-0.9, 0.9), stepped()
+KINKS = STEPS.shifted_in_second_order()
 NONZERO = among(-3, -2, -1, 1, 1.5, 2, 5)
 
 
@@ -60,7 +61,7 @@ BINARY = [
     Row("add with alpha", lambda a, b: a.add(b, alpha=3) * a.sub(b, alpha=2), STEPS, STEPS, dtypes=NUMBERS),
     Row("pow", torch.pow, POSITIVE, normal()),
     Row("pow at zero", torch.pow, among(0, 1, 2), among(0, 1, 2, 3), skip=("second order",)),
-    Row("pow of integers", torch.pow, STEPS, among(-1, -0.5, 0, 0.5, 1, 2), dtypes=INTEGERS),
+    Row("pow of integers", torch.pow, among(-1, -0.5, 0.5, 3), among(-1, -0.5, 0, 0.5, 1, 2), dtypes=INTEGERS),
     *named("atan2", normal(), normal()),
     *named("copysign", STEPS, NONZERO),
     *named("logaddexp", STEPS, STEPS),
@@ -90,20 +91,22 @@ BINARY = [
 
 ACTIVATIONS = [
     *named("relu relu6", STEPS, source=F, dtypes=NUMBERS),
-    *named("silu mish gelu elu selu celu softplus softsign logsigmoid tanhshrink leaky_relu", STEPS, source=F),
+    *named("silu mish gelu softplus softsign logsigmoid tanhshrink leaky_relu", STEPS, source=F),
+    *named("elu selu celu", KINKS, source=F),
     *named("hardswish hardtanh hardshrink softshrink", STEPS, source=F),
-    # PyTorch has no second derivative of it.
-    *named("hardsigmoid", STEPS, source=F, skip=("second order",)),
+    # Eager has no second derivative of it, and its first is only as exact as float32.
+    Row("hardsigmoid", F.hardsigmoid, STEPS, reference=lambda x: F.relu6(x + 3) / 6),
     Row("gelu by tanh", lambda x: F.gelu(x, approximate="tanh")),
-    Row("elu with alpha", lambda x: F.elu(x, 0.3), STEPS),
-    Row("elu with scales", lambda x: torch.ops.aten.elu(x, 0.3, 1.1, 0.7), STEPS),
-    Row("celu with alpha", lambda x: F.celu(x, 0.3), STEPS),
-    Row("softplus with a threshold", lambda x: F.softplus(x, 2, 2), STEPS),
+    Row("elu with alpha", lambda x: F.elu(x, 0.3), KINKS),
+    Row("elu with scales", lambda x: torch.ops.aten.elu(x, 0.3, 1.1, 0.7), KINKS),
+    # Eager's gradient rounds alpha to float32.
+    Row("celu with alpha", lambda x: F.celu(x, 0.25), KINKS),
+    Row("softplus with a threshold", lambda x: F.softplus(x, 2, 2), KINKS),
     Row("leaky_relu with a negative slope", lambda x: F.leaky_relu(x, -0.3), STEPS),
     Row("threshold", lambda x: F.threshold(x, 1, 5), STEPS, dtypes=NUMBERS),
-    Row("prelu", F.prelu, stepped("abc"), normal("b"), skip=("special",)),
+    Row("prelu", F.prelu, stepped("abc").shifted_in_second_order(), normal("b"), skip=("special",)),
     Row("glu", lambda x: F.glu(x, -2), normal("a4c"), skip=("special",)),
-    Row("in place", lambda x: F.silu(F.hardtanh(F.elu(x * 2, inplace=True) + 0, inplace=True), inplace=True), STEPS),
+    Row("in place", lambda x: F.silu(F.hardtanh(F.elu(x * 2, inplace=True) + 0, inplace=True), inplace=True), KINKS),
 ]
 
 _HALF, _LONG = STEPS.typed(torch.float16), STEPS.typed(torch.int64)
@@ -119,7 +122,9 @@ CONVERSIONS = [
     Row("plus float16", torch.add, STEPS, _HALF, dtypes=_NOT_HALF),
     Row("float16 times bfloat16", torch.mul, _HALF, STEPS.typed(torch.bfloat16), dtypes=WIDE),
     Row("int8 plus uint8", torch.add, STEPS.typed(torch.int8), STEPS.typed(torch.uint8), dtypes=WIDE),
-    Row("times a float64 scalar tensor", torch.mul, STEPS, normal("").typed(torch.float64), dtypes=_NOT_HALF, scale=1e5),
+    Row(
+        "times a float64 scalar tensor", torch.mul, STEPS, normal("").typed(torch.float64), dtypes=_NOT_HALF, scale=1e5
+    ),
     Row("less than int64", torch.lt, STEPS, _LONG, dtypes=EVERY),
     Row("float16 equals a scalar", lambda x: x == 0.1, among(0.1, 1).typed(torch.float16), dtypes=WIDE),
     Row("large integers", lambda x: (x + (2**62 + 1), x * (2**40 + 1) > 2**41 + 1), _LONG, dtypes=WIDE),

@@ -45,8 +45,9 @@ REDUCTIONS = [
     Row("1-norm", lambda x: x.norm(1, -1), TIES),
     Row("3-norm", lambda x: x.norm(3, -1), TIES),
     Row("0-norm", lambda x: x.norm(0, -1), TIES.constant()),
-    Row("infinity norm", lambda x: x.norm(math.inf, -1), TIES),
-    Row("negative infinity norm", lambda x: x.norm(-math.inf, 0), TIES),
+    # PyTorch's shape function refuses every empty tensor here, so the module cannot be traced.
+    Row("infinity norm", lambda x: x.norm(math.inf, -1), TIES, skip=("no rows", "no columns")),
+    Row("negative infinity norm", lambda x: x.norm(-math.inf, 0), TIES, skip=("no rows", "no columns")),
     Row("normalize", lambda x: F.normalize(x, dim=-1), X),
     Row("cosine_similarity", lambda x, y: F.cosine_similarity(x, y, -1), X, normal("bc")),
     Row("cumsum", lambda x: x.cumsum(-1), X, dtypes=EVERY),

@@ -1,0 +1,77 @@
+"""The table as ONNX: the models are valid, ONNX Runtime reads them as we do, and nothing is left without a row."""
+
+import functools
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+from torch.utils import _pytree as pytree
+
+from sdfg_opt.export.serialize import to_proto
+from sdfg_opt.export.translate import translate
+from sdfg_opt.export.translate.emitter import RULES
+from sdfg_opt.onnx_impls.registry import BUILT_IN
+from tests.harness import assert_close
+from tests.operators.rows import Row
+from tests.operators.runner import Case, arguments, traced
+from tests.operators.table import FAMILIES
+
+# Their results are not eager's, so test_dropout.py checks them.
+RANDOM = [Row("dropout", F.dropout), Row("native_dropout", lambda x: torch.native_dropout(x, 0.5, True)[0])]
+
+
+def usual_case(row):
+    dtype = next(dtype for dtype in (torch.float32, torch.int64) if dtype in row.dtypes)
+    return Case(str(dtype), dtype)
+
+
+@functools.cache
+def trace_and_model(row):
+    def function(*tensors):
+        # A result that is a view would be taken outside the model.
+        return [result.clone() for result in pytree.tree_leaves(row.function(*tensors))]
+
+    trace = traced(function, *arguments(row, usual_case(row)))
+    return trace, translate(trace, "Row")
+
+
+def assert_runtime_agrees(row, model, proto):
+    tensors = [tensor.detach() for tensor in arguments(row, usual_case(row))]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    found = session.run(None, {name: tensor.numpy() for name, tensor in zip(model.inputs, tensors, strict=True)})
+    expected = pytree.tree_leaves(row.reference(*tensors))
+    for ours, theirs in zip(found, expected, strict=False):
+        # ONNX holds a float attribute in 32 bits.
+        assert_close(torch.tensor(ours), theirs, 1e5 if theirs.dtype == torch.float64 else 5 * row.scale, row.name)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_models_are_valid_and_onnx_runtime_gives_eagers_values(family):
+    compared = 0
+    for row in FAMILIES[family]:
+        _, model = trace_and_model(row)
+        proto = to_proto(model)
+        onnx.checker.check_model(proto, full_check=True)
+        standard = not any(node.domain for node in proto.graph.node)
+        in_numpy = all(value.dtype != "bfloat16" for value in model.types.values())
+        if standard and in_numpy and len(model.inputs) == len(row.samples):
+            try:
+                assert_runtime_agrees(row, model, proto)
+            except NoKernel:
+                continue
+            compared += 1
+    assert compared
+
+
+def test_every_rule_and_every_implementation_has_a_row():
+    found = [trace_and_model(row) for rows in (*FAMILIES.values(), RANDOM) for row in rows]
+    assert not [model.fallbacks for _, model in found if model.fallbacks]
+    targets = {".".join(call.target.split(".")[:2]) for trace, _ in found for call in trace.calls}
+    operators = {node.op for _, model in found for node in model.nodes}
+    assert "CumSum" in operators, "it expands to Scan"
+    assert not (RULES.keys() - targets) | (BUILT_IN.keys() - operators - {"Scan"})

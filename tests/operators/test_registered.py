@@ -1,0 +1,153 @@
+"""Operators that users add with `python_pure_op_implementation`."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sdfg_opt import UnsupportedError
+from sdfg_opt.onnx_impls import python_pure_op_implementation
+from sdfg_opt.onnx_impls.registry import REGISTERED
+from tests.harness import assert_close, assert_matches_eager, kernels_in, leaf, optimized
+
+
+@pytest.fixture(autouse=True)
+def _restored_registry():
+    before = dict(REGISTERED)
+    yield
+    REGISTERED.clear()
+    REGISTERED.update(before)
+
+
+@torch.library.custom_op("sdfg_opt_tests::soft_cap", mutates_args=())
+def soft_cap(x: torch.Tensor, limit: float) -> torch.Tensor:
+    raise AssertionError("the registered implementation should run")
+
+
+soft_cap.register_fake(lambda x, limit: torch.empty_like(x))
+
+
+def symbolic(op, x, **attributes):
+    return torch.onnx.ops.symbolic(op, [x], attributes, dtype=x.dtype, shape=x.shape).to(x.device)
+
+
+def assert_same(module, reference, x):
+    results = module(x), reference(x)
+    assert_close(*results)
+    seed = torch.randn_like(results[1])
+    assert_close(*(torch.autograd.grad(result, x, seed)[0] for result in results))
+
+
+def test_every_way_to_name_one_fuses_and_differentiates(device):
+    @python_pure_op_implementation
+    def Softsign(X, Y):
+        Y[:] = X / (2 + np.abs(X))
+
+    @python_pure_op_implementation
+    def hypot(A, B, C):
+        C[:] = np.sqrt(A * A + B * B)
+
+    @python_pure_op_implementation
+    def SoftCap(X, Y, *, limit):
+        Y[:] = limit * np.tanh(X / limit)
+
+    @python_pure_op_implementation
+    def Wave(X, Y, *, rate, kind, powers):
+        Y[:] = getattr(np, kind)(rate * X) + sum(X**power for power in powers)
+
+    def function(x):
+        capped = soft_cap(torch.hypot(F.softsign(x), x.exp()), 1.7)
+        return symbolic("Wave", capped, rate=0.1, kind="sin", powers=[1, 2]) * x
+
+    def reference(x):
+        capped = 1.7 * torch.tanh(torch.hypot(x / (2 + x.abs()), x.exp()) / 1.7)
+        return (torch.sin(0.1 * capped) + capped + capped**2) * x
+
+    module = optimized(function)
+    assert_same(module, reference, torch.randn(5, 19, dtype=torch.float64, device=device, requires_grad=True))
+    assert len(kernels_in(module.forward_sdfg)) == len(kernels_in(module.backward_sdfg)) == 1
+
+
+def test_reductions_products_and_slices():
+    @python_pure_op_implementation
+    def Mixed(X, Y):
+        centred = X - np.mean(X, axis=-1, keepdims=True)
+        Y[:, :2] = np.max(X, axis=1, keepdims=True)
+        Y[::-1, 2:] = (centred @ np.transpose(X))[:, 2:]
+
+    def reference(x):
+        product = (x - x.mean(-1, keepdim=True)) @ x.T
+        return torch.cat([x.amax(1, keepdim=True).expand(-1, 2), product[:, 2:].flip(0)], 1)
+
+    assert_same(optimized(lambda x: symbolic("Mixed", x)), reference, leaf(5, 5))
+
+
+def test_an_output_assigned_backwards():
+    @python_pure_op_implementation
+    def Backwards(X, Y):
+        Y[::-1] = X
+
+    assert_same(optimized(lambda x: symbolic("Backwards", x)), lambda x: x.flip(0), leaf(9))
+
+
+def test_it_replaces_an_operator_that_we_have_by_its_pytorch_name():
+    @python_pure_op_implementation
+    def silu(X, Y):
+        Y[:] = 2 * X
+
+    assert_same(optimized(F.silu), lambda x: 2 * x, leaf(9))
+
+
+def test_another_body_misses_the_cache():
+    x = torch.randn(9)
+    assert_matches_eager(F.softsign, x)
+    for factor in (2, 3):
+
+        @python_pure_op_implementation
+        def Softsign(X, Y, factor=factor):
+            Y[:] = factor * X
+
+        assert_close(optimized(F.softsign)(x), factor * x)
+
+
+def _branches(X, Y):
+    Y[:] = X if X > 0 else -X
+
+
+def _overlaps(X, Y):
+    Y[:3], Y[2:5] = X[:3], X[:3]
+
+
+MISUSES = {
+    "never assigned": lambda X, Y: X + 1,
+    "select with `np.where`": _branches,
+    "`np.cbrt` is not available": lambda X, Y: np.cbrt(X),
+    "`np.sort` is not available": lambda X, Y: np.sort(X),
+    "called with 1 inputs, 1 outputs": lambda A, B, C: None,
+    "do not broadcast": lambda X, Y: Y.__setitem__(..., X[:4]),
+    "assigned exactly once": lambda X, Y: Y.__setitem__(slice(3), X[:3]),
+    "each element": _overlaps,
+}
+
+
+@pytest.mark.parametrize("message", MISUSES)
+def test_a_faulty_body_is_named_with_its_fault(message):
+    @python_pure_op_implementation
+    def Softsign(*tensors):
+        MISUSES[message](*tensors)
+
+    with pytest.raises(UnsupportedError, match=f"(?s)`Softsign` failed.*{message}"):
+        optimized(F.softsign)(leaf(6))
+
+
+@pytest.mark.parametrize("body", [lambda X, Y: None, "Softsign", torch.nn.Softsign])
+def test_only_a_named_function_can_be_registered(body):
+    with pytest.raises(TypeError, match="named after an operator"):
+        python_pure_op_implementation(body)
+
+
+def test_an_onnx_operator_or_attribute_that_we_lack():
+    with pytest.raises(UnsupportedError, match="python_pure_op_implementation"):
+        optimized(lambda x: symbolic("Hardmax", x))(leaf(6))
+    with pytest.raises(UnsupportedError, match=r"built-in implementation of `Elu`.*gamma"):
+        optimized(lambda x: symbolic("Elu", x, gamma=2.0))(leaf(6))
