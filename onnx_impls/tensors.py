@@ -237,7 +237,8 @@ class Tensor:
             return self
         if 0 in shape:
             # Nothing is read, but the result still depends on this tensor, which keeps its gradient from being None.
-            return self.at(shape, [0] * self.ndim)
+            # The index walks the empty dimension, so that the read cannot be hoisted out of the loop that never runs.
+            return self.at(shape, [0 if extent == 1 else param(shape.index(0)) for extent in self.shape])
         groups = shapes.reshape_groups(self.shape, shape)
         source = self
         if any(len(old) > 1 for old, _ in groups):

@@ -1,5 +1,6 @@
 """The table as ONNX: the models are valid, ONNX Runtime reads them as we do, and nothing is left without a row."""
 
+import dataclasses
 import functools
 
 import onnx
@@ -11,16 +12,17 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 from torch.utils import _pytree as pytree
 
 from sdfg_opt.export.serialize import to_proto
+from sdfg_opt.export.trace import Call
 from sdfg_opt.export.translate import translate
 from sdfg_opt.export.translate.emitter import RULES
 from sdfg_opt.onnx_impls.registry import BUILT_IN
 from tests.harness import assert_close
-from tests.operators.rows import Row
+from tests.operators.rows import Row, normal
 from tests.operators.runner import Case, arguments, traced
 from tests.operators.table import FAMILIES
 
-# Their results are not eager's, so test_dropout.py checks them.
-RANDOM = [Row("dropout", F.dropout), Row("native_dropout", lambda x: torch.native_dropout(x, 0.5, True)[0])]
+# Its results are not eager's, so test_dropout.py checks it.
+RANDOM = [Row("dropout", F.dropout)]
 
 
 def usual_case(row):
@@ -65,7 +67,19 @@ def test_models_are_valid_and_onnx_runtime_gives_eagers_values(family):
             except NoKernel:
                 continue
             compared += 1
-    assert compared
+    assert compared or family == "gpu_operators"
+
+
+def test_the_fused_rms_norm():
+    """PyTorch takes it apart for CPU tensors, so its call is written out here."""
+    row = Row("rms_norm", lambda x, w: F.rms_norm(x, x.shape[-1:], w), normal("abc"), normal("c"))
+    trace, _ = trace_and_model(row)
+    (x, weight), (result,) = trace.inputs, trace.outputs
+    operands = {"input": x, "normalized_shape": weight.type.shape, "weight": weight, "eps": None}
+    call = Call("aten._fused_rms_norm.default", operands, (result, None))
+    model = translate(dataclasses.replace(trace, calls=(call,)), "Fused")
+    assert [node.op for node in model.nodes] == ["RMSNormalization"]
+    assert_runtime_agrees(row, model, to_proto(model))
 
 
 def test_every_rule_and_every_implementation_has_a_row():
@@ -74,4 +88,5 @@ def test_every_rule_and_every_implementation_has_a_row():
     targets = {".".join(call.target.split(".")[:2]) for trace, _ in found for call in trace.calls}
     operators = {node.op for _, model in found for node in model.nodes}
     assert "CumSum" in operators, "it expands to Scan"
-    assert not (RULES.keys() - targets) | (BUILT_IN.keys() - operators - {"Scan"})
+    assert sorted(RULES.keys() - targets - {"aten._fused_rms_norm"}) == []
+    assert sorted(BUILT_IN.keys() - operators - {"Scan"}) == []

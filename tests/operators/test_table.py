@@ -1,11 +1,15 @@
 """Every row against eager PyTorch. CI takes a cut through the grid of rows, cases and devices; the sweep takes all."""
 
+import zlib
+
 import pytest
 import torch
 
 from tests.operators.rows import EVERY
 from tests.operators.runner import Case, assert_rows_match
 from tests.operators.table import ELEMENTWISE, FAMILIES
+
+ROWS = [row for rows in FAMILIES.values() for row in rows]
 
 ORDINARY = Case("float32")
 SECOND_ORDER = Case("second order", torch.float64, second_order=True)
@@ -29,29 +33,58 @@ def cases(listed):
     return pytest.mark.parametrize("case", listed, ids=lambda case: case.name.replace(" ", "_"))
 
 
-@families
-def test_float32(family, device):
-    assert_rows_match(FAMILIES[family], ORDINARY, device=device)
+def spread(count, case):
+    """About `count` rows from all over the table, and other ones for another case."""
+    rows = [row for row in ROWS if case.dtype in row.dtypes]
+    step = len(rows) // count
+    return rows[zlib.crc32(case.name.encode()) % step :: step]
 
 
 @families
+def test_float32(family, device, request):
+    # The emulator's builds take four times as long as the CPU's.
+    step = 4 if request.node.callspec.params["device"] == "emulated" else 1
+    assert_rows_match(FAMILIES[family][::step], ORDINARY, device=device)
+
+
+@pytest.mark.parametrize("family", [*ELEMENTWISE, "reductions", "products", "normalization", "losses", "lookups"])
 def test_second_order_in_float64(family):
-    assert_rows_match(FAMILIES[family], SECOND_ORDER)
+    assert_rows_match(FAMILIES[family][::3], SECOND_ORDER)
 
 
 @pytest.mark.parametrize("family", ELEMENTWISE)
 def test_infinities_and_nan(family):
+    assert_rows_match(FAMILIES[family][1::2], SPECIAL)
+
+
+@cases([*OTHER_TYPES, *SHAPES])
+def test_other_types_and_shapes(case):
+    assert_rows_match(spread(8, case), case)
+
+
+def test_dynamic_sizes():
+    assert_rows_match(spread(12, ORDINARY), ORDINARY, *RESIZED, dynamic=True)
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("prod among zeros", {"a": 1}), ("group_norm of images", {"c": 0})])
+def test_a_reduction_of_one_element_or_none(name, sizes):
+    assert_rows_match([row for row in ROWS if row.name == name], Case("degenerate", sizes=sizes))
+
+
+@pytest.mark.sweep
+@families
+@cases([ORDINARY, SECOND_ORDER, *OTHER_TYPES, *SHAPES])
+def test_whole_grid(family, case, device):
+    assert_rows_match(FAMILIES[family], case, device=device)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ELEMENTWISE)
+def test_all_infinities_and_nan(family):
     assert_rows_match(FAMILIES[family], SPECIAL)
 
 
 @pytest.mark.sweep
 @families
-@cases([*OTHER_TYPES, *SHAPES])
-def test_grid(family, case, device):
-    assert_rows_match(FAMILIES[family], case, device=device)
-
-
-@pytest.mark.sweep
-@families
-def test_dynamic_sizes(family, device):
+def test_all_dynamic_sizes(family, device):
     assert_rows_match(FAMILIES[family], ORDINARY, *RESIZED, device=device, dynamic=True)

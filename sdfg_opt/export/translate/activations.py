@@ -81,9 +81,3 @@ def dropout(g: Emitter, self: Ref, p: float) -> Ref:
     arguments = {"low": 0, "high": 2**32, "size": (2,), "dtype": torch.int64, "device": torch.device("cpu")}
     (seed,) = call_torch(g, "aten.randint.low", arguments, [TensorType("int64", (2,), (1,))], random=True)
     return g.op("SeededDropout", g.convert(self), seed, shape=self.shape, ratio=number(p))
-
-
-@rule("native_dropout")
-def native_dropout(g: Emitter, input: Ref, p: float, train: bool | None) -> Ref:
-    require(train is not False and 0 < p < 1)
-    return dropout(g, input, p)

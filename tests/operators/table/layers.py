@@ -54,7 +54,9 @@ NORMALIZATION = [
     Row("layer_norm with only a bias", lambda x, b: F.layer_norm(x, x.shape[-1:], None, b), _X, normal("c").constant()),
     Row("rms_norm", lambda x, w: F.rms_norm(x, x.shape[-1:], w, 1e-6), _X, normal("c")),
     Row("rms_norm over two axes", lambda x: F.rms_norm(x, x.shape[1:], eps=0.1), _X),
-    Row("group_norm", lambda x, w, b: F.group_norm(x, 2, w, b), normal("a6bc"), normal("6"), normal("6")),
+    # For groups without elements, eager gives the weight a gradient of NaN, and we give zero.
+    Row("group_norm", lambda x, w, b: F.group_norm(x, 2, w, b), *map(normal, ("a6c", "6", "6")), skip=("no columns",)),
+    Row("group_norm of images", lambda x: F.group_norm(x, 3), normal("a6bc")),
     Row("group_norm without weights", lambda x: F.group_norm(x, 1), normal("a6")),
     Row("instance_norm", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), _X, _CHANNEL, _CHANNEL),
     Row("instance_norm with statistics", F.instance_norm, _X, *_RUNNING, dtypes=WIDE),

@@ -36,13 +36,6 @@ CHOSEN_ON_A_GPU = [
         dtypes=WIDE,
         reference=lambda x, w, b, mean, var: F.batch_norm(x, mean, var, w, b, True, 0.3, 1e-3),
     ),
-    Row(
-        "fused RMS norm",
-        lambda x, w: aten._fused_rms_norm(x, x.shape[-1:], w, None)[0],
-        *(X, normal("c")),
-        dtypes=WIDE,
-        reference=lambda x, w: F.rms_norm(x, x.shape[-1:], w),
-    ),
 ]
 
 
@@ -72,6 +65,7 @@ BY_ONNX_NAME = [
     symbolic("Gemm", lambda a, b: 0.5 * a.T @ b.T, normal("ba"), normal("cb"), alpha=0.5, transA=1, transB=1),
     symbolic("Einsum", lambda a, b: torch.einsum("ijk,kj->ji", a, b), X, normal("cb"), equation="ijk,kj->ji"),
     symbolic("Einsum", lambda a: torch.einsum("iij", a), normal("bbc"), equation="iij"),
+    symbolic("RMSNormalization", lambda x, w: F.rms_norm(x, x.shape[-1:], w, 0.5), X, normal("c"), epsilon=0.5),
     symbolic("InstanceNormalization", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), X, CHANNEL, CHANNEL),
     Row(
         "Unsqueeze",
