@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from sdfg_opt.core import indexing, sizes
+from sdfg_opt.core import indexing, settings, sizes
 from sdfg_opt.core.expr import Access
 from sdfg_opt.core.graph import Graph, editing
 from sdfg_opt.core.operations import (
@@ -65,6 +65,12 @@ class _Aliaser:
                     if offset is not None:
                         self._alias(store, source.array, offset, inward=True)
 
+    def _are_twins(self, first: Access, second: Access) -> bool:
+        """Equal gradients may be one tensor, as those of an addition are in PyTorch. What the caller gets may not."""
+        names = {first.array, second.array}
+        shared = names <= self.external and names.isdisjoint(settings.current().outputs)
+        return shared and (first.index, self.arrays[first.array]) == (second.index, self.arrays[second.array])
+
     def view_sources(self, operation: Operation) -> None:
         reread = {name for loop in loops_in(operation) for name in loop.inputs}
         for loop in loops_in(operation):
@@ -74,7 +80,8 @@ class _Aliaser:
             for store in sorted(stores, key=lambda store: store.array not in self.fixed | reread):
                 source = sources.setdefault(store.value, store.target)
                 if source is not store.target and store.array not in reread:
-                    offset = self._restride(store.target, source, extents)
+                    twins = self._are_twins(store.target, source) and source.array in operation.outputs
+                    offset = 0 if twins else self._restride(store.target, source, extents)
                     if offset is not None:
                         self._alias(store, source.array, offset, inward=False)
 

@@ -1,24 +1,19 @@
 """Fuses a whole graph at once. `MapFusion` and `TaskletFusion` do the same a step at a time."""
 
 import collections
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core import settings
 from sdfg_opt.core.expr import Expr, rewrite, walk
 from sdfg_opt.core.graph import Graph, editing
-from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, Store, in_order, map_loops, needed_for
+from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, Store, in_order, label_of, map_loops, needed_for
 from sdfg_opt.core.scopes import without_locals
 from sdfg_opt.transformations.grouping import Group, group
 from sdfg_opt.transformations.inlining import inline
 
 PassOn = Callable[[Expr, str], Expr]
 """Gives what a reader of an array gets from the value that is stored in it."""
-
-
-def label_of(loops: Iterable[Loop]) -> str:
-    words = dict.fromkeys(word for loop in loops for word in loop.label.split("_"))
-    return "_".join(list(words)[:6])
 
 
 def _members(fused: Group) -> list[Loop]:
@@ -36,7 +31,7 @@ def single_pass(fused: Group, pass_on: PassOn) -> Loop:
         for store in loop.rewrite(_replacing(values)).stores:
             values[store.array] = pass_on(store.value, store.array)
             stores.append(store)
-    return Loop(label_of(fused.members), fused.extents, tuple(stores))
+    return Loop(label_of(loop.label for loop in _members(fused)), fused.extents, tuple(stores))
 
 
 def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Rows:
@@ -62,7 +57,7 @@ def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Rows:
             if not store.combine:
                 values[store.array] = pass_on(value, store.array)
             steps[step].append(Store(store.target, value, store.combine))
-    label = label_of(fused.members)
+    label = label_of(loop.label for loop in _members(fused))
     columns = {name: extent for name, extent in fused.extents.items() if name not in fused.rows}
     loops = [Loop(label, columns if step % 2 else {}, tuple(steps[step])) for step in sorted(steps)]
     passes = tuple(loop for loop in needed_for(loops, needed) if isinstance(loop, Loop))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from sdfg_opt.core import dtypes, expr, indexing, sizes
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.expr import Expr
-from sdfg_opt.core.operations import Arrays, Loop, Operation, Store, needed_for, store_counts
+from sdfg_opt.core.operations import Arrays, Loop, Operation, Store, label_of, needed_for, store_counts
 from sdfg_opt.core.settings import typical
 from sdfg_opt.core.sizes import Size
 
@@ -25,6 +25,7 @@ class Definition:
 
     store: Store
     extents: Mapping[Size, Size]
+    label: str
 
     def at(self, node: Expr, extents: Mapping[Size, Size]) -> Expr | None:
         """The value that a read of the array gets."""
@@ -34,7 +35,7 @@ class Definition:
 
 def definitions_in(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> dict[str, Definition]:
     return {
-        store.array: Definition(store, loop.extents)
+        store.array: Definition(store, loop.extents, loop.label)
         for store in loop.stores
         if counts[store.array] == 1
         and store.combine is None
@@ -57,13 +58,22 @@ def _split_like_writer(loop: Loop, node: Expr, definition: Definition) -> Loop:
     return loop
 
 
+def _rejoined(loop: Loop) -> Loop:
+    """Undo a split that inlining has made needless, as after a view and its inverse."""
+    indices = {at for access in loop.accesses for at in access.index if at is not None}
+    indices.update(node.detail for node in expr.walk(loop.roots) if node.op == "index")
+    extents = indexing.coalesced(loop.extents, indices)
+    joined = loop.substitute({name: 0 for name in loop.extents if name not in extents}, extents)
+    return Loop.over(loop.label, extents, joined.stores)
+
+
 def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) -> Loop:
     for node in loop.reads:
         definition = definitions.get(node.detail.array)
         if definition and not node.args and definition.at(node, loop.extents) is None:
             split = _split_like_writer(loop, node, definition)
             if split is not loop:
-                return _inlined(split, definitions, arrays)
+                return _rejoined(_inlined(split, definitions, arrays))
     inputs = set(loop.inputs)
 
     def rule(node: Expr) -> Expr:
@@ -76,7 +86,10 @@ def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) 
                     return p.cast(value, arrays[node.detail.array].dtype) if _rounds(value, node, arrays) else value
         return p.folded(node)
 
-    return loop.rewrite(rule)
+    # A view adds nothing to a name.
+    sources = (definitions[name] for name in loop.inputs if name in definitions)
+    labels = [source.label for source in sources if source.store.value.op != "read"]
+    return dataclasses.replace(loop.rewrite(rule), label=label_of([*labels, loop.label]))
 
 
 def _rounds(value: Expr, node: Expr, arrays: Arrays) -> bool:

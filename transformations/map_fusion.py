@@ -6,11 +6,11 @@ from sdfg_opt.core import primitives as p
 from sdfg_opt.core.dace_workarounds import dace
 from sdfg_opt.core.expr import Expr
 from sdfg_opt.core.graph import Graph
-from sdfg_opt.core.operations import Loop, Operation, needed_for, store_counts
+from sdfg_opt.core.operations import Loop, Operation, label_of, needed_for, store_counts
 from sdfg_opt.core.scopes import local
 from sdfg_opt.core.tasklet_code import UnreadableError
 from sdfg_opt.transformations import grouping
-from sdfg_opt.transformations.fusion import label_of, single_pass
+from sdfg_opt.transformations.fusion import single_pass
 from sdfg_opt.transformations.inlining import CHEAP_TO_REPEAT, definitions_in
 
 
@@ -56,7 +56,11 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
             value = values.get(node)
             return node if value is None else local(value, name, arrays)
 
-        return [*others, first, Loop(label_of([first, second]), second.extents, second.rewrite(rule).stores)]
+        return [
+            *others,
+            first,
+            Loop(label_of([first.label, second.label]), second.extents, second.rewrite(rule).stores),
+        ]
 
     def can_be_applied(self, graph: Any, expr_index: int, sdfg: Any, permissive: bool = False) -> bool:
         try:

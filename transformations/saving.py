@@ -26,6 +26,18 @@ _REDUCTION = 1.5
 """The price of repeating a reduction, on the scale of `Operator.recomputation`."""
 
 
+def _stored_anyway(forward: Sequence[Operation]) -> set[str]:
+    """The arrays that fusion cannot remove, since a library call reads them or comes between writer and reader."""
+    calls_before: dict[str, int] = {}
+    stored = set()
+    for operation in forward:
+        is_call = not isinstance(operation, Loop)
+        level = is_call + max((calls_before.get(name, 0) for name in operation.inputs), default=0)
+        stored.update(name for name in operation.inputs if calls_before.get(name, 0) < level)
+        calls_before.update(dict.fromkeys(operation.outputs, level))
+    return stored
+
+
 class _Network:
     def __init__(self, forward: Sequence[Operation], backward: Sequence[Operation], arrays: Arrays) -> None:
         self.arrays = arrays
@@ -33,7 +45,7 @@ class _Network:
         self.bytes: dict[Hashable, int] = {}
         self.price: dict[str, float] = {}
         self.needed: dict[Hashable, None] = {}
-        self.stored = {name for operation in forward if not isinstance(operation, Loop) for name in operation.inputs}
+        self.stored = _stored_anyway(forward)
         for operation in forward:
             self._add_forward(operation)
         self.stored.update(name for name, price in self.price.items() if price > 0)

@@ -41,10 +41,6 @@ def digits(number: Size, radices: Mapping[Size, Size]) -> dict[Size, Range]:
     return dict(reversed(ranges.items()))
 
 
-def _renumbered(name: Size) -> Size:
-    return sizes.symbol(f"{name}_vector")
-
-
 class _Schedule:
     def __init__(self, nest: Nest, tiling: Tiling, device: str) -> None:
         self.nest, self.tiling, self.device = nest, tiling, device
@@ -169,12 +165,28 @@ class _Schedule:
             leader = "x == 0" if self.device == "cuda" else ""
             statements.store(target, value, " && ".join(filter(None, [leader, condition])))
 
+    @property
+    def _longest_pass(self) -> Pass:
+        candidates = [step for step in self.nest.passes if step.per_element]
+        return max(reversed(candidates), key=lambda step: p.cost(store.value for store in step.stores))
+
+    def _fetch_next_row(self, statements: Statements) -> None:
+        """Otherwise the first pass waits for memory, and memory then idles while the others compute."""
+        reads = (node for step in self.nest.passes if step.per_element for node in step.reads if not node.args)
+        for access in dict.fromkeys(node.detail for node in reads if node.detail.array not in self.written):
+            step = sizes.slope(access.index[0], self.tiling.across)
+            if step and statements.stride(access) == 1:
+                statements.write(f"__builtin_prefetch({statements.pointer(access)} + {size_code(step)}, 0, 2);")
+
     def _element_pass(self, step: Pass) -> None:
         totals = [store for store in step.stores if store.array in self.targets and store not in self.columns]
         for store in totals:
             self._start_total(store)
         with self._over_columns(self.tiling.middle):
-            self._emit(self._element_stores(step), self._row_exists)
+            statements = self._element_stores(step)
+            if self.device == "cpu" and self.nest.rows and step is self._longest_pass:
+                self._fetch_next_row(statements)
+            self._emit(statements, self._row_exists)
         for store in totals:
             statements, result = Statements(self.device), f"total_{store.array}.result()"
             if self.device == "cuda":
@@ -262,7 +274,7 @@ class _Schedule:
                 self._tile()
             return blocks
         # Without reductions each thread takes one vector, and the grid is flat.
-        along, vector = self.tiling.along, _renumbered(self.tiling.along)
+        along, vector = self.tiling.along, sizes.symbol("vector")
         radices = {name: extent for name, extent in self.nest.extents.items() if name != along}
         radices[vector] = sizes.ceil_div(self.length, self.nest.width)
         blocks, first = sizes.ceil_div(sizes.product(radices.values()), BLOCK), vector * self.nest.width
@@ -280,7 +292,8 @@ class _Schedule:
 
 def generate(nest: Nest, tiling: Tiling, device: str) -> tuple[Kernel, list[Partial]]:
     schedule = _Schedule(nest, tiling, device)
-    cost = p.cost(root for store in nest.stores for root in store.roots) + 4 * len(schedule.arrays)
+    roots = [root for store in nest.stores for root in store.roots]
+    cost = p.cost(roots) + 4 * len(schedule.arrays)
     size = sizes.product(nest.extents.values())
     parameters: list[str]
     if device == "cuda":
@@ -289,8 +302,16 @@ def generate(nest: Nest, tiling: Tiling, device: str) -> tuple[Kernel, list[Part
         schedule.on_cpu()
         blocks, (code, parameters) = 0, scaffold.cpu_function(schedule.build.sdfg)
     work = sizes.normal(size * max(1, cost // max(1, nest.width // 2)))
+    positions = (node.detail for node in expr.walk(roots) if node.op == "index")
     kernel = Kernel(
-        code, tuple(parameters), tuple(schedule.arrays.items()), frozenset(schedule.written), tuple(nest.symbols),
-        schedule.restrict, size, work, blocks,
-    )  # fmt: skip
+        code=code,
+        parameters=tuple(parameters),
+        arrays=tuple(schedule.arrays.items()),
+        written=frozenset(schedule.written),
+        symbols=tuple(nest.symbols),
+        restrict=schedule.restrict,
+        reach=(size, *(sizes.substitute(position, nest.extents) for position in positions)),
+        work=work,
+        blocks=blocks,
+    )
     return kernel, schedule.partials

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
-from sdfg_opt.core import expr, sizes
+from sdfg_opt.core import expr, indexing, sizes
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.expr import Access, Expr
 from sdfg_opt.core.operations import Arrays, Loop, Rows, Store, loops_in, param
@@ -107,19 +107,6 @@ def _offsets(loops: Collection[Loop]) -> Iterator[Size]:
         yield from (node.detail for node in expr.walk(loop.roots) if node.op == "index")
 
 
-def _coalesced(order: Mapping[Size, Size], offsets: Collection[Size]) -> dict[Size, Size]:
-    """The parameters that are left when each takes over the neighbours outside it that only continue its walk."""
-    kept: dict[Size, Size] = {}
-    inner = None
-    for name in reversed(list(order)):
-        slopes = [(sizes.slope(at, name), sizes.slope(at, inner)) for at in offsets] if kept else []
-        if kept and all(b is not None and a == sizes.normal(b * kept[inner]) for a, b in slopes):
-            kept[inner] = sizes.normal(kept[inner] * order[name])
-        else:
-            inner, kept[name] = name, order[name]
-    return dict(reversed(kept.items()))
-
-
 def nest_of(
     operation: Loop | Rows, arrays: Arrays, counts: Mapping[str, int], needed: Collection[str]
 ) -> tuple[Nest, Arguments]:
@@ -141,7 +128,7 @@ def nest_of(
     flat = [flattened(loop, arrays) for loop in loops]
     offsets = set(_offsets(flat))
     rows, columns = (
-        _coalesced({name: part[name] for name in loop_order(loops, part, arrays)}, offsets)
+        indexing.coalesced({name: part[name] for name in loop_order(loops, part, arrays)}, offsets)
         for part in (row_extents, widest.extents)
     )
     names = dict.fromkeys(extents, 0) | {name: param(position) for position, name in enumerate((*rows, *columns))}

@@ -76,7 +76,9 @@ class _Planner:
     def launch(self, kernel: sources.Kernel, label: str, arguments: Arguments) -> None:
         name = self._names.setdefault(kernel, f"kernel_{len(self._names)}")
         places = [arguments[array] for array, _ in kernel.arrays]
-        reach = dict.fromkeys([kernel.iterations, *(self.arrays[array].span for array, _ in places)])
+        reach = dict.fromkeys(
+            [*kernel.reach, *map(sizes.symbol, kernel.symbols), *(self.arrays[array].span for array, _ in places)]
+        )
         if self.device == "cpu":
             self.entries[name] = sources.cpu_entry(kernel, name)
         else:

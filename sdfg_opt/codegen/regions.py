@@ -191,4 +191,4 @@ def generate(region: Any, label: str, arguments: Sequence[str], written: Collect
     else:
         blocks, (code, parameters) = 0, scaffold.cpu_function(region)
     types = tuple((name, arrays[name].dtype) for name in arguments)
-    return Kernel(code, tuple(parameters), types, frozenset(written), symbols, False, size, 16 * size, blocks)
+    return Kernel(code, tuple(parameters), types, frozenset(written), symbols, False, (size,), 16 * size, blocks)

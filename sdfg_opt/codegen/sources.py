@@ -21,7 +21,8 @@ class Kernel:
     written: frozenset[str]
     symbols: tuple[str, ...]
     restrict: bool
-    iterations: Size
+    reach: tuple[Size, ...]
+    """Bounds on the integers that it computes, besides its offsets into arrays."""
     work: Size
     """Roughly the processor's cycles, to tell whether threads pay."""
     blocks: Size

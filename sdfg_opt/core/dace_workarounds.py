@@ -1,9 +1,10 @@
 """Every place where we steer around DaCe. `tests/test_dace_workarounds.py` says when each can go."""
 
 import contextlib
+import functools
 import importlib
 import sys
-import types
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 # Importing DaCe in a notebook first tries to load its viewer from the internet. We show the bundled one instead.
 with contextlib.ExitStack() as _importing:
     _shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if _shell is not None and "dace" not in sys.modules:
+    _hiding_the_notebook = _shell is not None and "dace" not in sys.modules
+    if _hiding_the_notebook:
         from unittest import mock
 
         _importing.enter_context(mock.patch("builtins.get_ipython", lambda: None, create=True))
@@ -49,15 +51,16 @@ def autodiff() -> Any:
     return importlib.import_module("dace.autodiff")
 
 
+def _save_unless_dump(sdfg: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+    return None if Path(filename).parts[0] == "_dacegraphs" else dace.SDFG.save(sdfg, filename, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def leaving_no_files(*sdfgs: Any) -> Iterator[None]:
     """DaCe saves a graph that fails validation under `_dacegraphs` in the working directory."""
 
-    def save(sdfg: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
-        return None if Path(filename).parts[0] == "_dacegraphs" else dace.SDFG.save(sdfg, filename, *args, **kwargs)
-
     for sdfg in sdfgs:
-        sdfg.save = types.MethodType(save, sdfg)
+        sdfg.save = functools.partial(_save_unless_dump, sdfg)
     try:
         yield
     finally:
@@ -66,12 +69,12 @@ def leaving_no_files(*sdfgs: Any) -> Iterator[None]:
 
 
 EMPTY = "empty"
-"""A symbol that is always 0. DaCe rejects an array with a fixed size of 0."""
+"""A symbol that is always 0. With a fixed size of 0, DaCe finds an access out of bounds that never happens."""
 
 
 def count_in_64_bits(sdfg: Any) -> None:
     """DaCe infers `int` for a counter with fixed bounds, so that offsets from 2**31 on overflow. And its inference
-    raises TypeError on bounds with nested divisions, such as those of a flattened grid.
+    can raise TypeError on a bound that holds the same number twice, as those of a flattened grid do.
     """
     for node, _ in sdfg.all_nodes_recursive():
         if isinstance(node, dace.nodes.MapEntry):
@@ -90,11 +93,18 @@ def draw(sdfg: dace.SDFG) -> str:
         script = f"<script>{viewer.read_text(encoding='utf-8')}</script>"
         _viewer_shown = True
     graph = dace.serialize.dumps(dace.serialize.dumps(sdfg.to_json())).replace("</", "<\\/")
-    element = f"sdfg_{id(sdfg)}_{hash(graph) % 10**9}"
+    element = f"sdfg_{uuid.uuid4().hex}"
+    # The viewer drops its labels when zoomed far out, and the font of its toolbar is not part of the script.
+    height = min(max(40 * sum(state.number_of_nodes() for state in sdfg.states()), 400), 1200)
     return f"""{script}
-<div class="sdfv"><div id="{element}" style="position: relative; height: 560px; resize: vertical; overflow: auto">
-</div></div>
+<style>.sdfv .button-bar {{ display: none }}</style>
+<div class="sdfv"><div id="{element}" style="position: relative; height: {height}px; overflow: hidden"></div></div>
 <script>
 new SDFGRenderer(checkCompatLoad(parse_sdfg({graph})), document.getElementById("{element}"),
                  undefined, null, null, false, null, null);
 </script>"""
+
+
+if _hiding_the_notebook:
+    # DaCe's own drawing would count on the viewer that its import did not load.
+    dace.SDFG._repr_html_ = draw

@@ -1,7 +1,7 @@
 """Which elements an affine access touches, and which iteration touches a given element."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from sdfg_opt.core import sizes
 from sdfg_opt.core.expr import Access
@@ -106,6 +106,19 @@ def correspondence(first: Access, first_extents: Extents, second: Access, extent
             roles = {name: (slope, extents[name]) for name, slope in right[1].items()}
             found.update({name: by_role[role] for name, role in roles.items() if role in by_role})
     return found
+
+
+def coalesced(order: Extents, offsets: Collection[Size]) -> dict[Size, Size]:
+    """The parameters that are left when each takes over the neighbours outside it that only continue its walk."""
+    kept: dict[Size, Size] = {}
+    inner = None
+    for name in reversed(list(order)):
+        slopes = [(sizes.slope(at, name), sizes.slope(at, inner)) for at in offsets] if kept else []
+        if kept and all(b is not None and a == sizes.normal(b * kept[inner]) for a, b in slopes):
+            kept[inner] = sizes.normal(kept[inner] * order[name])
+        else:
+            inner, kept[name] = name, order[name]
+    return dict(reversed(kept.items()))
 
 
 def strides_for(view: Access, offset: Size, extents: Extents, fallback: Sequence[Size]) -> tuple[Size, ...] | None:

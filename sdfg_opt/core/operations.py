@@ -25,6 +25,12 @@ def param(position: int) -> Size:
     return sizes.symbol(f"i{position}")
 
 
+def label_of(labels: Iterable[str]) -> str:
+    """A name for what is fused from loops with these labels."""
+    words = list(dict.fromkeys(word for label in labels for word in label.split("_")))
+    return "_".join(words if len(words) <= 6 else [*words[:3], *words[-3:]])
+
+
 def identity_of(combine: str, dtype: str) -> Expr:
     lowest, highest = dtypes.limits(dtype)
     return constant({"add": 0, "mul": 1, "maximum": lowest, "minimum": highest}[combine], dtype)

@@ -27,8 +27,9 @@ class Quotient(sympy.Function):
         if bottom.is_Integer and bottom > 0:
             if top.is_Integer:
                 return top // bottom
-            terms = sympy.Add.make_args(top)
-            whole = sympy.Add(*(term for term in terms if term.as_coeff_Mul()[0] % bottom == 0))
+            # The constant that stays inside is never negative, since C rounds a negative quotient the other way.
+            constant, terms = top.as_coeff_add()
+            whole = constant - constant % bottom + sum(term for term in terms if term.as_coeff_Mul()[0] % bottom == 0)
             return whole / bottom + cls(top - whole, bottom) if whole != 0 else None
         exact = top / bottom
         return exact if bottom != 0 and exact.is_integer else None

@@ -1,7 +1,7 @@
 """SDFGs as text, and back."""
 
+import functools
 import json
-import types
 from typing import Any
 
 # Reading a graph looks its library nodes up by class.
@@ -20,5 +20,5 @@ def loads(text: str) -> Any:
 
 def drawable(sdfg: Any) -> Any:
     """The same SDFG, which now draws itself in a notebook without the network."""
-    sdfg._repr_html_ = types.MethodType(draw, sdfg)
+    sdfg._repr_html_ = functools.partial(draw, sdfg)
     return sdfg

@@ -34,9 +34,10 @@ class Layout:
         span = 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
         return span * self.dtype.itemsize if all(self.shape) else 0
 
-    def allocator(self, device: torch.device) -> Callable[[], Tensor]:
+    def allocator(self, device: torch.device, varies: bool = False) -> Callable[[], Tensor]:
         if device.type == "cpu" and self.bytes >= memory.POOLED_FROM:
-            return functools.partial(memory.POOL.tensor, self.bytes, self.dtype, self.shape, self.strides)
+            size = memory.size_class(self.bytes) if varies else self.bytes
+            return functools.partial(memory.POOL.tensor, size, self.dtype, self.shape, self.strides)
         return functools.partial(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=device)
 
     def describes(self, tensor: Tensor) -> bool:
@@ -82,9 +83,10 @@ class Bound:
             for owner in {self._place[name][0] for name in step.buffers} - {*plan.inputs, *plan.outputs, _WORKSPACE}:
                 if last_use[owner] == position:
                     self._actions.append(functools.partial(_drop, self._slots[owner]))
-        for name in plan.outputs:
-            self._provide(name)
-        self._results = [self._slots[name] for name in plan.outputs]
+        owners = [self._place[name][0] for name in plan.outputs]
+        for owner in owners:
+            self._provide(owner)
+        self._results = [self._slots[owner] for owner in owners]
         self._spare = [None] * (len(self._slots) - len(plan.inputs))
 
     def _layout(self, buffer: Buffer) -> Layout:
@@ -113,7 +115,8 @@ class Bound:
         if name not in self._slots:
             slot = self._slots[name] = len(self._slots)
             if allocate:
-                self._actions.append(functools.partial(_put, slot, self.layouts[name].allocator(self._device)))
+                allocator = self.layouts[name].allocator(self._device, varies=bool(self._symbols))
+                self._actions.append(functools.partial(_put, slot, allocator))
 
     def _kernel(self, step: KernelStep) -> list[Action]:
         places, extents = [], []

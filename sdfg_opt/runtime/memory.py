@@ -22,6 +22,12 @@ def _default_limit() -> int:
     return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 8, 4 << 30)
 
 
+def size_class(size: int) -> int:
+    """Eight classes per doubling let sizes that vary from call to call share blocks."""
+    step = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // step) * step
+
+
 def _advise_huge_pages(storage: torch.UntypedStorage) -> None:
     start = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
     length = (storage.data_ptr() + storage.nbytes() - start) // _HUGE_PAGE * _HUGE_PAGE
@@ -60,9 +66,6 @@ class _Pool:
         self._lock = threading.Lock()
 
     def tensor(self, size: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-        # Eight classes per doubling let sizes that vary a little share blocks.
-        step = 1 << max(size.bit_length() - 4, 0)
-        size = -(-size // step) * step
         with self._lock:
             self._clock += 1
             # The block used last is the likeliest to be in the cache.
