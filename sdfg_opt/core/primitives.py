@@ -131,10 +131,14 @@ def _zero(g: Expr, *_: Expr) -> Expr:
 
 add = _define("add", _same, _same, kinds=_NUMBERS, exact=np.add)
 sub = _define("sub", _same, lambda g, y, a, b: neg(g), kinds=_NUMBERS, exact=np.subtract)
-mul = _define("mul", lambda g, y, a, b: mul(g, b), lambda g, y, a, b: mul(g, a), kinds=_NUMBERS, exact=np.multiply)
-neg = _define("neg", lambda g, y, x: neg(g), kinds=_NUMBERS, exact=np.negative)
+mul: Primitive = _define(
+    "mul", lambda g, y, a, b: mul(g, b), lambda g, y, a, b: mul(g, a), kinds=_NUMBERS, exact=np.multiply
+)
+neg: Primitive = _define("neg", lambda g, y, x: neg(g), kinds=_NUMBERS, exact=np.negative)
 # Integers are divided towards zero.
-div = _define("div", lambda g, y, a, b: div(g, b), lambda g, y, a, b: mul(neg(g), div(y, b)), cost=5, kinds=_NUMBERS)
+div: Primitive = _define(
+    "div", lambda g, y, a, b: div(g, b), lambda g, y, a, b: mul(neg(g), div(y, b)), cost=5, kinds=_NUMBERS
+)
 fmod = _define("fmod", _same, lambda g, y, a, b: mul(neg(g), trunc(div(a, b))), cost=30, kinds=_NUMBERS)
 absolute = _define("abs", lambda g, y, x: mul(g, sign(x)), kinds=_NUMBERS, exact=np.abs)
 copysign = _define("copysign", lambda g, y, a, b: mul(g, where(equal(a, 0), 0, div(y, a))), _zero)
@@ -142,13 +146,13 @@ signbit = _define("signbit", None, boolean=True, exact=np.signbit)
 floor = _define("floor", _zero)
 ceil = _define("ceil", _zero)
 rint = _define("rint", _zero)
-trunc = _define("trunc", _zero)
-round_float16 = _define("round_float16", lambda g, y, x: round_float16(g), cost=2)
-round_bfloat16 = _define("round_bfloat16", lambda g, y, x: round_bfloat16(g), cost=2)
+trunc: Primitive = _define("trunc", _zero)
+round_float16: Primitive = _define("round_float16", lambda g, y, x: round_float16(g), cost=2)
+round_bfloat16: Primitive = _define("round_bfloat16", lambda g, y, x: round_bfloat16(g), cost=2)
 
 less = _define("less", None, None, kinds=dtypes.ALL, boolean=True, exact=np.less)
 less_equal = _define("less_equal", None, None, kinds=dtypes.ALL, boolean=True, exact=np.less_equal)
-equal = _define("equal", None, None, kinds=dtypes.ALL, boolean=True, exact=np.equal)
+equal: Primitive = _define("equal", None, None, kinds=dtypes.ALL, boolean=True, exact=np.equal)
 not_equal = _define("not_equal", None, None, kinds=dtypes.ALL, boolean=True, exact=np.not_equal)
 bit_and = _define("bit_and", None, None, kinds=_BITS, exact=np.bitwise_and)
 bit_or = _define("bit_or", None, None, kinds=_BITS, exact=np.bitwise_or)
@@ -156,7 +160,7 @@ bit_xor = _define("bit_xor", None, None, kinds=_BITS, exact=np.bitwise_xor)
 bit_not = _define("bit_not", None, kinds=_BITS, exact=np.invert)
 shift_left = _define("shift_left", None, None, kinds=dtypes.INTEGERS)
 shift_right = _define("shift_right", None, None, kinds=dtypes.INTEGERS)
-where = _define(
+where: Primitive = _define(
     "where", None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g), kinds=dtypes.ALL
 )
 
@@ -226,7 +230,7 @@ tanh = _define("tanh", lambda g, y, x: mul(g, _one_minus_square(y)), cost=22)
 erf = _define("erf", lambda g, y, x: mul(_bell(x), g), cost=26)
 erfc = _define("erfc", lambda g, y, x: mul(neg(_bell(x)), g), cost=36)
 sin = _define("sin", lambda g, y, x: mul(g, cos(x)), cost=22)
-cos = _define("cos", lambda g, y, x: mul(g, neg(sin(x))), cost=22)
+cos: Primitive = _define("cos", lambda g, y, x: mul(g, neg(sin(x))), cost=22)
 tan = _define("tan", lambda g, y, x: mul(g, add(1, mul(y, y))), cost=30)
 asin = _define("asin", lambda g, y, x: mul(g, _rsqrt(_one_minus_square(x))), cost=26)
 acos = _define("acos", lambda g, y, x: mul(g, neg(_rsqrt(_one_minus_square(x)))), cost=26)
@@ -238,7 +242,7 @@ atan2 = _define(
     cost=36,
 )
 sinh = _define("sinh", lambda g, y, x: mul(g, cosh(x)), cost=26)
-cosh = _define("cosh", lambda g, y, x: mul(g, sinh(x)), cost=22)
+cosh: Primitive = _define("cosh", lambda g, y, x: mul(g, sinh(x)), cost=22)
 asinh = _define("asinh", lambda g, y, x: mul(g, _rsqrt(add(mul(x, x), 1))), cost=40)
 acosh = _define("acosh", lambda g, y, x: mul(g, _rsqrt(sub(mul(x, x), 1))), cost=40)
 atanh = _define("atanh", lambda g, y, x: div(g, _one_minus_square(x)), cost=32)

@@ -41,14 +41,14 @@ def gather(g: Emitter, self: Ref, dim: int, index: Ref, sparse_grad: bool) -> Re
 
 
 def _scattered(g: Emitter, op: str, self: Ref, dim: int, index: Ref, source: Any, **attributes: Any) -> Ref:
-    require(self.ndim and index.ndim == self.ndim)
     updates = g.convert(source) if isinstance(source, Ref) else g.convert(source).expand(index.shape)
-    require(updates.ndim == index.ndim)
+    # PyTorch takes a scalar for a vector of one element.
+    x, index, updates = (ref.reshape(ref.shape or [1]) for ref in (g.convert(self), index, updates))
+    require(x.ndim == index.ndim == updates.ndim)
     for axis, extent in enumerate(index.shape):
         updates = updates.narrow(axis, 0, extent)
-    return g.op(
-        op, g.convert(self), from_start(g, index), updates, shape=self.shape, axis=dim % self.ndim, **attributes
-    )
+    result = g.op(op, x, from_start(g, index), updates, shape=x.shape, axis=dim % x.ndim, **attributes)
+    return result.reshape(self.shape)
 
 
 @rule("scatter")

@@ -57,8 +57,9 @@ def split_with_sizes(g: Emitter, self: Ref, split_sizes: Sequence[Size], dim: in
     if not all(g.results):
         # ONNX's Split cannot leave out a result.
         starts = map(sizes.normal, itertools.accumulate([0, *split_sizes]))
-        return [used and self.narrow(dim, at, used.shape[dim]) for used, at in zip(g.results, starts, strict=False)]
-    parts = [used and g.declare(self.dtype, used.shape) for used in g.results]
+        pieces = zip(g.results, starts, strict=False)
+        return [self.narrow(dim, start, used.shape[dim]) if used else None for used, start in pieces]
+    parts = [g.declare(self.dtype, used.shape) if used else None for used in g.results]
     g.node("Split", [self, g.integers(split_sizes)], parts, axis=dim % self.ndim)
     return parts
 

@@ -47,7 +47,7 @@ def call_torch(
         raise UnsupportedError(f"{target} at {g.location} takes a {type(value).__name__}, which cannot be stored.")
 
     used = [position for position, result in enumerate(results) if result]
-    call = {
+    call: dict[str, Any] = {
         "arguments": {name: encode(value) for name, value in arguments.items()},
         "mutates": mutates,
         "results": used,
@@ -59,7 +59,7 @@ def call_torch(
                 "Move it out of the module."
             )
         call["draw"], g.draws = g.draws, g.draws + 1
-    outputs = [result and g.declare(result.dtype, result.shape) for result in results]
+    outputs = [g.declare(result.dtype, result.shape) if result else None for result in results]
     g.node("Call", inputs, [ref for ref in outputs if ref], target=target, call=json.dumps(call, sort_keys=True))
     return outputs
 
@@ -78,7 +78,7 @@ def call_by_name(g: Emitter, op: str, inputs: Sequence[Any], attributes: Mapping
     plain = {name: list(value) if isinstance(value, tuple) else value for name, value in attributes.items()}
     leaves = [leaf for value in plain.values() for leaf in (value if isinstance(value, list) else [value])]
     require(all(leaf is None or isinstance(leaf, int | float | str) for leaf in leaves))
-    outputs = [result and g.declare(dtypes.computed_in(result.dtype), result.shape) for result in g.results]
+    outputs = [g.declare(dtypes.computed_in(kind.dtype), kind.shape) if kind else None for kind in g.results]
     g.node(op, [ref and g.convert(ref, dtypes.computed_in(ref.dtype)) for ref in inputs], outputs, **plain)
     return outputs
 

@@ -55,7 +55,8 @@ LOOKUPS = [
         *(X, indices("a", "7"), FROM_END, normal("7c")),
         dtypes=NUMBERS,
     ),
-    Row("index_put by a mask", lambda x, m: assigned(x, m, 1), X, mask("ab"), dtypes=EVERY),
+    # PyTorch reads a mask of rank 0 on the host.
+    Row("index_put by a mask", lambda x, m: assigned(x, m, 1), X, mask("ab"), dtypes=EVERY, skip=("rank 0",)),
     Row("index_put by an inner mask", lambda x, m: assigned(x, (slice(None), m), 1), X, mask("b")),
     Row("one_hot", lambda i: F.one_hot(i, 7), indices("4", "ab")),
 ]
