@@ -22,7 +22,7 @@ def attention(name, *samples, **options):
 PRODUCTS = [
     Row("mm", torch.mm, normal("ab"), normal("bc"), dtypes=_EXACT_TOO),
     Row("mm of transposes", lambda a, b: (a.T @ b.T).T, normal("ba"), normal("cb")),
-    Row("mm with itself", lambda a: a @ a.T, normal("ab")),
+    Row("mm with itself", lambda a: a @ a.T, normal("ab"), dtypes=WIDE),
     Row("bmm", torch.bmm, normal("abc"), normal("ac4"), dtypes=_EXACT_TOO),
     Row("matmul with broadcasting", torch.matmul, normal("21ab"), normal("4bc"), dtypes=WIDE),
     Row("linear", F.linear, normal("abc"), normal("4c"), normal("4"), dtypes=WIDE),
@@ -47,11 +47,18 @@ PRODUCTS = [
 
 _X, _CHANNEL = normal("abc", 2), normal("b")
 _RUNNING = (normal("b").constant(), between(0.5, 2, "b").constant())
+# For a row of one element the gradient is zero. Ours is, but eager's is its rounding error divided by `sqrt(eps)`.
+_ALONE = ("single columns",)
+
+
+def layer_norm(x, weight, bias):
+    return F.layer_norm(x, x.shape[-1:], weight, bias)
+
 
 NORMALIZATION = [
-    Row("layer_norm", lambda x, w, b: F.layer_norm(x, x.shape[-1:], w, b), _X, normal("c"), normal("c")),
+    Row("layer_norm", layer_norm, _X, normal("c"), normal("c"), skip=_ALONE),
     Row("layer_norm over two axes", lambda x: F.layer_norm(x, x.shape[1:], eps=0.1), _X),
-    Row("layer_norm with only a bias", lambda x, b: F.layer_norm(x, x.shape[-1:], None, b), _X, normal("c").constant()),
+    Row("layer_norm with only a bias", lambda x, b: layer_norm(x, None, b), _X, normal("c").constant(), skip=_ALONE),
     Row("rms_norm", lambda x, w: F.rms_norm(x, x.shape[-1:], w, 1e-6), _X, normal("c")),
     Row("rms_norm over two axes", lambda x: F.rms_norm(x, x.shape[1:], eps=0.1), _X),
     # For groups without elements, eager gives the weight a gradient of NaN, and we give zero.

@@ -34,6 +34,8 @@ CHOSEN_ON_A_GPU = [
         lambda x, w, b, mean, var: aten.cudnn_batch_norm(x, w, b, mean, var, True, 0.3, 1e-3)[0],
         *(X, CHANNEL, CHANNEL, CHANNEL.constant(), between(1, 2, "b").constant()),
         dtypes=WIDE,
+        # PyTorch never calls it for an empty tensor.
+        skip=("no rows", "no columns"),
         reference=lambda x, w, b, mean, var: F.batch_norm(x, mean, var, w, b, True, 0.3, 1e-3),
     ),
 ]
