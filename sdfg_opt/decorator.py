@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from sdfg_opt.dispatch import Dispatcher
 from sdfg_opt.export.state import is_tracing
@@ -140,6 +141,9 @@ def _subclass(base: Any, options: Options) -> type[nn.Module]:
 
     members = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members |= {"__reduce_ex__": reduce, "_sdfg_opt_base": base}
+    if getattr(base, "cls_to_become", None):
+        # A lazy module changes its class at its first call.
+        members["cls_to_become"] = _subclass(base.cls_to_become, options)
     return _decorate_class(type(base)(base.__name__, (base,), members), options)
 
 
@@ -155,7 +159,12 @@ def _decorate_instance(module: nn.Module, options: Options) -> nn.Module:
             "Call optimized_module before whatever replaces it."
         )
     own = [hook for hook in vars(module).pop(_STATE, Dispatcher(options, ())).hooks if not hook.is_built_in]
-    module.__class__ = _subclass(vars(type(module)).get("_sdfg_opt_base", type(module)), options)
+    base = parametrize.type_before_parametrizations(module)
+    optimized = _subclass(vars(base).get("_sdfg_opt_base", base), options)
+    if base is not type(module):
+        # Removing a parametrization peels its class off again, so that one must stay on top.
+        optimized = type(type(module).__name__, (optimized,), dict(vars(type(module))))
+    module.__class__ = optimized
     _dispatcher(module).hooks += own
     return module
 

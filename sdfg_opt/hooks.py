@@ -23,7 +23,8 @@ class BuiltIn:
             function(*arguments)
             return
         for argument in arguments:
-            function(argument.sdfg if hasattr(argument, "forward_sdfg") else argument)
+            # A module's graph, or the graph itself.
+            function(argument.sdfg)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.workloads import BiasGelu, Mish
+from sdfg_opt import SdfgOptError
 from tests.harness import Function, assert_close, assert_matches_eager, leaf, optimized
 
 
@@ -62,6 +63,34 @@ def test_gradients_in_any_layout(size):
     gradients = [torch.ones(()).expand(size, size), leaf(size, size).t(), leaf(size, 1).expand(size, size)]
     gradients += [leaf(size, 2 * size)[:, ::2], torch._neg_view(leaf(size, size)), torch._efficientzerotensor(x.shape)]
     both_ways(Mish(), lambda module: [torch.autograd.grad(module(x), x, gradient)[0] for gradient in gradients])
+
+
+def test_a_sparse_gradient_is_taken_and_a_batch_of_gradients_is_refused():
+    x, rows = leaf(5, 3), torch.tensor([1, 2, 1])
+    (gradient,) = torch.autograd.grad(F.embedding(rows, optimized(Mish())(x), sparse=True).sum(), x)
+    assert_close(gradient, torch.autograd.grad(Mish()(x)[rows].sum(), x)[0])
+    with pytest.raises(SdfgOptError, match="vectorize=True"):
+        torch.autograd.functional.jacobian(optimized(Mish()), x, vectorize=True)
+
+
+def test_second_order_with_a_large_gradient_that_is_broadcast_and_has_gaps():
+    x = leaf(64, 64, 64, dtype=torch.float64)
+
+    def experiment(module):
+        (slope,) = torch.autograd.grad(torch.cat([module(x).sum(1), x[:, 0]], 1).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    both_ways(torch.tanh, experiment)
+
+
+def test_a_library_calls_result_may_be_edited_in_place():
+    a, b = leaf(8, 8), leaf(8, 8)
+
+    def experiment(module):
+        product, squashed = module(a, b)
+        return torch.autograd.grad((product.relu_() + squashed).sum(), [a, b])
+
+    both_ways(lambda a, b: ((product := a @ b), product.tanh()), experiment)
 
 
 def test_several_calls_before_one_backward_and_a_retained_graph():

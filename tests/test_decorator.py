@@ -79,6 +79,16 @@ def test_copies_keep_their_hooks_and_have_their_own_weights(make, duplicate):
     assert_close(twin(x), expected)
 
 
+def test_lazy_and_parametrized_modules_may_change_their_class():
+    lazy, x = optimized(nn.LazyLinear(3)), leaf(5)
+    assert_close(lazy(x), F.linear(x, lazy.weight, lazy.bias))
+    normed = optimized(nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)))
+    expected = F.linear(x, normed.weight, normed.bias)
+    nn.utils.parametrize.remove_parametrizations(normed, "weight")
+    assert_close(normed(x), expected)
+    assert lazy.forward_sdfg is not None and normed.forward_sdfg is not None
+
+
 def test_a_modules_own_attribute_named_hooks_wins():
     module = optimized(Mish())
     module.hooks = [1]

@@ -97,10 +97,11 @@ class _Network:
             return self.bytes[node] * _EXTRA + 1 if node in self.bytes else None
         if node in settings.current().parameters:
             return 0
-        if node in settings.current().outputs and not barrier:
-            # The caller may edit a result in place. What the backward pass needs of it is saved apart.
-            return None
-        return max(self.arrays.typical_bytes(node), 1) * (_STORED if barrier or node in self.stored else _EXTRA)
+        size = max(self.arrays.typical_bytes(node), 1)
+        if node in settings.current().outputs:
+            # The caller may edit a result in place, so a copy of it is better. A library call needs the result itself.
+            return 4 * _EXTRA * size if barrier else None
+        return size * (_STORED if barrier or node in self.stored else _EXTRA)
 
     def cut(self, affordable: float) -> tuple[int, list[Any]]:
         """The cheapest set to save if operations up to this price are computed again, and what it costs."""

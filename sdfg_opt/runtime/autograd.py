@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from sdfg_opt.errors import SdfgOptError
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.runtime.targets import Target
@@ -39,8 +40,7 @@ class Stage:
         self.artifact, self._target, self._reverse, self._examples = artifact, target, reverse, examples
         self.device, self.bind = target.device, binder(artifact.plan, artifact.code, target)
         plan, interface = artifact.plan, artifact.interface
-        self.names = (*plan.inputs, *plan.outputs)
-        self.saved = [self.names.index(name) for name in interface.saved]
+        self.saved = [(*plan.inputs, *plan.outputs).index(name) for name in interface.saved]
         self.is_backward = bool(interface.gradient_of)
         types = {buffer.name: buffer.dtype for buffer in plan.buffers}
         # A second-order gradient needs a path to the inputs even where it is zero. If only masks are saved, one of them
@@ -68,8 +68,17 @@ class Stage:
                 inputs[position] = inputs[position].view(dtype)
         return self.bind(values).run(inputs)
 
-    def order_of(self, name: str, gradient: Tensor) -> Order:
-        """The layout to take a gradient in that does not lie as the result does."""
+    def order_of(self, name: str, gradient: Tensor | None, bound: Bound) -> Order | Literal[False]:
+        """The layout to take a result's gradient in, or False if it has none."""
+        if gradient is None:
+            return False
+        if bound.layouts[name].describes(gradient) or gradient.layout != torch.strided:
+            return None
+        if not torch._C._has_storage(gradient):
+            raise SdfgOptError(
+                "A batch of gradients cannot pass through an optimized module at once. "
+                "Drop `is_grads_batched=True` or `vectorize=True`."
+            )
         if math.prod(self.bind(self._examples).layouts[name].shape) < _WORTH_A_VARIANT:
             return None
         strides = gradient.stride()
@@ -131,16 +140,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         stage: Stage = ctx.stage
         plan, bound = stage.artifact.plan, stage.bind(ctx.values)
-        orders = tuple(
-            [
-                False
-                if gradient is None
-                else None
-                if bound.layouts[name].describes(gradient)
-                else stage.order_of(name, gradient)
-                for name, gradient in zip(plan.outputs, gradients, strict=True)
-            ]
-        )
+        orders = tuple([stage.order_of(name, g, bound) for name, g in zip(plan.outputs, gradients, strict=True)])
         results: list[Tensor | None] = [None] * len(plan.inputs)
         if orders.count(False) < len(orders):
             backward = stage.backward(orders, ctx.needs_input_grad)
@@ -152,9 +152,8 @@ class _Function(torch.autograd.Function):
                 outputs = backward.stage.run(ctx.values, inputs)
             for position, output in zip(backward.destinations, outputs, strict=True):
                 results[position] = output
-        if ctx.in_second_order and (
-            stage.is_backward or not any(orders[at] is not False for at in range(stage.artifact.interface.visible))
-        ):
+        visible = stage.artifact.interface.visible
+        if ctx.in_second_order and (stage.is_backward or orders[:visible].count(False) == visible):
             _fill_with_zeros(results, ctx.needs_input_grad[2:], stage, bound)
         ctx.in_second_order |= torch.is_grad_enabled()
         return (None, None, *results)

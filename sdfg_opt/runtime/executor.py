@@ -42,7 +42,8 @@ class Layout:
 
     def describes(self, tensor: Tensor) -> bool:
         """Whether a kernel that expects this layout finds the tensor's values at its address."""
-        if tensor.is_neg() or tensor._is_zerotensor() or tensor.dtype != self.dtype or tensor.shape != self.shape:
+        plain = torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+        if not plain or tensor.dtype != self.dtype or tensor.shape != self.shape:
             return False
         strides = tensor.stride()
         return strides == self.strides or all(
@@ -53,11 +54,10 @@ class Layout:
     def copy_of(self, tensor: Tensor) -> Tensor:
         if tensor.shape != self.shape:
             raise RuntimeError(f"A tensor of shape {self.shape} was expected, but its shape is {tuple(tensor.shape)}.")
-        copy = self.allocator(tensor.device)()
-        # PyTorch refuses to write twice to one place.
-        once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in self.strides)
-        (copy[once] if 0 in self.strides else copy).copy_(tensor[once])
-        return copy
+        # Along a broadcast dimension there is only one place to write to.
+        tensor = tensor.to_dense()[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in self.strides)]
+        copy = Layout(self.dtype, tuple(tensor.shape), self.strides).allocator(tensor.device)().copy_(tensor)
+        return copy if copy.shape == self.shape else copy.expand(self.shape)
 
 
 class Bound:
