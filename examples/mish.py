@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ class Mish(nn.Module):
         return x * torch.tanh(F.softplus(x))
 
 
-def step(module: nn.Module, x: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
+def step(module: Callable[[Tensor], Tensor], x: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
     y = module(x)
     return y, *torch.autograd.grad(y, x, gradient)
 
