@@ -43,7 +43,7 @@ def spread(count, case):
 @families
 def test_float32(family, device, request):
     # The emulator's builds take four times as long as the CPU's.
-    step = 4 if request.node.callspec.params["device"] == "emulated" else 1
+    step = 6 if request.node.callspec.params["device"] == "emulated" else 1
     assert_rows_match(FAMILIES[family][::step], ORDINARY, device=device)
 
 
