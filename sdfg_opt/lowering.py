@@ -1,5 +1,6 @@
 """From an ONNX model to operations, with one library node per operator."""
 
+import collections
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -98,6 +99,13 @@ def lower(model: onnx.ModelProto) -> Lowered:
             )
         operations.append(Call(operator, inputs, tuple(names[name] for name in node.output if name)))
     return Lowered(operations, arrays, names)
+
+
+def sharing_a_gradient(lowered: Lowered) -> list[tuple[str, ...]]:
+    """The pairs of arrays that are only added to each other. PyTorch gives both the same tensor as their gradient."""
+    uses = collections.Counter(name for operation in lowered.operations for name in operation.inputs)
+    sums = (operation.inputs for operation in lowered.operations if operation.label == "Add")
+    return [pair for pair in sums if len(pair) == 2 and all(uses[name] == 1 for name in pair)]
 
 
 def registered_code(lowered: Lowered) -> list[str]:

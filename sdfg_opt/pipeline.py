@@ -170,7 +170,10 @@ def compile_model(
             active = Differentiator(forward).activity.influenced_by(required) if hidden else set()
             differentiable = [*differentiable, *(name for name in hidden if name in active)]
             graphs["differentiable"], plain_backward = map(storage.dumps, pair)
-        with settings.using(dataclasses.replace(context, differentiated=True)):
+        result_for = {reverse.gradient_of[name]: name for name in reverse.results}
+        addends = (names for names in lowering.sharing_a_gradient(lowered) if result_for.keys() >= set(names))
+        twins = frozenset(frozenset(result_for[name] for name in names) for names in addends)
+        with settings.using(dataclasses.replace(context, differentiated=True, twins=twins)):
             for hook in later[scheduling:]:
                 _run(hook, pair, lambda: pair)
 

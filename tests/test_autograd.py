@@ -93,6 +93,25 @@ def test_a_library_calls_result_may_be_edited_in_place():
     both_ways(lambda a, b: ((product := a @ b), product.tanh()), experiment)
 
 
+def test_equal_gradients_are_one_tensor_only_where_they_are_in_eager():
+    args = [leaf(5, dtype=torch.float64) for _ in range(3)]
+
+    def experiment(module):
+        scaled = [gradient.mul_(0.5).clone() for gradient in torch.autograd.grad(module(*args).sum(), args)]
+        first, second, _ = torch.autograd.grad(module(*args).square().sum(), args, create_graph=True)
+        return *scaled, *torch.autograd.grad((first + 10 * second).sum(), args)
+
+    both_ways(lambda a, b, c: a * c.detach() + b * c, experiment)
+    both_ways(lambda a, b, c: (a + b).sin() * c, experiment)
+
+
+def test_an_input_made_in_inference_mode():
+    with torch.inference_mode():
+        features = torch.randn(40, 3)
+    shift = leaf(3)
+    both_ways(lambda x, b: (x + b).tanh(), lambda module: torch.autograd.grad(module(features, shift).sum(), shift))
+
+
 def test_several_calls_before_one_backward_and_a_retained_graph():
     inputs = [leaf(300, 300) for _ in range(3)]
 

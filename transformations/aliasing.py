@@ -66,9 +66,7 @@ class _Aliaser:
                         self._alias(store, source.array, offset, inward=True)
 
     def _are_twins(self, first: Access, second: Access) -> bool:
-        """Equal gradients may be one tensor, as those of an addition are in PyTorch. What the caller gets may not."""
-        names = {first.array, second.array}
-        shared = names <= self.external and names.isdisjoint(settings.current().outputs)
+        shared = frozenset((first.array, second.array)) in settings.current().twins
         return shared and (first.index, self.arrays[first.array]) == (second.index, self.arrays[second.array])
 
     def view_sources(self, operation: Operation) -> None:

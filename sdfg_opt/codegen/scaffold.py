@@ -18,7 +18,8 @@ Range = tuple[Size, Size, int]
 
 
 def element_type(dtype: str) -> Any:
-    return dace.opaque(ctype(dtype)) if dtype.endswith("float16") else getattr(dace, dtype)
+    """DaCe spells some types with names from its runtime header, which kernels do without."""
+    return dace.opaque(ctype(dtype)) if "dace::" in getattr(dace, dtype).ctype else getattr(dace, dtype)
 
 
 @dataclasses.dataclass

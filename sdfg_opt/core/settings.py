@@ -25,6 +25,8 @@ class Settings:
     """The input arrays that stay in memory whether they are saved or not."""
     outputs: frozenset[str] = frozenset()
     """The arrays that the caller gets, as opposed to those that are only saved."""
+    twins: frozenset[frozenset[str]] = frozenset()
+    """The pairs of results that may be one tensor if their values are equal."""
     differentiated: bool = False
     """Whether autodiff is done with the graph, so that a rewrite need only keep values, not gradients."""
 

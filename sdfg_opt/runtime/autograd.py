@@ -129,7 +129,9 @@ class _Function(torch.autograd.Function):
             position = stage.artifact.plan.outputs.index(stage.anchor)
             outputs[position] = outputs[position].view(_ANCHOR)
         tensors = (*inputs, *outputs)
-        ctx.save_for_backward(*[tensors[position] for position in stage.saved])
+        # We may save an input that eager does not, and PyTorch refuses to save one made in inference mode.
+        saved = [tensors[position] for position in stage.saved]
+        ctx.save_for_backward(*[tensor.clone() if tensor.is_inference() else tensor for tensor in saved])
         if stage.constant:
             ctx.mark_non_differentiable(*[outputs[position] for position in stage.constant])
         ctx.set_materialize_grads(False)
