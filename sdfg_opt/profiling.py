@@ -56,9 +56,9 @@ def print_time_statistics(times: Sequence[Sequence[float]], names: Sequence[str]
     if len(names) != len(times):
         raise ValueError(f"There are {len(times)} series but {len(names)} names. Give one name for each.")
     best = min(map(statistics.median, times), default=0)
+    summaries = (min, statistics.median, statistics.fmean, statistics.pstdev, max)
     rows = [
-        [name, min(series), statistics.median(series), statistics.fmean(series), statistics.pstdev(series), max(series)]
-        + [statistics.median(series) / best if best else 1.0]
+        [name, *(summary(series) for summary in summaries), statistics.median(series) / best if best else 1.0]
         for name, series in zip(names, times, strict=True)
     ]
     print(tabulate(rows, ["ms", "min", "median", "mean", "std", "max", "x fastest"], floatfmt=".3f"))

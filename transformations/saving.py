@@ -29,7 +29,7 @@ _REDUCTION = 1.5
 def _stored_anyway(forward: Sequence[Operation]) -> set[str]:
     """The arrays that fusion cannot remove, since a library call reads them or comes between writer and reader."""
     calls_before: dict[str, int] = {}
-    stored = set()
+    stored: set[str] = set()
     for operation in forward:
         is_call = not isinstance(operation, Loop)
         level = is_call + max((calls_before.get(name, 0) for name in operation.inputs), default=0)

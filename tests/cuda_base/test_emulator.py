@@ -86,7 +86,8 @@ def test_every_barrier_of_the_prelude_is_needed(removed):
     assert len(parts) == 5
     planted = "__syncthreads();".join(parts[: removed + 1]) + "__syncthreads();".join(parts[removed + 1 :])
     body = f"""for (int i = 0; i < 2; ++i) {{
-        const auto sum = so::across_{"row" if removed < 2 else "column"}<so::Add, 64, 4>(so::iota<float, 1>(i + threadIdx.x, 0));
+        const auto value = so::splat<float, 1>(i + threadIdx.x);
+        const auto sum = so::across_{"row" if removed < 2 else "column"}<so::Add, 64, 4>(value);
         if (threadIdx.x == 0) so::store(out + i, sum, 1);
     }}"""
     with pytest.raises(EmulatorError, match="order of threads"):

@@ -44,10 +44,11 @@ def test_lanes_is_full_exactly_when_whole_and_aligned():
 def test_strided_accesses_and_atomics():
     parameters = "const so::half* in, double* out, int stride, int n"
     value = "so::cast<double>(so::add(so::gather<4>(in, 2, n), so::broadcast<4>(in + 1)))"
+    origin = "so::splat<int64_t, 1>(0)"
     module = EmulatedModule(
         prelude()
         + kernel("scatter", parameters, f"so::scatter(out, stride, {value}, n);")
-        + kernel("atomic", parameters, f"so::put<so::Add, true, 4, 1>(out, stride, so::Vec<int64_t, 1>{{}}, {value}, n);")
+        + kernel("atomic", parameters, f"so::put<so::Add, true, 4, 1>(out, stride, {origin}, {value}, n);")
     )
     values = torch.tensor([1, 10, 2, 0, 3], dtype=torch.float16)
     for name, stride, expected in [
