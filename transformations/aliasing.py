@@ -26,12 +26,15 @@ class _Aliaser:
         self.aliases: dict[Store, Call] = {}
         # Their strides are relied on: by a caller, by code that we cannot rewrite, or by an alias.
         self.fixed = set(graph.external)
+        # Some of PyTorch's operators count on the layout that eager gives them. These may move, but keep their strides.
+        self.particular: set[str] = set()
         for operation in graph.operations:
             operator = operation.operator if isinstance(operation, Call) else None
             if isinstance(operation, Foreign) or isinstance(operator, Alias):
                 self.fixed.update(operation.inputs, operation.outputs)
             elif operator and operator.runs_as == "torch":
                 self.fixed.update(operation.outputs)
+                self.particular.update(operation.inputs)
 
     def _restride(self, view: Access, base: Access, extents: indexing.Extents) -> sizes.Size | None:
         """Make `view` walk the memory of `base`, and return where it starts."""
@@ -41,7 +44,7 @@ class _Aliaser:
         if not (view.symbols >= extents.keys() and indexing.covers(view, extents, tensor.shape)):
             return None
         strides = indexing.strides_for(view, offset, extents, tensor.strides)
-        if strides is None:
+        if strides is None or (view.array in self.particular and strides != tensor.strides):
             return None
         self.arrays[view.array] = dataclasses.replace(tensor, strides=strides)
         self.fixed.update((view.array, base.array))

@@ -13,6 +13,7 @@ from sdfg_opt.transformations.inlining import MOST_ARRAYS
 _FEWEST_ROWS = {"cpu": 16, "cuda": 128}
 """Rows are the only parallelism of a kernel with several passes."""
 _SMALL = 1 << 15
+_LONGEST_RUN = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,6 +103,10 @@ def _suits_rows(group: Group, arrays: Arrays) -> bool:
     for loop in group.members:
         for kept in (store.target.symbols.intersection(group.extents) for store in loop.stores if store.combine):
             if len(loop.extents) < len(group.extents) or not (inner in kept or kept <= group.rows):
+                return False
+            # A sum of columns is a single running total within a row.
+            terms = (n for name, n in group.extents.items() if inner in kept and name not in kept | group.rows)
+            if sizes.product(map(settings.typical, terms)) > _LONGEST_RUN:
                 return False
     count = sizes.product(settings.typical(group.extents[name]) for name in group.rows)
     size = sizes.product(map(settings.typical, group.extents.values()))

@@ -48,6 +48,7 @@ class Accumulator:
         self.arrays = arrays
         self.parts: dict[str, list[_Part]] = {name: [] for name in gradients}
         self._shared: dict[str, str] = {}
+        self._scatters: list[Loop] = []
 
     def add_whole(self, gradient: str, array: str) -> str:
         self.parts[gradient].append(_Part(array, (0,) * len(self.arrays[gradient].shape)))
@@ -80,10 +81,24 @@ class Accumulator:
                 graph.state.remove_edge(edge)
         return bool(foreign)
 
+    def _scattered(self, store: Store, loop: Loop) -> Store:
+        """What is broadcast is summed first, as a proper reduction. Scattering adds one term at a time."""
+        target = Access(self.shared(store.array), store.target.index)
+        used = store.target.symbols.union(*expr.symbols_used(store.positions).values())
+        kept = {name: extent for name, extent in loop.extents.items() if name in used}
+        if len(kept) == len(loop.extents) or 0 in self.arrays[store.array].shape:
+            return dataclasses.replace(store, target=target)
+        shape = tuple(kept.values())
+        name = self.arrays.declare(store.array, TensorType(store.value.dtype, shape, sizes.dense_strides(shape)))
+        total = Access(name, tuple(kept))
+        scatter = Store(target, expr.read(total, store.value.dtype), "add", store.positions)
+        self._scatters.append(Loop(loop.label, kept, (scatter,)))
+        return Store(total, store.value, "add")
+
     def _redirect(self, store: Store, loop: Loop) -> Store:
         runs = indexing.box(store.target, loop.extents)
         if runs is None or 0 in self.arrays[store.array].shape:
-            return dataclasses.replace(store, target=Access(self.shared(store.array), store.target.index))
+            return self._scattered(store, loop)
         name = self._declare(store.array, [run.length for run in runs])
         self.parts[store.array].append(_Part(name, tuple(run.start for run in runs)))
         index = tuple(sizes.normal(at - run.start) for at, run in zip(store.target.index, runs, strict=True))
@@ -159,6 +174,7 @@ class Accumulator:
 
     def finish(self, operations: Sequence[Operation], seeds: Mapping[str, str]) -> list[Operation]:
         """`operations` are redirected. `seeds` gives the input array for each gradient that the caller provides."""
+        operations = [*operations, *self._scatters]
         pinned = {name for op in operations if isinstance(op, Foreign) for name in (*op.inputs, *op.outputs)}
         summed = {store.array for op in operations for loop in loops_in(op) for store in loop.stores if store.combine}
 

@@ -112,7 +112,7 @@ def _generated(sdfg: Any, language: str) -> str:
     count_in_64_bits(sdfg)
     objects = dace.codegen.codegen.generate_code(sdfg, validate=False)
     code = next(item for item in objects if item.language == language and item.linkable).clean_code
-    return re.sub(r"^\s*(/{10,})?\n", "", code, flags=re.MULTILINE)
+    return re.sub(r"^\s*(/{10,})?\n", "", code.replace("dace::math::ipow", "so::whole_power"), flags=re.MULTILINE)
 
 
 def cpu_function(sdfg: Any) -> tuple[str, list[str]]:

@@ -19,7 +19,7 @@ def ctype(dtype: str) -> str:
 
 
 def size_code(size: Size) -> str:
-    """Every division is of a size or a position, which is never negative."""
+    """A `Quotient` never has a negative dividend, so C's division is right."""
     return sizes.to_text(size).replace("//", "/")
 
 

@@ -18,24 +18,27 @@ Size = Any  # int | sympy.Expr; SymPy has no annotations to check against
 
 
 class Quotient(sympy.Function):
-    """Integer division, rounded down, by a positive divisor."""
+    """Integer division, rounded down. What is left in the dividend is never negative, since C would round that up."""
 
     is_integer = True
 
     @classmethod
     def eval(cls, top: Size, bottom: Size) -> Size:
+        if bottom.is_negative:
+            return cls(-top, -bottom)
         if bottom.is_Integer and bottom > 0:
-            if top.is_Integer:
-                return top // bottom
-            # The constant that stays inside is never negative, since C rounds a negative quotient the other way.
-            constant, terms = top.as_coeff_add()
-            whole = constant - constant % bottom + sum(term for term in terms if term.as_coeff_Mul()[0] % bottom == 0)
-            return whole / bottom + cls(top - whole, bottom) if whole != 0 else None
-        exact = top / bottom
-        return exact if bottom != 0 and exact.is_integer else None
+            terms = (term.as_coeff_Mul() for term in sympy.Add.make_args(top))
+            whole = sympy.Add(*(factor // bottom * rest for factor, rest in terms))
+            if top.is_Integer or whole != 0:
+                return whole if top.is_Integer else whole + cls(sympy.expand(top - whole * bottom), bottom)
+        elif bottom != 0 and (top / bottom).is_integer:
+            return top / bottom
+        if not top.is_nonnegative:
+            return cls(sympy.Max(top, 0), bottom) - cls(sympy.Max(bottom - 1 - top, 0), bottom)
+        return None
 
     def _eval_is_nonnegative(self) -> bool | None:
-        return True if self.args[0].is_nonnegative else None
+        return True
 
 
 @functools.cache

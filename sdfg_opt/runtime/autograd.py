@@ -16,9 +16,6 @@ from sdfg_opt.runtime.targets import Target
 _WORTH_A_VARIANT = 1 << 18
 """A smaller gradient in another layout is copied; for a larger one, a backward pass is built that takes it as it is."""
 
-_BYTES = {"bool": torch.bool, "uint8": torch.uint8}
-_ANCHOR = torch.float8_e5m2
-
 Order = tuple[int, ...] | None
 """The dimensions of a dense gradient from outermost to innermost, without those that it is broadcast along. None if
 it lies as the result does."""
@@ -42,31 +39,18 @@ class Stage:
         plan, interface = artifact.plan, artifact.interface
         self.saved = [(*plan.inputs, *plan.outputs).index(name) for name in interface.saved]
         self.is_backward = bool(interface.gradient_of)
-        types = {buffer.name: buffer.dtype for buffer in plan.buffers}
-        # A second-order gradient needs a path to the inputs even where it is zero. If only masks are saved, one of them
-        # passes for a one-byte float, which autograd tracks.
-        masks = [name for name in plan.outputs[interface.visible :] if types[name] in _BYTES]
+        self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
-        self.anchor = None if tracked or not masks else masks[0]
-        self.constant = [
-            at for at, n in enumerate(plan.outputs) if n not in interface.differentiable and n != self.anchor
-        ]
-        self._disguised = [(at, _BYTES[types[name]]) for at, name in enumerate(plan.inputs) if types[name] in _BYTES]
+        self._needs_anchor = bool(interface.saved) and not tracked
         self.last_backward: Artifact | None = None
         self._backwards: dict[Any, _Backward] = {}
 
     def __call__(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.artifact.interface.differentiable and torch.is_grad_enabled():
-            return _Function.apply(self, values, *inputs)[: self.artifact.interface.visible]
+            anchor = _Anchor.apply(*inputs) if self._needs_anchor else None
+            return _Function.apply(self, (values, anchor), *inputs)[: self.artifact.interface.visible]
         with torch.no_grad():
-            return self.run(values, inputs)[: self.artifact.interface.visible]
-
-    def run(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self.is_backward and self._disguised:
-            inputs = list(inputs)
-            for position, dtype in self._disguised:
-                inputs[position] = inputs[position].view(dtype)
-        return self.bind(values).run(inputs)
+            return self.bind(values).run(inputs)[: self.artifact.interface.visible]
 
     def order_of(self, name: str, gradient: Tensor | None, bound: Bound) -> Order | Literal[False]:
         """The layout to take a result's gradient in, or False if it has none."""
@@ -111,23 +95,32 @@ class _Backward:
 
 def _as_expected(tensor: Tensor, layout: Layout) -> Tensor:
     """Gradients come in any layout, and so do saved tensors that a hook has packed."""
-    if layout.describes(tensor):
-        return tensor
-    if tensor.dtype == _ANCHOR:
-        plain = tensor.view(layout.dtype)
-        return tensor if layout.describes(plain) else layout.copy_of(plain)
-    return layout.copy_of(tensor)
+    return tensor if layout.describes(tensor) else layout.copy_of(tensor)
+
+
+class _Anchor(torch.autograd.Function):
+    """A zero that depends on the inputs. Where only masks are saved, nothing else ties a gradient to the inputs, and
+    its own derivative would be missing, not zero as in PyTorch.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.shapes = [tensor.shape for tensor in inputs]
+        return inputs[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
+        return tuple(gradient.new_zeros(shape) if needed else None for shape, needed in wanted)
 
 
 class _Function(torch.autograd.Function):
     """Saved intermediates are outputs too. That gives them a history, which a second-order gradient follows."""
 
     @staticmethod
-    def forward(ctx: Any, stage: Stage, values: tuple[int, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = stage.run(values, inputs)
-        if stage.anchor:
-            position = stage.artifact.plan.outputs.index(stage.anchor)
-            outputs[position] = outputs[position].view(_ANCHOR)
+    def forward(ctx: Any, stage: Stage, call: tuple[tuple[int, ...], Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.values, ctx.anchor = call
+        outputs = stage.bind(ctx.values).run(inputs)
         tensors = (*inputs, *outputs)
         # We may save an input that eager does not, and PyTorch refuses to save one made in inference mode.
         saved = [tensors[position] for position in stage.saved]
@@ -135,7 +128,7 @@ class _Function(torch.autograd.Function):
         if stage.constant:
             ctx.mark_non_differentiable(*[outputs[position] for position in stage.constant])
         ctx.set_materialize_grads(False)
-        ctx.stage, ctx.values, ctx.in_second_order = stage, values, stage.is_backward
+        ctx.stage, ctx.in_second_order = stage, stage.is_backward
         return tuple(outputs)
 
     @staticmethod
@@ -146,12 +139,13 @@ class _Function(torch.autograd.Function):
         results: list[Tensor | None] = [None] * len(plan.inputs)
         if orders.count(False) < len(orders):
             backward = stage.backward(orders, ctx.needs_input_grad)
-            layouts, tensors = backward.stage.bind(ctx.values).layouts, (*ctx.saved_tensors, *gradients)
-            inputs = [_as_expected(tensors[position], layouts[name]) for name, position in backward.sources]
+            taker, tensors = backward.stage.bind(ctx.values), (*ctx.saved_tensors, *gradients)
+            inputs = [_as_expected(tensors[position], taker.layouts[name]) for name, position in backward.sources]
             if torch.is_grad_enabled():
                 outputs = backward.stage(ctx.values, inputs)
+                outputs = outputs if ctx.anchor is None else [output - ctx.anchor.to(output.dtype) for output in outputs]
             else:
-                outputs = backward.stage.run(ctx.values, inputs)
+                outputs = taker.run(inputs)
             for position, output in zip(backward.destinations, outputs, strict=True):
                 results[position] = output
         visible = stage.artifact.interface.visible

@@ -9,6 +9,13 @@ namespace so {
 template <int N> SO_INLINE int active_lanes(Full) { return N; }
 template <int N> SO_INLINE int active_lanes(int n) { return n; }
 
+// For a size that appears more than once in a product.
+template <class Size> SO_INLINE Size whole_power(Size base, int exponent) {
+    Size result = 1;
+    for (int i = 0; i < exponent; ++i) result *= base;
+    return result;
+}
+
 // first, first + step, first + 2 * step, ...
 template <class T, int N, class First, class Step> SO_INLINE auto iota(First first, Step step) {
     T numbers[N];
