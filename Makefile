@@ -2,7 +2,7 @@
 # ARGS goes to the command, as in `make bench ARGS="mish --no-compile"`.
 
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.14.1
 WORKERS ?= auto
 GPU_PYTHON_VERSION ?= 3.12
 
@@ -52,5 +52,5 @@ venv: $(INSTALLED)
 $(INSTALLED):
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f .venv/installed-*
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[test,cuda,transformers]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[test,cuda,models]'
 	touch $@

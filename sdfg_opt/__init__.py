@@ -4,24 +4,53 @@ import importlib
 from typing import Any
 
 from sdfg_opt.decorator import build, optimized_module
-from sdfg_opt.errors import BuildError, DeviceError, FallbackWarning, HookError, SdfgOptError, UnsupportedError
+from sdfg_opt.errors import (
+    BuildError,
+    DeviceError,
+    FallbackWarning,
+    FormatError,
+    HookError,
+    SdfgOptError,
+    UnsupportedError,
+    VerificationError,
+)
 from sdfg_opt.runtime.memory import empty_cache
 
 __all__ = [
     "BuildError",
     "DeviceError",
     "FallbackWarning",
+    "FormatError",
     "HookError",
     "SdfgOptError",
     "UnsupportedError",
+    "VerificationError",
     "build",
     "empty_cache",
+    "explain",
+    "from_onnx",
+    "load",
     "optimized_module",
+    "save",
+    "tune",
+    "verify",
 ]
+
+_SUBMODULES = ("onnx_backend", "onnx_impls", "profiling", "transformations")
+_HOMES = {
+    "explain": "explanation",
+    "from_onnx": "onnx_files",
+    "load": "shipping",
+    "save": "shipping",
+    "tune": "tuning",
+    "verify": "verification",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """`transformations` imports DaCe, which takes seconds, so the public subpackages load at first use."""
-    if name in ("onnx_impls", "profiling", "transformations"):
+    """Importing DaCe and ONNX takes seconds, so whatever may need them loads at first use."""
+    if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -31,5 +31,17 @@ class DeviceError(SdfgOptError):
     """Tensors are on the wrong device, or the CUDA driver reported a failure."""
 
 
+class FormatError(SdfgOptError, ValueError):
+    """An ONNX model, a saved module or a tuning record is damaged, ill-formed, too large or of a newer format."""
+
+
+class VerificationError(SdfgOptError):
+    """A result differs from eager's. `stage` is where that began: `export`, `lowering`, or a hook's name."""
+
+    def __init__(self, message: str, stage: str = "") -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
 class FallbackWarning(UserWarning):
     """PyTorch runs some or all of a module in place of generated kernels."""
