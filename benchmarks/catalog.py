@@ -34,7 +34,6 @@ BUILT_INS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "rms_norm": _rms_norm,
     "batch_norm_swish": lambda module: nn.Sequential(module.get_submodule("0"), nn.SiLU()),
     "tanh_gelu": lambda _: Expression(functools.partial(F.gelu, approximate="tanh")),
-    "elu": lambda _: nn.ELU(),
 }
 
 

@@ -60,7 +60,8 @@ def check(actual: Sequence[Tensor], expected: Sequence[Tensor], who: str) -> Non
     # A gradient that is zero on paper, such as that of attention's key bias, is all rounding noise.
     noise = 1e-7 * max(tensor.detach().abs().max().item() for tensor in expected)
     for position, (mine, theirs) in enumerate(zip(actual, expected, strict=True)):
-        allowed = _TOLERANCE * theirs.detach().abs().max().item() + noise
+        # Eager rounds after each operator, which in half precision adds up to a few units in the last place.
+        allowed = max(_TOLERANCE, 4 * torch.finfo(theirs.dtype).eps) * theirs.detach().abs().max().item() + noise
         difference = (mine.detach() - theirs.detach()).abs().max().item()
         if mine.shape != theirs.shape or not difference <= allowed:
             raise AssertionError(f"{who} differs from eager by {difference:.3g} in result {position}")
