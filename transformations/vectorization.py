@@ -13,7 +13,7 @@ from sdfg_opt.core.rows import loop_order
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.core.tasklet_code import Lanes, UnreadableError
 
-_WIDEST = {"cpu": 64, "cuda": 16}
+WIDEST = {"cpu": 64, "cuda": 16}
 
 
 def _natural_width(loops: Sequence[Loop], along: Size, arrays: Arrays) -> int:
@@ -36,7 +36,7 @@ def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays
     indices += [node.detail for node in symbols_used(r for loop in loops for r in loop.roots) if node.op == "index"]
     if any(sizes.slope(at, along) is None for at in indices):
         return None
-    width = min(width or _natural_width(loops, along, arrays), _WIDEST[settings.current().device])
+    width = min(width or _natural_width(loops, along, arrays), WIDEST[settings.current().device])
     return Lanes(along, width, stops[along])
 
 
