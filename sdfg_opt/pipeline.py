@@ -9,7 +9,7 @@ from typing import Any
 from sdfg_opt import lowering
 from sdfg_opt.autodiff.backward import Backward, Differentiator
 from sdfg_opt.codegen import planning
-from sdfg_opt.core import scopes, settings, sizes, storage
+from sdfg_opt.core import scopes, settings, sizes, storage, watching
 from sdfg_opt.core.dace_workarounds import configured, leaving_no_files
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.graph import Graph, new_sdfg
@@ -45,9 +45,16 @@ class _Ends:
 
 
 def _run(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
-    if hook.is_built_in:
-        hook.function(*arguments)
-        return
+    watcher = watching.current()
+    if watcher.admits(hook):
+        if hook.is_built_in:
+            hook.function(*arguments)
+        else:
+            _run_checked(hook, arguments, graphs)
+        watcher.passed(hook.name, *graphs(), hook=hook)
+
+
+def _run_checked(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
     before = [_Ends.of(storage.drawable(sdfg)) for sdfg in graphs()]
     try:
         with leaving_no_files(*graphs()):
@@ -134,6 +141,8 @@ def compile_model(
 
     `show(sdfg)` is a context manager that gives the module whose `sdfg` the post-ONNX hooks edit.
     """
+    watcher = watching.current()
+    model = watcher.exported(model)
     lowered = lowering.lower(serialize.to_proto(model))
     inputs, outputs, required, differentiable = (
         [lowered.names[name] for name in names]
@@ -147,6 +156,7 @@ def compile_model(
         )
         graph.arrays, graph.external = lowered.arrays, {*inputs, *outputs}
         graph.update(lowered.operations)
+        watcher.passed("lowering", graph.sdfg)
         with show(graph.sdfg) as module:
             for hook in (hook for hook in hooks if hook.stage == POST_ONNX):
                 _run(hook, [module], lambda: [module.sdfg])
@@ -162,6 +172,7 @@ def compile_model(
         later = [hook for hook in hooks if hook.stage == POST_AUTODIFF]
         scheduling = max((at + 1 for at, hook in enumerate(later) if hook.chooses_what_is_saved), default=0)
         pair = [forward, reverse.sdfg]
+        watcher.passed("autodiff", *pair)
         for hook in later[:scheduling]:
             _run(hook, pair, lambda: pair)
         saved = [name for name in _Ends.of(reverse.sdfg).read if name not in reverse.gradient_of]
@@ -182,6 +193,7 @@ def compile_model(
         artifacts = {"forward": _artifact(forward, taken, [*outputs, *hidden], model.symbols, interface, graphs)}
         if reverse.results:
             artifacts["backward"] = _backward_artifact(artifacts["forward"], reverse, plain_backward)
+        watcher.generated(artifacts)
         return artifacts
 
 
