@@ -7,7 +7,9 @@ from typing import Any
 from sdfg_opt.core import expr, sizes
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.operations import param, whole_index
+from sdfg_opt.core.sizes import Size
 from sdfg_opt.onnx_impls.registry import BUILT_IN, operator
+from sdfg_opt.onnx_impls.shapes import Shape
 from sdfg_opt.onnx_impls.tensors import Output, Tensor, where
 
 
@@ -59,6 +61,24 @@ def Diagonal(X: Tensor, Y: Output, *, offset: int) -> None:
     """Of the last two dimensions."""
     *batch, position = whole_index(Y.shape)
     Y[:] = X.at(Y.shape, [*batch, position + max(-offset, 0), position + max(offset, 0)])
+
+
+@operator
+def Windows(X: Tensor, Y: Output, *, axis: int, step: int, dilation: int) -> None:
+    """Along `axis` lie the windows, and along a new last dimension the elements of each."""
+    Y[:] = X.at(Y.shape, _window_index(Y.shape, axis, step, dilation))
+
+
+@operator
+def SumWindows(X: Tensor, Y: Output, *, axis: int, step: int, dilation: int) -> None:
+    """Adds each element to the place that `Windows` takes it from."""
+    Y[:] = X.scatter(Y.shape, _window_index(X.shape, axis, step, dilation), "add")
+
+
+def _window_index(shape: Shape, axis: int, step: int, dilation: int) -> list[Size]:
+    *index, within = whole_index(shape)
+    index[axis] = sizes.normal(step * index[axis] + dilation * within)
+    return index
 
 
 @operator

@@ -75,6 +75,21 @@ def glu(g: Emitter, self: Ref, dim: int) -> Ref:
     return x.narrow(dim, 0, half) * g.op("Sigmoid", x.narrow(dim, half, half))
 
 
+@rule("bernoulli")
+def bernoulli(g: Emitter, self: Ref, generator: None, p: float | Ref | None = None) -> list[Ref | None]:
+    """A planned call, so that the small masks of `dropout2d` and of stochastic depth are eager's own."""
+    overload = "default" if p is None else "Tensor" if isinstance(p, Ref) else "p"
+    arguments = {"self": self, **({} if p is None else {"p": p}), "generator": generator}
+    return call_torch(g, f"aten.bernoulli.{overload}", arguments, [g.result], random=True)
+
+
+@rule("rand")
+def rand(g: Emitter, size: Any, dtype: Any, layout: Any, device: Any, pin_memory: Any) -> list[Ref | None]:
+    """The other way in which stochastic depth is written."""
+    arguments = {"size": size, "dtype": getattr(torch, g.result.dtype), "device": torch.device("cpu")}
+    return call_torch(g, "aten.rand.default", arguments, [g.result], random=True)
+
+
 @rule("torch.dropout")
 def dropout(g: Emitter, self: Ref, p: float) -> Ref:
     """PyTorch's generator draws only the seed, so `torch.manual_seed` decides the mask."""

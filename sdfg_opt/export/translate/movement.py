@@ -125,9 +125,9 @@ def roll(g: Emitter, self: Ref, shifts: Sequence[Size], dims: Sequence[int]) -> 
     result = self if dims else self.reshape([sizes.product(self.shape)])
     for shift, dim in zip(shifts, dims or [0], strict=True):
         extent = result.shape[dim]
-        require(isinstance(extent, int) and isinstance(shift, int))
-        if extent and (kept := -shift % extent):
-            result = g.concatenate([result.narrow(dim, kept, extent - kept), result.narrow(dim, 0, kept)], dim)
+        if (kept := sizes.modulo(-shift, sizes.maximum(extent, 1))) != 0 and extent != 0:
+            parts = [result.narrow(dim, kept, sizes.normal(extent - kept)), result.narrow(dim, 0, kept)]
+            result = g.concatenate(parts, dim)
     return result.reshape(self.shape)
 
 
@@ -149,14 +149,16 @@ _triangle("triu", 1)
 _triangle("tril", 0)
 
 
-def _pad(g: Emitter, self: Ref, amounts: Sequence[Size], fill: Any, mode: str) -> Ref:
+def padded(g: Emitter, self: Ref, amounts: Sequence[Size], fill: Any, mode: str, shape: Sequence[Size] = ()) -> Ref:
+    """`shape` is that of the result, by default the call's."""
     axes = g.integers([self.ndim - 1 - position for position in range(len(amounts) // 2)])
     value = None if fill is None else g.convert(rounded(fill, self.nominal), self.dtype)
-    return g.op("Pad", self, g.integers([*amounts[::2], *amounts[1::2]]), value, axes, shape=g.result.shape, mode=mode)
+    pads = g.integers([*amounts[::2], *amounts[1::2]])
+    return g.op("Pad", self, pads, value, axes, shape=shape or g.result.shape, mode=mode)
 
 
-rule("constant_pad_nd")(lambda g, self, pad, value: _pad(g, self, pad, value, "constant") if pad else self)
+rule("constant_pad_nd")(lambda g, self, pad, value: padded(g, self, pad, value, "constant") if pad else self)
 for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
     rule(" ".join(f"{_name}_pad{rank}d" for rank in (1, 2, 3)))(
-        lambda g, self, padding, mode=_mode: _pad(g, self, padding, None, mode)
+        lambda g, self, padding, mode=_mode: padded(g, self, padding, None, mode)
     )
