@@ -1,8 +1,17 @@
 """Pure implementations of ONNX operators, a file per family, and the decorator that adds yours."""
 
-from sdfg_opt.onnx_impls import activations, arithmetic, lookups, movement, normalization, products, reductions
+from sdfg_opt.onnx_impls import (
+    activations,
+    arithmetic,
+    lookups,
+    movement,
+    normalization,
+    products,
+    reductions,
+    resampling,
+)
 from sdfg_opt.onnx_impls.registry import python_pure_op_implementation
 
 __all__ = ["python_pure_op_implementation"]
 
-_FAMILIES = (activations, arithmetic, lookups, movement, normalization, products, reductions)
+_FAMILIES = (activations, arithmetic, lookups, movement, normalization, products, reductions, resampling)

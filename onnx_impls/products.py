@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 from sdfg_opt.core.operations import Arrays, Call, param
-from sdfg_opt.core.settings import typical
+from sdfg_opt.core.settings import choose, typical
 from sdfg_opt.onnx_impls import shapes
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
 from sdfg_opt.onnx_impls.tensors import Output, Tensor
 
 _SHORT_PRODUCT = 128
+_THIN, _TINY = 4, 32**3
 
 
 @operator
@@ -30,7 +31,14 @@ def _recomputation(call: Call, arrays: Arrays) -> float:
     return depth if len(shape) > 2 and arrays.typical_bytes(call.outputs[0]) >= left + right else 1.01 + depth
 
 
-LIBRARY["MatMul"] = Library(_gradient, _recomputation)
+def _is_generated(call: Call, arrays: Arrays) -> bool:
+    """Maps can win only where the library has little to reuse, since they fuse with their neighbours."""
+    rows, depth, columns = map(typical, (*arrays[call.inputs[0]].shape[-2:], arrays[call.outputs[0]].shape[-1]))
+    small = min(rows, depth, columns) <= _THIN or rows * depth * columns <= _TINY
+    return small and choose("small_products", "library", ["generated"]) == "generated"
+
+
+LIBRARY["MatMul"] = Library(_gradient, _recomputation, _is_generated)
 
 
 @operator

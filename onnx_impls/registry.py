@@ -21,6 +21,8 @@ class Library:
     gradient: Callable[..., tuple[Tensor, ...]]
     """Takes the inputs and the gradient of the output, and returns the gradient of each input."""
     recomputation: Callable[[Call, Arrays], float]
+    is_generated: Callable[[Call, Arrays], bool] = lambda call, arrays: False
+    """Whether the pure implementation takes the library's place for this call."""
 
 
 BUILT_IN: dict[str, Body] = {}
@@ -61,6 +63,9 @@ class OnnxOperator(Operator):
     @property
     def is_library_call(self) -> bool:
         return self.name in LIBRARY and self.name not in REGISTERED
+
+    def is_generated(self, call: Call, arrays: Arrays) -> bool:
+        return not self.is_library_call or LIBRARY[self.name].is_generated(call, arrays)
 
     def _arguments(self, call: Call, builder: Builder) -> tuple[list[Tensor | None], dict[str, Any]]:
         attributes = self.attributes

@@ -11,7 +11,9 @@ def expanded(operations: Iterable[Operation], arrays: Arrays, pure: bool = False
     found: list[Operation] = []
     for operation in operations:
         parts = None
-        if isinstance(operation, Call) and (pure or operation.pure or not operation.operator.is_library_call):
+        if isinstance(operation, Call) and (
+            pure or operation.pure or operation.operator.is_generated(operation, arrays)
+        ):
             parts = operation.operator.expand(operation, arrays)
         if parts is None:
             found.append(operation)

@@ -130,7 +130,9 @@ class _Network:
 
     def choose(self, budget: float) -> list[Any]:
         """A budget of 1 saves what is fastest, 0 the least, and one between them that share of the difference."""
-        most, chosen = self.cut(1)
+        # Recomputing less or more changes something only if a price lies in between.
+        others = [limit for limit in (0, _REDUCTION) if any((p <= limit) != (p <= 1) for p in self.price.values())]
+        most, chosen = self.cut(settings.choose("recompute_up_to", 1.0, others) if budget >= 1 else 1)
         prices = sorted({price for price in self.price.values() if 1 < price < float("inf")})
         if budget >= 1 or not prices:
             return chosen

@@ -15,7 +15,6 @@ from sdfg_opt.core import primitives as p
 from sdfg_opt.core.expr import Access
 from sdfg_opt.core.operations import Store, param
 from sdfg_opt.core.sizes import Size
-from sdfg_opt.runtime.plan import BLOCK
 
 _TILE_ACROSS, _TILE_ALONG, _TURN = map(sizes.symbol, ("tile_across", "tile_along", "turn"))
 BLOCK_INDEX, THREAD_INDEX = map(sizes.symbol, ("block", "thread"))
@@ -45,7 +44,7 @@ class _Schedule:
     def __init__(self, nest: Nest, tiling: Tiling, device: str) -> None:
         self.nest, self.tiling, self.device = nest, tiling, device
         self.height, self.length = extent_of(tiling.across, nest), extent_of(tiling.along, nest)
-        self.teams = BLOCK // tiling.team if device == "cuda" else 1
+        self.teams = tiling.block // tiling.team if device == "cuda" else 1
         self.tiles = {
             **{name: nest.extents[name] for name in tiling.outer},
             _TILE_ACROSS: tile_count(self.height, tiling.tile_across),
@@ -116,7 +115,8 @@ class _Schedule:
         start, stop = self._span(_TILE_ALONG, self.tiling.tile_along, self.length)
         mine = _X * self.nest.width if self.device == "cuda" else 0
         ranges: dict[Size, Range] = {name: (0, self.nest.extents[name], 1) for name in middle}
-        with self.build.scope({**ranges, self.tiling.along: (start + mine, stop, self.nest.width * self.tiling.team)}):
+        vectors = {self.tiling.along: (start + mine, stop, self.nest.width * self.tiling.team)}
+        with self.build.scope(ranges), self.build.scope(vectors, unroll=self.tiling.unroll):
             yield
 
     @property
@@ -258,7 +258,7 @@ class _Schedule:
     def _grid(self, blocks: Size, ranges: Mapping[Size, Range]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.build.scope({BLOCK_INDEX: (0, blocks, 1)}, "GPU_Device"))
-            stack.enter_context(self.build.scope({THREAD_INDEX: (0, BLOCK, 1)}, "GPU_ThreadBlock"))
+            stack.enter_context(self.build.scope({THREAD_INDEX: (0, self.tiling.block, 1)}, "GPU_ThreadBlock"))
             for name, bounds in ranges.items():
                 stack.enter_context(self.build.scope({name: bounds}))
             yield
@@ -277,8 +277,9 @@ class _Schedule:
         along, vector = self.tiling.along, sizes.symbol("vector")
         radices = {name: extent for name, extent in self.nest.extents.items() if name != along}
         radices[vector] = sizes.ceil_div(self.length, self.nest.width)
-        blocks, first = sizes.ceil_div(sizes.product(radices.values()), BLOCK), vector * self.nest.width
-        with self._grid(blocks, {**digits(BLOCK_INDEX * BLOCK + THREAD_INDEX, radices), along: (first, first + 1, 1)}):
+        block = self.tiling.block
+        blocks, first = sizes.ceil_div(sizes.product(radices.values()), block), vector * self.nest.width
+        with self._grid(blocks, {**digits(BLOCK_INDEX * block + THREAD_INDEX, radices), along: (first, first + 1, 1)}):
             self._emit(self._element_stores(self.nest.passes[0]))
         return blocks
 
@@ -313,5 +314,6 @@ def generate(nest: Nest, tiling: Tiling, device: str) -> tuple[Kernel, list[Part
         reach=(size, *(sizes.substitute(position, nest.extents) for position in positions)),
         work=work,
         blocks=blocks,
+        block=tiling.block,
     )
     return kernel, schedule.partials

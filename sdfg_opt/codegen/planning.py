@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sdfg_opt.codegen import kernels, regions, sources, workspace
+from sdfg_opt.codegen import choices, kernels, regions, sources, workspace
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
 from sdfg_opt.codegen.tiling import Tiling, tile
-from sdfg_opt.core import dtypes, scopes, sizes
+from sdfg_opt.core import dtypes, scopes, settings, sizes
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.graph import Graph, OperatorNode
 from sdfg_opt.core.operations import (
@@ -30,7 +30,7 @@ from sdfg_opt.core.rows import separate
 from sdfg_opt.core.settings import typical
 from sdfg_opt.core.tasklet_code import UnreadableError
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.runtime.plan import NARROW_REACH, CallStep, KernelStep, Plan, Step
+from sdfg_opt.runtime.plan import NARROW_REACH, THREADED_FROM, CallStep, KernelStep, Plan, Step
 from sdfg_opt.transformations.vectorization import vectorized
 
 
@@ -63,7 +63,7 @@ def _is_last_stage(finisher: Nest, level: int) -> bool:
     return level > 1 and bool(finisher.symbols)
 
 
-class _Planner:
+class Planner:
     def __init__(self, arrays: Arrays, device: str) -> None:
         self.arrays, self.device = arrays, device
         self.steps: list[Step] = []
@@ -73,7 +73,7 @@ class _Planner:
         self._names: dict[sources.Kernel, str] = {}
         self._filled: set[str] = set()
 
-    def launch(self, kernel: sources.Kernel, label: str, arguments: Arguments) -> None:
+    def launch(self, kernel: sources.Kernel, label: str, arguments: Arguments, group: str = "") -> None:
         name = self._names.setdefault(kernel, f"kernel_{len(self._names)}")
         places = [arguments[array] for array, _ in kernel.arrays]
         reach = dict.fromkeys(
@@ -87,21 +87,34 @@ class _Planner:
                 self.entries[f"{name}_{bits}"] = sources.cuda_entry(kernel, f"{name}_{bits}", bits)
         buffers, starts = tuple(array for array, _ in places), tuple(sizes.to_text(start) for _, start in places)
         work, blocks = sizes.to_text(kernel.work), sizes.to_text(kernel.blocks)
+        bounds = tuple(map(sizes.to_text, reach))
+        threshold = choices.threaded_from(kernel.work, self.device) if group else THREADED_FROM
         self.steps.append(
-            KernelStep(name, label, buffers, starts, kernel.symbols, work, blocks, tuple(map(sizes.to_text, reach)))
+            KernelStep(
+                name, label, buffers, starts, kernel.symbols, work, blocks, bounds, kernel.block, threshold, group
+            )
         )
 
-    def nest(self, nest: Nest, label: str, arguments: Arguments, level: int = 0) -> None:
-        tiling = tile(nest, self.device, last=level > 0 and _is_last_stage(nest, level))
+    def group(self, nest: Nest, label: str, arguments: Arguments, signature: str) -> None:
+        """The kernel for a nest, with the choices that have been tuned for its signature."""
+        spans = {name: sizes.normal(self.arrays[array].span - start) for name, (array, start) in arguments.items()}
+        settings.current().survey.groups.setdefault(signature, choices.Group(nest, label, spans))
+        with settings.about(signature):
+            self.nest(*choices.scheduled(nest, self.device), label, arguments, group=signature)
+
+    def nest(
+        self, nest: Nest, tiling: Tiling, label: str, arguments: Arguments, level: int = 0, group: str = ""
+    ) -> None:
         kernel, partials = _generated(nest, tiling, self.device)
         scratch = {}
         for partial in partials:
             tensor = TensorType(dict(nest.dtypes)[partial.array], (partial.elements,), (1,))
             scratch[partial.array] = (self.arrays.declare("partial", tensor), 0)
-        self.launch(kernel, label, {**arguments, **scratch})
+        self.launch(kernel, label, {**arguments, **scratch}, group)
         for partial in partials:
             self.nest(
                 partial.finisher,
+                tile(partial.finisher, self.device, last=_is_last_stage(partial.finisher, level + 1)),
                 f"{label}_total",
                 {"a0": scratch[partial.array], "a1": arguments[partial.array]},
                 level + 1,
@@ -134,7 +147,7 @@ class _Planner:
                 self.fill(arguments[store.array][0], store.combine)
         if isinstance(operation, Loop) and not any(store.combine for store in stores):
             self._offer_in_place(operation, counts)
-        self.nest(nest, operation.label, arguments)
+        self.group(nest, operation.label, arguments, choices.signature(nest))
 
     def _offer_in_place(self, loop: Loop, counts: Mapping[str, int]) -> None:
         for store in (store for store in loop.stores if counts[store.array] == 1):
@@ -176,10 +189,10 @@ def plan(
     try:
         graph = Graph(sdfg)
     except UnreadableError:
-        planner = _Planner(scopes.array_types(sdfg), device)
+        planner = Planner(scopes.array_types(sdfg), device)
         planner.region(copy.deepcopy(sdfg), sdfg.name)
     else:
-        planner = _Planner(graph.arrays, device)
+        planner = Planner(graph.arrays, device)
         counts = store_counts(graph.operations)
         needed = {name for operation in graph.operations for name in operation.inputs}.union(outputs)
         for operation in _execution_order(graph.operations):

@@ -54,13 +54,14 @@ class Scaffold:
             self._scopes[-1].last = last
 
     @contextlib.contextmanager
-    def scope(self, ranges: Mapping[Size, Range], schedule: str = "Sequential") -> Iterator[None]:
+    def scope(self, ranges: Mapping[Size, Range], schedule: str = "Sequential", unroll: int = 1) -> Iterator[None]:
         if not ranges:
             yield
             return
         bounds = [(scopes.to_dace(a), scopes.to_dace(sizes.normal(b - 1)), step) for a, b, step in ranges.values()]
         scope = dace.nodes.Map("loop", [name.name for name in ranges], dace.subsets.Range(bounds))
         scope.schedule = getattr(dace.ScheduleType, schedule)
+        scope.unroll, scope.unroll_factor = unroll > 1, unroll
         if schedule == "CPU_Multicore":
             scope.collapse = len(ranges)
         entry, exit_node = dace.nodes.MapEntry(scope), dace.nodes.MapExit(scope)
@@ -117,7 +118,7 @@ def _generated(sdfg: Any, language: str) -> str:
 
 def cpu_function(sdfg: Any) -> tuple[str, list[str]]:
     """DaCe's code for an SDFG without its entry points, and the parameters of `__program_kernel_internal`."""
-    code = _generated(sdfg, "cpp")
+    code = _generated(sdfg, "cpp").replace("#pragma unroll ", "#pragma GCC unroll ")
     code = code[code.index("struct kernel_state_t") : code.index("DACE_EXPORTED void __program_kernel(")]
     parameters = re.search(r"void __program_kernel_internal\((.*)\)", code)
     assert parameters is not None

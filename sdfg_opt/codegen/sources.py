@@ -26,6 +26,7 @@ class Kernel:
     work: Size
     """Roughly the processor's cycles, to tell whether threads pay."""
     blocks: Size
+    block: int = BLOCK
 
 
 def cpu_entry(kernel: Kernel, name: str) -> str:
@@ -54,7 +55,7 @@ def cuda_entry(kernel: Kernel, name: str, index_bits: int) -> str:
     index = "int" if index_bits == 32 else "int64_t"
     parameters = signature(dict(kernel.arrays), kernel.written, kernel.restrict)
     parameters += [f"{index} {symbol}" for symbol in kernel.symbols]
-    return f"""extern "C" __global__ void __launch_bounds__({BLOCK}, 2) {name}({", ".join(parameters)}) {{
+    return f"""extern "C" __global__ void __launch_bounds__({kernel.block}, 2) {name}({", ".join(parameters)}) {{
     using Index = {index};
 {kernel.code}}}
 """

@@ -32,6 +32,9 @@ class Tiling:
     team: int = 1
     """On a GPU, the threads side by side along the vectors. The block's other threads lie across."""
     streamed: frozenset[str] = frozenset()
+    block: int = BLOCK
+    unroll: int = 1
+    """How many vectors one turn of the innermost loop takes."""
 
 
 def kept_by(store: Store, nest: Nest) -> frozenset[Size]:
@@ -63,7 +66,7 @@ def _power_of_two(least: int, lowest: int, highest: int) -> int:
     return max(lowest, min(highest, 1 << max(least - 1, 0).bit_length()))
 
 
-def tile(nest: Nest, device: str, last: bool) -> Tiling:
+def tile(nest: Nest, device: str, last: bool, block: int = BLOCK) -> Tiling:
     """With `last`, no reduction may span tiles."""
     along = nest.columns[-1][0] if nest.columns else sizes.symbol("column")
     across, transposed = _across(nest, along)
@@ -87,21 +90,21 @@ def tile(nest: Nest, device: str, last: bool) -> Tiling:
         streamed = frozenset() if transposed else _streamed(nest)
     else:
         vectors = -(-length // nest.width)
-        team = _power_of_two(vectors // 4, _power_of_two(vectors, 1, 32), BLOCK) if height > 1 else BLOCK
+        team = _power_of_two(vectors // 4, _power_of_two(vectors, 1, 32), block) if height > 1 else block
         tile_along, enough_lines, turns = team * nest.width * 8, lines >= 512 and not down, 1
         if down and nest.rows is None:
             # A thread stays with one vector of columns, whose sums it keeps in registers.
             team = min(team, 32)
             tile_along, turns = team * nest.width, 16
         elif down:
-            turns = min(16, max(1, height * team // (BLOCK * 256)))
-        tile_across = BLOCK // team * turns
+            turns = min(16, max(1, height * team // (block * 256)))
+        tile_across = block // team * turns
 
     if nest.rows is not None or (sideways and (enough_lines or last)):
         tile_along = None
     if last and down:
         tile_across = None
-    return Tiling(outer, across, middle, along, tile_across, tile_along, team, streamed)
+    return Tiling(outer, across, middle, along, tile_across, tile_along, team, streamed, block)
 
 
 def _streamed(nest: Nest) -> frozenset[str]:

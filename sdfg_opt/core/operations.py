@@ -218,6 +218,10 @@ class Operator:
     def is_random(self) -> bool:
         return False
 
+    def is_generated(self, call: "Call", arrays: Arrays) -> bool:
+        """Whether the default pipeline replaces this call by maps."""
+        return not self.is_library_call
+
     def expand(self, call: "Call", arrays: Arrays) -> "list[Operation] | None":
         """The pure implementation, if there is one."""
         return None

@@ -127,7 +127,10 @@ class Bound:
             extents.append(max(layout.bytes - skipped, 0))
         values, reach = tuple(map(self._value, step.symbols)), max(map(self._value, step.reach))
         work, blocks = self._value(step.work), self._value(step.blocks)
-        launch = self._prepare(Grid(step.kernel, step.label, tuple(extents), values, work, blocks, reach))
+        grid = Grid(
+            step.kernel, step.label, tuple(extents), values, work, blocks, reach, step.block, step.threaded_from
+        )
+        launch = self._prepare(grid)
         return [lambda tensors: launch([tensors[slot].data_ptr() + offset for slot, offset in places])]
 
     def _viewer(self, name: str) -> Callable[[list[Any]], Tensor]:

@@ -34,6 +34,9 @@ _READ = 16
 
 _pack_call = struct.Struct("5q").pack
 
+shipped: list[bytes] = []
+"""The splitter that a saved module has brought along, which spares the compiler."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Libraries:
@@ -60,6 +63,15 @@ def _starting_no_threads() -> Iterator[None]:
             os.environ[name] = previous
 
 
+def splitter_code() -> bytes:
+    """The machine code that shares a product among threads."""
+    if shipped:
+        return shipped[0]
+    return cache.cached(cache.key(_SOURCE, cpu.identity()), lambda: {"library": cpu.compile_library(_SOURCE)})[
+        "library"
+    ]
+
+
 @functools.cache
 def load() -> Libraries | None:
     """None if the wheel is not installed or the splitter cannot be built."""
@@ -71,8 +83,7 @@ def load() -> Libraries | None:
         with _starting_no_threads():
             blas = ctypes.CDLL(str(Path(package.origin).parent / "lib" / "libscipy_openblas.so"))
         blas.scipy_openblas_set_num_threads(1)
-        files = cache.cached(cache.key(_SOURCE, cpu.identity()), lambda: {"library": cpu.compile_library(_SOURCE)})
-        return Libraries(blas, cpu.load_library(files["library"]))
+        return Libraries(blas, cpu.load_library(splitter_code()))
     except (OSError, BuildError):
         return None
 

@@ -8,7 +8,10 @@ FAULTS = ("check_index", "check_divisor")
 """A CPU kernel returns 0, or one more than the position here of a check that failed."""
 
 BLOCK = 256
-"""The threads in each block of a CUDA kernel."""
+"""The threads in each block of a CUDA kernel, by default."""
+
+THREADED_FROM = 80_000
+"""The work from which a CPU kernel uses threads, by default. In cycles: several times what it takes to wake one."""
 
 NARROW_REACH = 1 << 30
 """Below this many elements a CUDA kernel counts in 32 bits, with room for a last block that overshoots."""
@@ -38,6 +41,10 @@ class KernelStep:
     blocks: str
     reach: tuple[str, ...]
     """Bounds on the positions that the kernel computes."""
+    block: int = BLOCK
+    threaded_from: int = THREADED_FROM
+    group: str = ""
+    """The signature under which its schedule is tuned."""
 
 
 @dataclasses.dataclass(frozen=True)

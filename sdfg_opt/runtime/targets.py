@@ -13,11 +13,8 @@ import torch
 from sdfg_opt.errors import DeviceError, OutOfRangeError, SdfgOptError
 from sdfg_opt.runtime.cuda_driver import CudaModule
 from sdfg_opt.runtime.cuda_launch import Launch
-from sdfg_opt.runtime.plan import BLOCK, FAULTS, NARROW_REACH
+from sdfg_opt.runtime.plan import BLOCK, FAULTS, NARROW_REACH, THREADED_FROM
 from sdfg_opt.toolchain import cpu, cuda
-
-_WORK_PER_THREAD = 40_000
-"""In cycles: several times what it takes to wake a thread and wait for it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +28,8 @@ class Grid:
     work: int
     blocks: int
     reach: int
+    block: int = BLOCK
+    threaded_from: int = THREADED_FROM
 
 
 Launcher = Callable[[Sequence[int]], None]
@@ -80,11 +79,11 @@ class CpuTarget:
 def _cpu_launcher(library: ctypes.CDLL, grid: Grid) -> Launcher:
     function, sizes = library[grid.kernel], grid.sizes
     pack = struct.Struct(f"{1 + len(grid.extents) + len(sizes)}q").pack
-    useful = grid.work // _WORK_PER_THREAD
+    threaded = grid.work >= grid.threaded_from
 
     def launch(pointers: Sequence[int]) -> None:
         # A team that shrinks and grows makes OpenMP end and start threads, so it is all of them or one.
-        if fault := function(pack(torch.get_num_threads() if useful > 1 else 1, *pointers, *sizes)):
+        if fault := function(pack(torch.get_num_threads() if threaded else 1, *pointers, *sizes)):
             if FAULTS[fault - 1] == "check_index":
                 raise OutOfRangeError(
                     f"An index is out of range in `{grid.label}`. Check the indices against the size."
@@ -115,7 +114,7 @@ class CudaTarget:
 
 def cuda_launch(grid: Grid) -> Launch:
     bits = 32 if grid.reach < NARROW_REACH else 64
-    return Launch(f"{grid.kernel}_{bits}", grid.blocks, BLOCK, grid.extents, grid.sizes, bits)
+    return Launch(f"{grid.kernel}_{bits}", grid.blocks, grid.block, grid.extents, grid.sizes, bits)
 
 
 def target_for(device: torch.device) -> Target:

@@ -8,7 +8,7 @@
 namespace so {
 namespace detail {
 
-[[maybe_unused]] constexpr int warp_threads = 32, block_threads = 256;
+[[maybe_unused]] constexpr int warp_threads = 32;
 
 // Combines over the threads of a warp whose numbers differ only in the bits from Low up to, but without, High.
 template <class Op, int Low, int High, class T, int N> SO_INLINE Lanes<T, N> across_warp(Lanes<T, N> value) {
@@ -61,10 +61,10 @@ template <class Op, class T> SO_INLINE void combine_atomically(T* address, Vec<T
 // Combines over x. Every thread of a row gets the same result.
 template <class Op, int X, int Y, class T> SO_INLINE Lanes<T, 1> across_row(Lanes<T, 1> value) {
     using namespace detail;
-    static_assert(X * Y == block_threads, "a block has 256 threads");
+    static_assert(X * Y % warp_threads == 0, "a block has whole warps");
     value = across_warp<Op, 1, (X < warp_threads ? X : warp_threads)>(value);
     if constexpr (X > warp_threads) {
-        __shared__ T partial[block_threads / warp_threads];
+        __shared__ T partial[X * Y / warp_threads];
         if (threadIdx.x % warp_threads == 0) partial[threadIdx.x / warp_threads] = value.lane[0];
         __syncthreads();
         const T* mine = partial + threadIdx.x / X * (X / warp_threads);
@@ -78,12 +78,12 @@ template <class Op, int X, int Y, class T> SO_INLINE Lanes<T, 1> across_row(Lane
 // Combines over y. The result is valid where y == 0.
 template <class Op, int X, int Y, class T, int N> SO_INLINE Lanes<T, N> across_column(Lanes<T, N> value) {
     using namespace detail;
-    static_assert(X * Y == block_threads, "a block has 256 threads");
+    static_assert(X * Y % warp_threads == 0, "a block has whole warps");
     if constexpr (X < warp_threads) value = across_warp<Op, X, warp_threads>(value);
     if constexpr (Y > 1) {
         // A group is a row, or the rows of a warp, which are combined by now. The first keeps its own in registers.
         constexpr int group_threads = X < warp_threads ? warp_threads : X;
-        constexpr int later_groups = block_threads / group_threads - 1;
+        constexpr int later_groups = X * Y / group_threads - 1;
         __shared__ T partial[later_groups][N][X];
         const unsigned group = threadIdx.x / group_threads, x = threadIdx.x % group_threads;
         if (group > 0 && x < X) {
