@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from sdfg_opt.core import sizes
+from sdfg_opt.core.labels import gradient_label
 from sdfg_opt.core.operations import Arrays, Call, Operation, Operator
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.onnx_impls.tensors import Builder, Output, Tensor
@@ -102,7 +103,7 @@ class OnnxOperator(Operator):
     def reverse(
         self, call: Call, given: Mapping[int, str], required: Mapping[int, str], arrays: Arrays
     ) -> list[Operation]:
-        builder = Builder(f"{self.name}_gradient", arrays, OnnxOperator)
+        builder = Builder(gradient_label(self.name), arrays, OnnxOperator)
         inputs, attributes = self._arguments(call, builder)
         gradients = LIBRARY[self.name].gradient(*inputs, builder.array(given[0]), **attributes)
         for position, name in required.items():

@@ -15,6 +15,7 @@ from sdfg_opt.core import dtypes, expr, sizes
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.expr import Access, Expr
+from sdfg_opt.core.labels import labelled, origins_of
 from sdfg_opt.core.operations import (
     Arrays,
     Call,
@@ -105,7 +106,8 @@ class Builder:
     def call(self, name: str, inputs: Iterable["Tensor"], shape: Shape, **attributes: Any) -> "Tensor":
         names = tuple(map(self.store, inputs))
         result = self.temporary(TensorType(self.arrays[names[0]].dtype, shape, sizes.dense_strides(shape)))
-        self.operations.append(Call(self.kind.of(name, **attributes), names, (result,)))
+        operator = self.kind.of(labelled(name, origins_of(self.label)), **attributes)
+        self.operations.append(Call(operator, names, (result,)))
         return self.array(result)
 
     def assign(self, name: str, tensor: "Tensor") -> None:

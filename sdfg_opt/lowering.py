@@ -10,6 +10,7 @@ import onnx
 
 from sdfg_opt.core import expr, sizes, tasklet_code
 from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.core.labels import gradient_label, labelled, origins_of
 from sdfg_opt.core.operations import Arrays, Call, Loop, Operation, Operator, dense_like
 from sdfg_opt.export.graph import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
 from sdfg_opt.onnx_impls.registry import REGISTERED, OnnxOperator
@@ -32,7 +33,8 @@ class TorchOperator(Operator):
             return [arrays.assignment("zero", name, expr.constant(0, arrays[name].dtype)) for name in required.values()]
         attributes = self.attributes
         attributes["reversals"] = [*attributes.get("reversals", ()), [len(call.inputs), list(given), list(required)]]
-        return [Call(self.of(self.name, **attributes), (*call.inputs, *given.values()), tuple(required.values()))]
+        operator = self.of(labelled(self.name, origins_of(gradient_label(self.name))), **attributes)
+        return [Call(operator, (*call.inputs, *given.values()), tuple(required.values()))]
 
     def recomputation(self, call: Call, arrays: Arrays) -> float:
         return float("inf") if self.is_random or not self.name.startswith("aten.") else 100.0
@@ -74,7 +76,7 @@ def lower(model: onnx.ModelProto) -> Lowered:
     names = {value.name: arrays.declare(value.name, types[value.name][0]) for value in (*graph.input, *graph.output)}
     known: dict[str, dict[str, Any]] = {}
     operations: list[Operation] = []
-    for node in graph.node:
+    for at, node in enumerate(graph.node):
         attributes = _attributes(node)
         if node.op_type in ("Constant", "Sizes"):
             tensor, _ = types[node.output[0]]
@@ -88,10 +90,10 @@ def lower(model: onnx.ModelProto) -> Lowered:
             alike = [arrays[source] for source in inputs if arrays[source].shape == tensor.shape and not has_strides]
             names[name] = arrays.declare(node.op_type, dense_like(alike[0] if alike else tensor, tensor.dtype))
         if node.domain == TORCH_DOMAIN:
-            operator = TorchOperator(attributes["target"], attributes["call"])
+            operator = TorchOperator(labelled(attributes["target"], [(at, False)]), attributes["call"])
         else:
             operator = OnnxOperator.of(  # type: ignore[assignment]
-                node.op_type,
+                labelled(node.op_type, [(at, False)]),
                 **attributes,
                 _inputs=[known.get(name, "array") if name else None for name in node.input],
                 _outputs=[position for position, name in enumerate(node.output) if name],

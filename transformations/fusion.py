@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Collection
 
 from sdfg_opt.core import primitives as p
-from sdfg_opt.core import settings
+from sdfg_opt.core import settings, watching
 from sdfg_opt.core.expr import Expr, rewrite, walk
 from sdfg_opt.core.graph import Graph, editing
 from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, Store, in_order, label_of, map_loops, needed_for
@@ -89,6 +89,7 @@ def _kernels(parts: list[Operation | Group], arrays: Arrays, external: Collectio
 @editing
 def fuse(graph: Graph) -> list[Operation]:
     """After autodiff, this also fuses across reductions, into kernels that make several passes over each row."""
+    watching.current().fusing(graph.sdfg)
     operations = [map_loops(operation, lambda loop: loop.rewrite(without_locals)) for operation in graph.operations]
     operations = inline(operations, graph.arrays, graph.external)
     parts = group(operations, graph.arrays, with_rows=settings.current().differentiated)

@@ -3,17 +3,18 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from sdfg_opt.core import indexing, settings, sizes
+from sdfg_opt.core import indexing, settings, sizes, watching
 from sdfg_opt.core.expr import Access
 from sdfg_opt.core.operations import Arrays, Loop, Operation, by_array, store_counts
 from sdfg_opt.core.rows import is_reduction, loop_order
 from sdfg_opt.core.sizes import Size
-from sdfg_opt.transformations.inlining import MOST_ARRAYS
+from sdfg_opt.transformations.inlining import MOST_ARRAYS, TOO_MANY_ARRAYS
 
 _FEWEST_ROWS = {"cpu": 16, "cuda": 128}
 """Rows are the only parallelism of a kernel with several passes."""
 _SMALL = 1 << 15
 _LONGEST_RUN = 64
+DETOUR = "other work needs the first and must run before the second"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +45,15 @@ def can_join(operation: Operation, arrays: Arrays, counts: Mapping[str, int]) ->
     )
 
 
+def why_alone(operation: Operation) -> str:
+    """For one that `can_join` refuses."""
+    if not isinstance(operation, Loop):
+        return "one of them is not a single map"
+    if operation.lanes:
+        return "one of them is already vectorized"
+    return "one of them scatters its results, or combines into an array that it does not fill alone"
+
+
 def _aligned(host: Group, guest: Group, arrays: Arrays) -> tuple[Loop, ...] | None:
     """The guest's loops in the host's parameters."""
     theirs: dict[str, Access] = {}
@@ -69,48 +79,54 @@ def _aligned(host: Group, guest: Group, arrays: Arrays) -> tuple[Loop, ...] | No
     return tuple(loops)
 
 
-def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int], with_rows: bool) -> Group | None:
-    """Both groups as one, if every value that passes between their loops is ready when it is read."""
+def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int], with_rows: bool) -> Group | str:
+    """Both groups as one, if every value that passes between their loops is ready when it is read. Else, why not."""
     host, guest = (first, second) if len(first.extents) >= len(second.extents) else (second, first)
     visitors = _aligned(host, guest, arrays)
     if visitors is None:
-        return None
+        return "they loop over different ranges"
     members, extents = host.members + visitors, host.extents
     stores = {store.array: store for loop in members for store in loop.stores}
     if len({name for loop in members for name in loop.inputs} - stores.keys()) > MOST_ARRAYS:
-        return None
+        return TOO_MANY_ARRAYS
     finished = set()
     for node in (node for loop in members for node in loop.reads if node.detail.array in stores):
         store = stores[node.detail.array]
-        if node.detail != store.target or counts[store.array] > 1:
-            return None
+        if counts[store.array] > 1:
+            return "an array that passes between them is written in pieces"
+        if node.detail != store.target:
+            return "an iteration would read an element that another iteration writes"
         if store.combine:
             finished.add(store.target.symbols.intersection(extents))
     partial = {frozenset(loop.extents) for loop in members if len(loop.extents) < len(extents)}
     if not finished:
-        return None if partial else Group(extents, members)
-    if not with_rows or len(finished | partial) > 1:
-        return None
+        return "one loops over more dimensions than the other" if partial else Group(extents, members)
+    if not with_rows:
+        return "a reduction must finish before its result is read"
+    if len(finished | partial) > 1:
+        return "a reduction must finish first, and they do not agree on what a row is"
     group = Group(extents, members, finished.pop())
-    return group if _suits_rows(group, arrays) else None
+    reason = _why_not_by_rows(group, arrays)
+    return f"a reduction must finish first, and {reason}" if reason else group
 
 
-def _suits_rows(group: Group, arrays: Arrays) -> bool:
+def _why_not_by_rows(group: Group, arrays: Arrays) -> str:
     assert group.rows is not None
     inner = loop_order(group.members, group.extents, arrays)[-1] if group.extents else None
     if inner is None or inner in group.rows:
-        return False
+        return "it does not run along the dimension that is contiguous in memory"
     for loop in group.members:
         for kept in (store.target.symbols.intersection(group.extents) for store in loop.stores if store.combine):
             if len(loop.extents) < len(group.extents) or not (inner in kept or kept <= group.rows):
-                return False
+                return "another one runs over neither whole rows nor columns"
             # A sum of columns is a single running total within a row.
             terms = (n for name, n in group.extents.items() if inner in kept and name not in kept | group.rows)
             if sizes.product(map(settings.typical, terms)) > _LONGEST_RUN:
-                return False
+                return "a sum of columns would lose accuracy as one running total"
     count = sizes.product(settings.typical(group.extents[name]) for name in group.rows)
     size = sizes.product(map(settings.typical, group.extents.values()))
-    return count >= _FEWEST_ROWS[settings.current().device] or size <= _SMALL
+    enough = count >= _FEWEST_ROWS[settings.current().device] or size <= _SMALL
+    return "" if enough else "there are too few rows to share among threads"
 
 
 class _Partition:
@@ -190,10 +206,19 @@ def group(operations: Sequence[Operation], arrays: Arrays, with_rows: bool) -> l
             if first == second or both in refused or partition.has_detour(first, second):
                 continue
             union = merged(*both, arrays, counts, with_rows)
-            if union is None:
+            if isinstance(union, str):
                 refused.add(both)
             else:
                 groups[first], changed = union, True
                 partition.unite(first, second)
+    writers = by_array(operations, "outputs") if watching.is_watched() else {}
+    for at, reader in enumerate(operations):
+        for writer in (writer for name in reader.inputs for writer in writers.get(name, ())):
+            first, second = sorted(map(partition.find, (operations.index(writer), at)))
+            if first not in groups or second not in groups:
+                watching.current().kept_apart(writer, reader, why_alone(reader if at not in loops else writer))
+            elif first != second:
+                union = merged(groups[first], groups[second], arrays, counts, with_rows)
+                watching.current().kept_apart(writer, reader, union if isinstance(union, str) else DETOUR)
     leaders = [at for at in range(len(operations)) if partition.find(at) == at]
     return [groups[at] if at in groups and len(groups[at].members) > 1 else operations[at] for at in leaders]

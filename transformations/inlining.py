@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from sdfg_opt.core import dtypes, expr, indexing, sizes
+from sdfg_opt.core import dtypes, expr, indexing, sizes, watching
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.expr import Expr
 from sdfg_opt.core.operations import Arrays, Loop, Operation, Store, label_of, needed_for, store_counts
@@ -17,6 +17,7 @@ CHEAP_TO_REPEAT = 2
 """The same, for a value that is broadcast, and so loaded from the cache."""
 MOST_ARRAYS = 48
 """A kernel's arguments and memory streams stay below this."""
+TOO_MANY_ARRAYS = f"one kernel would read more than {MOST_ARRAYS} arrays"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +85,8 @@ def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) 
                 if len(more) <= 1 or len(inputs | more) <= MOST_ARRAYS:
                     inputs.update(more)
                     return p.cast(value, arrays[node.detail.array].dtype) if _rounds(value, node, arrays) else value
+            reason = "the reader's index does not lead back to one iteration of the writer"
+            watching.current().not_inlined(node.detail.array, reason if value is None else TOO_MANY_ARRAYS)
         return p.folded(node)
 
     # A view adds nothing to a name.
@@ -97,16 +100,18 @@ def _rounds(value: Expr, node: Expr, arrays: Arrays) -> bool:
     return value.op != "read" or arrays[value.detail.array].dtype != arrays[node.detail.array].dtype
 
 
-def _is_worth_inlining(definition: Definition, volumes: Sequence[int], stored_anyway: bool, arrays: Arrays) -> bool:
-    """`volumes` says how often each reader reads the array."""
+def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_anyway: bool, arrays: Arrays) -> str:
+    """Empty if the array is worth inlining. `volumes` says how often each reader reads it."""
+    if definition is None:
+        return "it is a reduction, is scattered, or is written in pieces"
     store = definition.store
     cost, size = p.cost([store.value]), max(typical(arrays[store.array].elements), 1)
     if cost == 0:
-        return True
+        return ""
     if stored_anyway:
-        return False
+        return "it must be in memory anyway"
     if sum(volumes) <= size:
-        return True
+        return ""
     loaded = sum(
         dtypes.itemsize(arrays[node.detail.array].dtype)
         * sizes.product(typical(extent) for name, extent in definition.extents.items() if name in node.detail.symbols)
@@ -114,7 +119,8 @@ def _is_worth_inlining(definition: Definition, volumes: Sequence[int], stored_an
         if node.op == "read"
     )
     limit = _CHEAP if max(volumes) <= size else CHEAP_TO_REPEAT
-    return cost <= limit and loaded <= 1.5 * size * max(dtypes.itemsize(arrays[store.array].dtype), 4)
+    cheap = cost <= limit and loaded <= 1.5 * size * max(dtypes.itemsize(arrays[store.array].dtype), 4)
+    return "" if cheap else "it is read more than once, and costs more to compute than to load"
 
 
 def inline(operations: Sequence[Operation], arrays: Arrays, external: Iterable[str]) -> list[Operation]:
@@ -136,8 +142,11 @@ def inline(operations: Sequence[Operation], arrays: Arrays, external: Iterable[s
         if isinstance(operation, Loop) and not operation.lanes:
             if not definitions.keys().isdisjoint(operation.inputs):
                 operation = _inlined(operation, definitions, arrays)
-            for name, definition in definitions_in(operation, arrays, counts).items():
-                if volumes[name] and _is_worth_inlining(definition, volumes[name], name in stored_anyway, arrays):
-                    definitions[name] = definition
+            own = definitions_in(operation, arrays, counts)
+            for name in (name for name in operation.outputs if volumes[name]):
+                reason = _why_stored(own.get(name), volumes[name], name in stored_anyway, arrays)
+                watching.current().not_inlined(name, reason)
+                if not reason:
+                    definitions[name] = own[name]
         result.append(operation)
     return needed_for(result, external)

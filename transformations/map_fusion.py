@@ -3,6 +3,7 @@
 from typing import Any
 
 from sdfg_opt.core import primitives as p
+from sdfg_opt.core import watching
 from sdfg_opt.core.dace_workarounds import dace
 from sdfg_opt.core.expr import Expr
 from sdfg_opt.core.graph import Graph
@@ -32,15 +33,20 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
 
     def _fused(self, graph: Graph) -> list[Operation] | None:
         first, second = map(graph.operation_at, (self.first_exit, self.second_entry))
+        arrays, counts, watcher = graph.arrays, store_counts(graph.operations), watching.current()
+        watcher.fusing(graph.sdfg)
+        loners = [operation for operation in (first, second) if not grouping.can_join(operation, arrays, counts)]
+        for loner in loners:
+            watcher.kept_apart(first, second, grouping.why_alone(loner))
         if not (isinstance(first, Loop) and isinstance(second, Loop)) or first.lanes or second.lanes:
             return None
-        arrays, counts = graph.arrays, store_counts(graph.operations)
         others = [operation for operation in graph.operations if operation not in (first, second)]
-        if all(grouping.can_join(loop, arrays, counts) for loop in (first, second)):
+        if not loners:
             groups = (grouping.Group(loop.extents, (loop,)) for loop in (first, second))
             union = grouping.merged(next(groups), next(groups), arrays, counts, with_rows=False)
-            if union and not grouping.have_detour(graph.operations, first, second):
+            if not isinstance(union, str) and not grouping.have_detour(graph.operations, first, second):
                 return [*others, single_pass(union, lambda value, name: local(value, name, arrays))]
+            watcher.kept_apart(first, second, union if isinstance(union, str) else grouping.DETOUR)
 
         # The maps differ in range or order, as around a view or a broadcast: compute the value where it is read.
         name = self.array.data

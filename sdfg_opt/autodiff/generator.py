@@ -9,6 +9,7 @@ from sdfg_opt.core import scopes, tasklet_code
 from sdfg_opt.core.dace_workarounds import autodiff, dace
 from sdfg_opt.core.expr import Access, read, walk
 from sdfg_opt.core.graph import OperatorNode
+from sdfg_opt.core.labels import gradient_label
 from sdfg_opt.core.operations import Arrays, Call, Operation, Operator, dense_like
 from sdfg_opt.core.primitives import backpropagate
 from sdfg_opt.core.scopes import Edge, Node
@@ -173,7 +174,7 @@ class Generator(engine.BackwardPassGenerator):  # type: ignore[name-defined]
         (state,) = self.backward_sdfg.nodes()
         for node in state.nodes():
             if isinstance(node, dace.nodes.MapEntry):
-                node.map.label += "_gradient"
+                node.map.label = gradient_label(node.map.label)
                 for name in list(_unused_connectors(state, node)):
                     node.remove_in_connector(f"IN_{name}")
                     node.remove_out_connector(f"OUT_{name}")

@@ -9,7 +9,7 @@ from typing import Any
 from sdfg_opt.codegen import choices, kernels, regions, sources, workspace
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
 from sdfg_opt.codegen.tiling import Tiling, tile
-from sdfg_opt.core import dtypes, scopes, settings, sizes
+from sdfg_opt.core import dtypes, scopes, settings, sizes, watching
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.graph import Graph, OperatorNode
 from sdfg_opt.core.operations import (
@@ -196,12 +196,14 @@ def plan(
         counts = store_counts(graph.operations)
         needed = {name for operation in graph.operations for name in operation.inputs}.union(outputs)
         for operation in _execution_order(graph.operations):
+            first = len(planner.steps)
             if isinstance(operation, Call):
                 planner.call(operation)
             elif isinstance(operation, Foreign):
                 planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
             else:
                 planner.loops(operation, counts, needed)
+            watching.current().planned(sdfg, operation, planner.steps[first:])
     planner.arrays.update(inputs)
     own = dict.fromkeys((*inputs, *outputs, *planner.results_of_calls))
     buffers = workspace.place(planner.steps, planner.arrays, planner.sharing, own)

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 from sdfg_opt.core import dtypes, sizes
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.expr import Access, Expr, constant, read, rewrite, substitution, walk
+from sdfg_opt.core.labels import label_of as label_of
 from sdfg_opt.core.settings import typical
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.core.tasklet_code import Lanes
@@ -23,12 +24,6 @@ from sdfg_opt.core.tasklet_code import Lanes
 
 def param(position: int) -> Size:
     return sizes.symbol(f"i{position}")
-
-
-def label_of(labels: Iterable[str]) -> str:
-    """A name for what is fused from loops with these labels."""
-    words = list(dict.fromkeys(word for label in labels for word in label.split("_")))
-    return "_".join(words if len(words) <= 6 else [*words[:3], *words[-3:]])
 
 
 def identity_of(combine: str, dtype: str) -> Expr:

@@ -4,16 +4,16 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdfg_opt.core import sizes
+from sdfg_opt.core import sizes, watching
 from sdfg_opt.runtime import memory, torch_calls
 from sdfg_opt.runtime.libraries import LIBRARY_CALLS
-from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan
+from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan, Step
 from sdfg_opt.runtime.targets import Files, Grid, Launcher, Target
 
 _ALIGNMENT = 256
@@ -74,6 +74,7 @@ class Bound:
         self._slots = {name: slot for slot, name in enumerate(plan.inputs)}
         self._place = self._places(plan.buffers)
         self._actions: list[Action] = []
+        self._ends: list[tuple[Step, int]] = []
         last_use = {self._place[name][0]: at for at, step in enumerate(plan.steps) for name in step.buffers}
         for position, step in enumerate(plan.steps):
             made = step.outputs if isinstance(step, CallStep) and step.kind == "torch" else ()
@@ -83,11 +84,13 @@ class Bound:
             for owner in {self._place[name][0] for name in step.buffers} - {*plan.inputs, *plan.outputs, _WORKSPACE}:
                 if last_use[owner] == position:
                     self._actions.append(functools.partial(_drop, self._slots[owner]))
+            self._ends.append((step, len(self._actions)))
         owners = [self._place[name][0] for name in plan.outputs]
         for owner in owners:
             self._provide(owner)
         self._results = [self._slots[owner] for owner in owners]
         self._spare = [None] * (len(self._slots) - len(plan.inputs))
+        watching.current().bound(plan, self)
 
     def _layout(self, buffer: Buffer) -> Layout:
         shape, strides = (tuple(map(self._value, part)) for part in (buffer.shape, buffer.strides))
@@ -172,6 +175,16 @@ class Bound:
         for action in self._actions:
             action(tensors)
         return [tensors[slot] for slot in self._results]
+
+    def stepping(self, inputs: Sequence[Tensor]) -> Iterator[Step]:
+        """Runs the plan a step at a time, and yields each step once it is launched, so that it can be timed."""
+        tensors: list[Any] = [*inputs, *self._spare]
+        start = 0
+        for step, end in self._ends:
+            for action in self._actions[start:end]:
+                action(tensors)
+            start = end
+            yield step
 
 
 def _put(slot: int, allocate: Callable[[], Tensor], tensors: list[Any]) -> None:
