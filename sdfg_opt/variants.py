@@ -1,21 +1,28 @@
 """One build of a module, for the calls that one trace serves."""
 
 import concurrent.futures
+import contextlib
+import contextvars
 import dataclasses
+import json
 import threading
-from collections.abc import Callable, Sequence
+import time
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from sdfg_opt import cache
-from sdfg_opt.core.settings import Settings
+from sdfg_opt.core import watching
+from sdfg_opt.core.settings import Choices, Settings, Survey
 from sdfg_opt.errors import BuildError, HookError, SdfgOptError
 from sdfg_opt.export.graph import Model
 from sdfg_opt.export.tracer import Recording
-from sdfg_opt.hooks import POST_COMPILE, Hook, editors_among
+from sdfg_opt.hooks import POST_COMPILE, POST_ONNX, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.options import Options
+from sdfg_opt.runtime import tuned
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.targets import Target
@@ -55,17 +62,38 @@ class Build:
     backward: CompiledPass | None
 
 
+def _show_graph_alone(sdfg: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext(types.SimpleNamespace(sdfg=sdfg))
+
+
 class Compiler:
     """Gets a model's passes from the cache, or else from the pipeline."""
 
     def __init__(
-        self, model: Model, examples: dict[str, int], options: Options, hooks: Sequence[Hook], target: Target
+        self,
+        model: Model,
+        examples: Mapping[str, int],
+        options: Options,
+        hooks: Sequence[Hook],
+        target: Target,
+        choices: Mapping[str, Choices] | None = None,
     ) -> None:
+        """Without `choices` it takes those that `tune` has recorded."""
         self.model, self.options, self.hooks, self.target = model, options, tuple(hooks), target
-        self.settings = Settings(target.kind, target.vector_bytes, options.memory_budget, examples)
-        self._editors = editors_among(hooks)
+        editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE]
+        self.record_name = f"model-{tuned.digest(model, editing, options.backward, float(options.memory_budget))}"
+        if choices is None:
+            choices = tuned.Records(target).choices(self.record_name)
+        self.settings = Settings(target.kind, target.vector_bytes, options.memory_budget, examples, tuned=dict(choices))
         self.artifacts: dict[str, Artifact] = {}
+        self.further: dict[tuple[Artifact, Request], Artifact] = {}
+        """The backward passes that have been built on demand."""
+        self.build_seconds = 0.0
+        """What the pipeline and the native compiler have taken, if they had to run."""
+        self._editors = editors_among(hooks)
         self._keys: dict[Artifact, str] = {}
+        self._show: Callable[[Any], Any] = _show_graph_alone
+        self._surveyed = False
 
     def _registered_code(self) -> list[str]:
         if not REGISTERED.keys() & {"MatMul", "Scan", *(node.op for node in self.model.nodes)}:
@@ -81,6 +109,7 @@ class Compiler:
                 key = cache.key("code", self.target.identity(), artifact.source)
                 artifact.code = cache.cached(key, lambda: self.target.compile(artifact.source))
 
+        start = time.monotonic()
         try:
             with concurrent.futures.ThreadPoolExecutor() as pool:
                 list(pool.map(add_code, artifacts.values()))
@@ -88,6 +117,7 @@ class Compiler:
             if not self._editors:
                 raise
             raise BuildError(f"{error}\nThese hooks have edited the graphs: {self._editors}.") from None
+        self.build_seconds += time.monotonic() - start
         return artifacts
 
     def _obtain(self, key: str, generate: Callable[[], dict[str, Artifact]]) -> dict[str, Artifact]:
@@ -97,7 +127,7 @@ class Compiler:
                 f"{role}/{path}": data for role, artifact in built.items() for path, data in artifact.to_files().items()
             }
 
-        if self._editors:
+        if self._editors or watching.is_watched():
             # A closure cannot be hashed, so only the machine code is cached, by its source.
             artifacts = self._with_code(generate())
         else:
@@ -108,12 +138,15 @@ class Compiler:
         self._keys.update({artifact: cache.key(key, role) for role, artifact in artifacts.items()})
         return artifacts
 
-    def build(self, show: Callable[[Any], Any]) -> Build:
-        def generate() -> dict[str, Artifact]:
-            from sdfg_opt import pipeline
+    def _generate(self) -> dict[str, Artifact]:
+        from sdfg_opt import pipeline
 
-            return pipeline.compile_model(self.model, self.hooks, self.settings, self.options.backward, show)
+        start = time.monotonic()
+        artifacts = pipeline.compile_model(self.model, self.hooks, self.settings, self.options.backward, self._show)
+        self._surveyed, self.build_seconds = True, time.monotonic() - start
+        return artifacts
 
+    def _compile(self) -> None:
         key = cache.key(
             self.model,
             self._registered_code(),
@@ -121,8 +154,36 @@ class Compiler:
             self.options.backward,
             self.options.memory_budget,
             self.target.identity(),
+            json.dumps(self.settings.tuned, sort_keys=True),
         )
-        self.artifacts = self._obtain(key, generate)
+        self.artifacts = self._obtain(key, self._generate)
+
+    def build(self, show: Callable[[Any], Any]) -> Build:
+        if any(hook.stage == POST_ONNX and not hook.is_built_in for hook in self.hooks):
+            # Only a user's hook needs the module, which this keeps alive.
+            self._show = show
+        self._compile()
+        return self.announce()
+
+    def with_choices(self, choices: Mapping[str, Choices]) -> "Compiler":
+        """The same model, built with other choices. Post-compile hooks hear of it only if a variant adopts it."""
+        if choices == self.settings.tuned:
+            return self
+        other = Compiler(self.model, self.settings.examples, self.options, self.hooks, self.target, choices)
+        other._show = self._show
+        with BUILDING:
+            other._compile()
+        return other
+
+    def survey(self) -> Survey:
+        """The choices that this build has. After a cache hit, the pipeline must run to tell."""
+        if not self._surveyed:
+            with BUILDING:
+                self._generate()
+        return self.settings.survey
+
+    def announce(self) -> Build:
+        """Run the post-compile hooks."""
         backward = self.artifacts.get("backward")
         build = Build(CompiledPass(self.artifacts["forward"]), CompiledPass(backward) if backward else None)
         for hook in (hook for hook in self.hooks if hook.stage == POST_COMPILE):
@@ -151,34 +212,70 @@ class Compiler:
             return {"backward": pipeline.compile_backward(parent, request, self.hooks, self.settings)}
 
         with BUILDING:
-            return self._obtain(cache.key(self._keys[parent], request), generate)["backward"]
+            if (parent, request) not in self.further:
+                key = cache.key(self._keys[parent], request)
+                self.further[parent, request] = self._obtain(key, generate)["backward"]
+            return self.further[parent, request]
+
+
+class Runner:
+    """Runs a forward pass on the caller's tensors, wherever they are."""
+
+    def __init__(self, stage: Stage, home: Any, devices: Sequence[Any], mutated: Collection[int]) -> None:
+        """`home` is the device of the results, `devices` are those of the inputs, and `mutated` their positions."""
+        self.stage, forward = stage, stage.artifact
+        self._home = None if home == stage.device else home
+        elsewhere = [at for at, device in enumerate(devices) if device != stage.device]
+        # The call overwrites these afterwards, so the backward pass needs copies.
+        overwritten = [at for at in mutated if forward.plan.inputs[at] in forward.interface.saved]
+        self._copied = sorted({*elsewhere, *overwritten})
+
+    def __call__(self, values: tuple[int, ...], inputs: list[Tensor]) -> Sequence[Tensor]:
+        for position in self._copied:
+            layout = self.stage.bind(values).layouts[self.stage.artifact.plan.inputs[position]]
+            inputs[position] = layout.copy_of(inputs[position].to(self.stage.device))
+        outputs = self.stage(values, inputs)
+        return outputs if self._home is None else [output.to(self._home) for output in outputs]
+
+
+Listener = Callable[["Variant", tuple[int, ...], Sequence[Tensor]], None]
+"""Hears of each call of a variant, with the values of its symbols and the inputs of its forward pass."""
+
+_listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("sdfg_opt_listener", default=None)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 class Variant:
     def __init__(self, recording: Recording, compiler: Compiler, tensors: Sequence[Tensor], home: Any) -> None:
         """`home` is the device of the caller's tensors, and so of the results."""
-        self.recording, self.compiler = recording, compiler
-        forward = compiler.artifacts["forward"]
-        self.stage = Stage(forward, compiler.target, compiler.reverse, tuple(recording.examples.values()))
-        self._home = None if home == self.stage.device else home
-        self._elsewhere = [
-            at for at, tensor in enumerate(recording.inputs(tensors)) if tensor.device != self.stage.device
-        ]
-        # The call overwrites these afterwards, so the backward pass needs copies.
-        self._overwritten = [
-            position
-            for position, (value, name) in enumerate(zip(recording.trace.inputs, forward.plan.inputs, strict=True))
-            if value.name in recording.mutated and name in forward.interface.saved
-        ]
+        self.recording, self.home = recording, home
+        self.devices = [tensor.device for tensor in recording.inputs(tensors)]
+        self.mutated = [at for at, value in enumerate(recording.trace.inputs) if value.name in recording.mutated]
+        self._use(compiler)
+
+    def _use(self, compiler: Compiler) -> None:
+        examples = tuple(self.recording.examples.values())
+        stage = Stage(compiler.artifacts["forward"], compiler.target, compiler.reverse, examples)
+        self.compiler, self.stage, self._run = compiler, stage, Runner(stage, self.home, self.devices, self.mutated)
+
+    def adopt(self, compiler: Compiler) -> None:
+        """Use another build of the same model from now on. A backward pass that is pending keeps the old one."""
+        compiler.announce()
+        self._use(compiler)
 
     def __call__(self, tensors: Sequence[Tensor], values: tuple[int, ...]) -> Any:
         inputs = self.recording.inputs(tensors)
-        for position in (*self._elsewhere, *self._overwritten):
-            layout = self.stage.bind(values).layouts[self.stage.artifact.plan.inputs[position]]
-            inputs[position] = layout.copy_of(inputs[position].to(self.stage.device))
-        outputs = self.stage(values, inputs)
-        if self._home is not None:
-            outputs = [output.to(self._home) for output in outputs]
+        outputs = self._run(values, inputs)
+        if listener := _listener.get():
+            listener(self, values, inputs)
         return self.recording.finish(tensors, outputs)
 
     def graph(self, name: str) -> Any:

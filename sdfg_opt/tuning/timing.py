@@ -1,0 +1,48 @@
+"""Tells a gain from noise."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+from sdfg_opt.profiling import time_funcs
+
+LEAST_GAIN = 0.03
+"""Where code and data happen to lie moves a time by about this share, however often it is measured."""
+_STANDARD_ERRORS = 3
+_SHORTEST_MS, _RACE_MS = 0.2, 400
+_FEWEST_ROUNDS, _MOST_ROUNDS = 9, 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """In milliseconds."""
+
+    mean: float
+    error: float
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> "Timing":
+        """Without the times beyond Tukey's fences, which an interruption explains better than the code does."""
+        low, _, high = statistics.quantiles(times, method="inclusive")
+        kept = [time for time in times if low - 1.5 * (high - low) <= time <= high + 1.5 * (high - low)]
+        return cls(statistics.fmean(kept), statistics.stdev(kept) / math.sqrt(len(kept)))
+
+    def beats(self, other: "Timing") -> bool:
+        noise = max(LEAST_GAIN * other.mean, _STANDARD_ERRORS * math.hypot(self.error, other.error))
+        return other.mean - self.mean > noise
+
+
+def _repeat(function: Callable[[], object], count: int) -> None:
+    for _ in range(count):
+        function()
+
+
+def race(contenders: Sequence[Callable[[], object]]) -> list[Timing]:
+    """They are warmed up, and then take turns. Short ones run several times for each reading of the clock."""
+    first = [max(times[0], 1e-3) for times in time_funcs(contenders, warmups=1, num_iters=1)]
+    count = math.ceil(_SHORTEST_MS / min(first))
+    rounds = min(max(int(_RACE_MS / (count * sum(first))), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    repeated = [functools.partial(_repeat, contender, count) for contender in contenders]
+    return [Timing.of([time / count for time in times]) for times in time_funcs(repeated, warmups=0, num_iters=rounds)]
