@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from sdfg_opt.core import dtypes, sizes
+from sdfg_opt.core.operations import dense_like
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.movement import padded
 
 _CHECKED_POSITIONS = 2**20
 """How far the two ways to find the nearest element are compared along an axis of symbolic size."""
+_TOO_FEW_LANES = 4
+"""A broadcast would be vectorized along so few repeats. Interleaved copies are vectorized along the row instead."""
 
 
 @functools.cache
@@ -23,17 +26,30 @@ def _repeats_each(mode: str, step: float, times: int, count: int) -> bool:
     return bool((np.floor(centres * np.float32(step)) == at // times).all())
 
 
+def _repeated(g: Emitter, x: Ref, axis: int, times: int) -> Ref:
+    """Along a new dimension after `axis`. It needs no computed index, and its gradient is a plain sum."""
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    once = x.reshape([*before, 1, *after])
+    if g.result.strides[axis] == 1 and times <= _TOO_FEW_LANES:
+        return g.concatenate([once] * times, axis + 1)
+    return once.expand([*before, times, *after])
+
+
 def _nearest(g: Emitter, x: Ref, axis: int, new: Size, mode: str, scale: float) -> Ref:
     old, shape = x.shape[axis], _with_extent(x, axis, new)
     times = sizes.floor_div(new, old)
     if isinstance(times, int) and times and sizes.normal(times * old) == new:
         if _repeats_each(mode, 1 / (scale or times), times, new if isinstance(new, int) else _CHECKED_POSITIONS):
-            # A broadcast fuses with its neighbours, and its gradient is a plain sum.
-            before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
-            return x if times == 1 else x.reshape([*before, 1, *after]).expand([*before, times, *after]).reshape(shape)
+            return x if times == 1 else _repeated(g, x, axis, times).reshape(shape)
         # For these two, some of PyTorch's kernels ignore the scale factor and others do not.
         require(mode != "nearest" or times > 2)
-    return g.op("Interpolate", x, shape=shape, axis=axis, mode=mode, align_corners=0, scale=scale)
+    return _interpolated(g, x, shape, axis=axis, mode=mode, align_corners=0, scale=scale)
+
+
+def _interpolated(g: Emitter, x: Ref, shape: Sequence[Size], **attributes: Any) -> Ref:
+    result = g.op("Interpolate", x, shape=shape, **attributes)
+    g.types[result.name].strides = dense_like(g.result, shape=shape).strides
+    return result
 
 
 def _with_extent(x: Ref, axis: int, extent: Size) -> list[Size]:
@@ -41,20 +57,20 @@ def _with_extent(x: Ref, axis: int, extent: Size) -> list[Size]:
 
 
 def _resize(mode: str, g: Emitter, self: Ref, output_size: Any, align_corners: bool = False, **factors: Any) -> Ref:
-    """One axis at a time, the last first."""
+    """One axis at a time. Interpolating along a row costs most, so it is done while there are few rows."""
     scales = [float(max(factor or 0, 0)) for factor in factors.values()]
     require(len(scales) == self.ndim - 2 and (mode.startswith("nearest") or g.dtype in dtypes.FLOATS))
     if mode == "cubic" and self.shape == g.result.shape:
         # PyTorch's backward pass would then ignore the scale factors, and its forward pass not.
         require(align_corners or all(scale in (0, 1) for scale in scales))
-    x = self
-    for axis, scale in reversed(list(enumerate(scales, 2))):
+    x, axes = self, list(enumerate(scales, 2))
+    for axis, scale in axes if mode.startswith("nearest") else axes[::-1]:
         new = g.result.shape[axis]
         if mode.startswith("nearest"):
             x = _nearest(g, x, axis, new, mode, scale)
         elif new != x.shape[axis] or (mode == "cubic" and scale not in (0, 1)):
-            attributes: dict[str, Any] = {"axis": axis, "mode": mode, "align_corners": int(align_corners)}
-            x = g.op("Interpolate", g.convert(x), shape=_with_extent(x, axis, new), scale=scale, **attributes)
+            shape, corners = _with_extent(x, axis, new), int(align_corners)
+            x = _interpolated(g, g.convert(x), shape, axis=axis, mode=mode, align_corners=corners, scale=scale)
     return g.op("Identity", x)
 
 
