@@ -1,11 +1,8 @@
-"""Races sdfg-opt against eager PyTorch, its built-in operators, torch.compile and the memory floor."""
+"""Races sdfg-opt against eager PyTorch, torch.compile, ONNX Runtime and the memory floor, and prints Markdown."""
 
 import argparse
-import concurrent.futures
-import dataclasses
-import json
-import os
-import subprocess
+import importlib.util
+import math
 import sys
 import tempfile
 import time
@@ -14,93 +11,105 @@ from pathlib import Path
 import torch
 
 from benchmarks import catalog, report
-from benchmarks.race import Result, Settings
-from benchmarks.worker import START_UP
-
-# With the second, glibc never gives memory back, which spares the peers their page faults on large tensors.
-ALLOCATORS = {"default": {}, "kept": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}}
+from benchmarks.launcher import Launcher
+from benchmarks.race import Settings
+from benchmarks.results import BUILT_IN, COMPILED, EAGER, OURS, Result, Results
 
 
-@dataclasses.dataclass(frozen=True)
-class Launcher:
-    settings: Settings
-    folder: str
-    """Holds both compilers' caches, so that they start empty."""
-    deadline: float | None
-
-    def run(self, names: list[str], allocator: str, build_only: bool = False) -> list[Result]:
-        environment = {name: value for name, value in os.environ.items() if name not in ALLOCATORS["kept"]}
-        caches = {"SDFG_OPT_CACHE": f"{self.folder}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{self.folder}/inductor"}
-        with tempfile.NamedTemporaryFile("r", dir=self.folder) as output:
-            job = {"names": names, "settings": vars(self.settings), "output": output.name, "build_only": build_only}
-            try:
-                status = subprocess.run(
-                    [sys.executable, "-m", "benchmarks.worker", json.dumps(job)],
-                    cwd=Path(__file__).parent.parent,
-                    env=environment | caches | ALLOCATORS[allocator],
-                    stdout=sys.stderr,
-                    timeout=self.deadline and max(self.deadline - time.monotonic(), 0),
-                ).returncode
-                cause = f"the process ended with status {status}"
-            except subprocess.TimeoutExpired:
-                cause = "the time limit was reached"
-            results = [Result(**json.loads(line)) for line in output]
-        return results + [Result(name, failure=f"not measured: {cause}") for name in names[len(results) :]]
-
-    def build(self, names: list[str], jobs: int) -> list[Result]:
-        """The last workloads are the largest, so they start first."""
-        with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-            return list(pool.map(lambda name: self.run([name], "default", build_only=True)[0], names[::-1]))[::-1]
-
-
-def _arguments() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=catalog.DEFAULT_GROUPS, help=f"workloads, or groups: {', '.join(catalog.GROUPS)}")
+    add("names", nargs="*", help=f"workloads, or groups: {', '.join(catalog.GROUPS)} (default: all)")
+    add("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .svg or .png")
+    add("--results", type=Path, metavar="FILE", help="keep the results as JSON; a later run replaces its own rows")
+    add("--no-run", action="store_true", help="only report what --results holds")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--allocator", choices=ALLOCATORS, help="only this one (default: both on the CPU, `default` on a GPU)")
     add("--no-compile", action="store_true", help="leave torch.compile out")
-    add("--seconds", type=float, default=5, help="how long to time each workload (default: 5, and 5 rounds at least)")
+    add("--seconds", type=float, default=3, help="how long to time each workload (default: 3, and 5 rounds at least)")
+    add(
+        "--kept",
+        nargs="*",
+        metavar="NAME",
+        help="race these again with an allocator that keeps its memory (default: kernels, on the CPU)",
+    )
+    add(
+        "--apart",
+        nargs="*",
+        metavar="NAME",
+        help="for these, measure the first calls and the peak memory, in a process for each contender "
+        f"(default: {' '.join(catalog.APART)}, without --jobs)",
+    )
+    add("--peer-cache", type=Path, metavar="FOLDER", help="keep torch.compile's builds here, to spare a later run")
     add("--jobs", type=int, default=1, help="build ahead in this many processes")
-    add("--time-limit", type=float, help="after this many seconds, report what there is")
-    arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU.")
+    add("--time-limit", type=float, default=math.inf, help="after this many seconds, report what there is")
+    return parser
+
+
+def _resolve(arguments: argparse.Namespace) -> Results:
+    """Fills in the defaults, and returns the earlier results. All that can be refused is refused before the run."""
+    on_cpu = arguments.device == "cpu"
+    if not on_cpu and not torch.cuda.is_available():
+        raise ValueError("PyTorch sees no GPU.")
+    arguments.names = catalog.select(arguments.names or [g for g in catalog.GROUPS if on_cpu or g != "inference"])
+    if not on_cpu and not catalog.INFERENCE.keys().isdisjoint(arguments.names):
+        raise ValueError("Inference is raced on the CPU only. Add --device cpu.")
+    for option, default in (("kept", ["kernels"] * on_cpu), ("apart", catalog.APART * (arguments.jobs == 1))):
+        given = getattr(arguments, option)
+        chosen = catalog.select(default if given is None else given)
+        setattr(arguments, option, [name for name in chosen if name in catalog.WORKLOADS])
+    for path in filter(None, (arguments.plot, arguments.results)):
+        if not path.parent.is_dir():
+            raise ValueError(f"There is no folder {path.parent}.")
+    if arguments.plot and arguments.plot.suffix not in (".svg", ".png"):
+        raise ValueError("The plot's name must end in .svg or .png.")
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("The plot needs matplotlib. Install it, or leave --plot out.")
+    if arguments.no_run:
+        if not arguments.results:
+            raise ValueError("--no-run needs --results.")
+        return Results.load(arguments.results)
+    hardware = report.hardware(arguments.device)
+    results = Results.load(arguments.results) if arguments.results and arguments.results.exists() else Results(hardware)
+    if results.hardware != hardware:
+        raise ValueError(f"{arguments.results} was measured on: {results.hardware} Name another file for: {hardware}")
+    return results
+
+
+def _measure(arguments: argparse.Namespace, results: Results) -> None:
+    contenders = [EAGER, BUILT_IN, *[COMPILED] * (not arguments.no_compile), OURS]
+    settings, deadline = Settings(arguments.device, contenders, arguments.seconds), arguments.time_limit
+    earlier = Results(results.hardware, dict(results.rows))
+    fresh: dict[str, Result] = {}
+    with tempfile.TemporaryDirectory(prefix="sdfg-opt-benchmarks-", ignore_cleanup_errors=True) as folder:
+        peers = (arguments.peer_cache or Path(folder, "peers")).absolute()
+        launcher = Launcher(settings, Path(folder), peers, time.monotonic() + deadline)
+        for part in launcher.measure(arguments.names, arguments.apart, arguments.kept, arguments.jobs):
+            fresh.setdefault(part.name, Result(part.name)).absorb(part)
+            row = results.rows[part.name] = Result(part.name)
+            row.absorb(fresh[part.name])
+            if arguments.peer_cache:
+                row.absorb(earlier[part.name].builds_of(COMPILED))
+            if row == Result(row.name, failure=row.failure) and row.failure.endswith("cut short"):
+                results.rows[row.name] = earlier.rows.get(row.name, row)
+            if arguments.results:
+                results.save(arguments.results)
+
+
+def main(words: list[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(words)
     try:
-        arguments.names = catalog.select(arguments.names)
+        results = _resolve(arguments)
     except ValueError as error:
         parser.error(str(error))
-    return arguments
+    if not arguments.no_run:
+        _measure(arguments, results)
+    print(report.markdown(results))
+    if arguments.plot:
+        from benchmarks.plot import draw
 
-
-def _title(allocator: str) -> str:
-    variables = " ".join(f"{name}={value}" for name, value in ALLOCATORS[allocator].items())
-    return f"memory kept (`{variables}`)" if variables else "default allocator"
-
-
-def main() -> int:
-    arguments = _arguments()
-    usual = ["default"] if arguments.device == "cuda" else list(ALLOCATORS)
-    allocators = [arguments.allocator] if arguments.allocator else usual
-    settings = Settings(arguments.device, not arguments.no_compile, arguments.seconds)
-    with tempfile.TemporaryDirectory(prefix="sdfg-opt-benchmarks-", ignore_cleanup_errors=True) as folder:
-        launcher = Launcher(settings, folder, arguments.time_limit and time.monotonic() + arguments.time_limit)
-        ahead = [launcher.build(arguments.names, arguments.jobs)] if arguments.jobs > 1 else []
-        runs = {_title(allocator): launcher.run([START_UP, *arguments.names], allocator) for allocator in allocators}
-    first = next(iter(runs.values()))
-    cold, warm, *_ = *ahead, *runs.values(), []
-    failures = report.failures(runs)
-    sections = [
-        f"# Benchmarks\n\n{report.hardware(arguments.device)}\n",
-        *(report.times(title, results) for title, results in runs.items()),
-        report.bandwidth(first),
-        report.saved(first),
-        report.first_calls(cold, warm),
-        f"The builds ran {arguments.jobs} at a time, and each paid for its own imports.\n" if ahead else "",
-        failures,
-    ]
-    print("\n".join(filter(None, sections)))
-    return 1 if failures else 0
+        draw(results, arguments.plot)
+    return int(any(row.failure for row in results.rows.values()))
 
 
 if __name__ == "__main__":

@@ -7,17 +7,26 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.compositions import COMPOSITIONS, Expression
-from benchmarks.workloads import KERNELS, MODELS
+from benchmarks.workloads import KERNELS, MODELS, Mish, leaf
 
-WORKLOADS = KERNELS | COMPOSITIONS | MODELS
+WORKLOADS = KERNELS | COMPOSITIONS | MODELS | {"mish_64": lambda: (Mish(), (leaf(64),))}
+"""Each is timed as forward plus backward."""
+INFERENCE = {"mobilenetv3_inference": "mobilenetv3", "resnet18_inference": "resnet18"}
+LAYERS, ELEMENTS = "ten_times_the_layers", "ten_times_the_elements"
+START_UP = "(start-up)"
 
 GROUPS = {
     "kernels": list(KERNELS),
     "compositions": list(COMPOSITIONS),
+    "overhead": ["mish_64"],
     "models": ["milstm_cell", "bert", "gpt2", "llama"],
     "vision": ["efficientnet_b0", "mobilenetv3", "resnet18"],
+    "inference": list(INFERENCE),
+    "scaling": [LAYERS, ELEMENTS],
 }
-DEFAULT_GROUPS = ("kernels", "compositions", "models")
+NAMES = [name for names in GROUPS.values() for name in names]
+APART = ["mish", "bert", "efficientnet_b0"]
+"""Those whose first calls have a target."""
 
 
 def _rms_norm(written_out: nn.Module) -> nn.Module:
@@ -40,6 +49,6 @@ BUILT_INS: dict[str, Callable[[nn.Module], nn.Module]] = {
 def select(words: Iterable[str]) -> list[str]:
     """The workloads that these names and groups stand for, each once."""
     names = [name for word in words for name in GROUPS.get(word, [word])]
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise ValueError(f"There is no workload {', '.join(unknown)}. Choose from: {', '.join([*GROUPS, *WORKLOADS])}.")
+    if unknown := [name for name in names if name not in NAMES]:
+        raise ValueError(f"There is no workload {', '.join(unknown)}. Choose from: {', '.join([*GROUPS, *NAMES])}.")
     return list(dict.fromkeys(names))

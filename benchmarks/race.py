@@ -11,15 +11,14 @@ from typing import cast
 import torch
 from torch import nn
 
+import sdfg_opt
 from benchmarks.catalog import BUILT_INS, WORKLOADS
+from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLOOR, OURS, Result
 from benchmarks.step import Step, check, seeds_for
 from benchmarks.workloads import MODELS, Workload
-from sdfg_opt import optimized_module
 from sdfg_opt.profiling import time_funcs
 
-EAGER, BUILT_IN, COMPILED, OURS, FLOOR = "eager", "built-in", "torch.compile", "ours", "floor"
-
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 500
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 2000
 _HEAD_START = 10_000_000
 """In GPU cycles: a few milliseconds, in which the host queues a whole step."""
 
@@ -27,43 +26,42 @@ _HEAD_START = 10_000_000
 @dataclasses.dataclass(frozen=True)
 class Settings:
     device: str
-    with_compile: bool
+    contenders: list[str]
     seconds: float
     """About how long the timed rounds of one workload take."""
 
 
-@dataclasses.dataclass
-class Result:
-    """Each table is by contender."""
-
-    name: str
-    milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)
-    device_milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)
-    first_call_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
-    saved_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
-    failure: str = ""
-
-
 def contenders(name: str, workload: Workload, settings: Settings) -> dict[str, Step]:
     module, examples = workload
-    modules = {EAGER: module}
-    if name in BUILT_INS:
+    modules = {EAGER: module} if EAGER in settings.contenders else {}
+    if BUILT_IN in settings.contenders and name in BUILT_INS:
         modules[BUILT_IN] = BUILT_INS[name](copy.deepcopy(module))
-    if settings.with_compile:
-        # Otherwise the workloads would share Dynamo's limit on recompilations, past which it runs eagerly.
-        torch.compiler.reset()
-        modules[COMPILED] = cast(nn.Module, torch.compile(copy.deepcopy(module), dynamic=False))
-    modules[OURS] = optimized_module(copy.deepcopy(module), strict=True)
+    if COMPILED in settings.contenders:
+        modules[COMPILED] = copy.deepcopy(module)
+    if OURS in settings.contenders:
+        modules[OURS] = copy.deepcopy(module)
     args = [tensor.detach().to(settings.device).requires_grad_(tensor.requires_grad) for tensor in examples]
     seeds = seeds_for(copy.deepcopy(module).to(settings.device), args)
     return {who: Step(module.to(settings.device), args, seeds) for who, module in modules.items()}
 
 
+def _compiled(module: nn.Module) -> nn.Module:
+    # Otherwise the workloads would share Dynamo's limit on recompilations, past which it runs eagerly.
+    torch.compiler.reset()
+    return cast(nn.Module, torch.compile(module, dynamic=False))
+
+
 def first_calls(steps: dict[str, Step]) -> dict[str, float]:
+    """Hands the modules to their compilers. The seconds include that, and whatever the compilers then import."""
+    compilers: dict[str, Callable[[nn.Module], nn.Module]] = {
+        COMPILED: _compiled,
+        OURS: lambda module: sdfg_opt.optimized_module(module, strict=True),
+    }
     seconds = {}
-    for who in filter(steps.__contains__, (COMPILED, OURS)):
+    for who, step in steps.items():
         start = time.perf_counter()
-        steps[who]()[-1].cpu()
+        step.module = compilers[who](step.module) if who in compilers else step.module
+        step()[-1].cpu()
         seconds[who] = time.perf_counter() - start
     return seconds
 
@@ -75,7 +73,7 @@ def check_against_eager(steps: dict[str, Step]) -> None:
         step.module.train(not random)
     expected = steps[EAGER]()
     for who in filter(steps.__contains__, (BUILT_IN, OURS)):
-        check(steps[who](), expected, who)
+        check(steps[who](), expected, who, steps[EAGER].in_float64)
     for step in steps.values():
         step.module.train()
 
@@ -102,9 +100,8 @@ def _device_milliseconds(function: Callable[[], object]) -> float:
 
 def prepare(name: str, settings: Settings) -> tuple[dict[str, Step], Result]:
     """Builds and checks the contenders."""
-    torch.manual_seed(0)
     steps = contenders(name, WORKLOADS[name](), settings)
-    result = Result(name, first_call_seconds=first_calls(steps))
+    result = Result(name, build_seconds=first_calls(steps))
     check_against_eager(steps)
     return steps, result
 

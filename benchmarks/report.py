@@ -9,7 +9,10 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from benchmarks.race import BUILT_IN, COMPILED, EAGER, FLOOR, OURS, Result
+from benchmarks import catalog
+from benchmarks.launcher import KEPT
+from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLOOR, OURS, RUNTIME, Result, Results, ratio
+from benchmarks.targets import targets
 
 _PEERS = (EAGER, BUILT_IN, COMPILED)
 _VARIABLES = ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "OPENBLAS_CORETYPE", "MKL_ENABLE_INSTRUCTIONS", "LD_PRELOAD")
@@ -39,26 +42,43 @@ def _table(title: str, legend: str, rows: Mapping[str, Mapping[str, float | None
     return f"## {title}\n\n{legend}\n\n{table}\n"
 
 
-def _ratio(values: Mapping[str, float], above: str, below: str) -> float | None:
-    return values[above] / values[below] if above in values and values.get(below) else None
+def _targets(results: Results) -> str:
+    rows = [
+        [
+            target.what,
+            f"{'at most ' * target.at_most}{target.bound:g}x {target.against}",
+            f"{target.measured:.2f}x" if target.measured else "",
+            target.verdict,
+            target.detail if target.measured else "",
+        ]
+        for target in targets(results)
+    ]
+    table = tabulate(rows, ["What", "Target", "Measured", "Verdict", "From"], "pipe")
+    legend = "Multiples are of speed, but for the last two. The peer is the faster of eager and torch.compile."
+    return f"## Targets\n\n{legend}\n\n{table}\n"
 
 
-def times(allocator: str, results: Sequence[Result]) -> str:
+def _times(results: Sequence[Result], kept: bool) -> str:
     rows = {
-        result.name: {"ours, ms": found[OURS]} | {who: _ratio(found, who, OURS) for who in (*_PEERS, FLOOR)}
+        result.name: {"ours, ms": found[OURS], "the peer": result.speedup(kept)}
+        | {who: ratio(found, who, OURS) for who in (*_PEERS, RUNTIME, FLOOR)}
         for result in results
-        if (found := result.milliseconds)
+        if (found := result.kept_milliseconds if kept else result.milliseconds)
     }
+    if kept:
+        variables = " ".join(f"{name}={value}" for name, value in KEPT.items())
+        return _table("Time, memory kept", f"The same with `{variables}`, which spares the peers page faults.", rows)
     legend = (
-        "Forward plus backward in float32, the median of interleaved rounds. The other columns are multiples of our "
-        "time: above 1, we are faster. The floor is a copy that moves as many bytes as the workload must."
+        "Forward plus backward, or inference where the name says so: the median of interleaved rounds. The other "
+        "columns are multiples of our time: above 1, we are faster. The floor is a copy that moves as many bytes as "
+        "the workload must."
     )
-    return _table(f"Time, {allocator}", legend, rows)
+    return _table("Time, default allocator", legend, rows)
 
 
-def bandwidth(results: Sequence[Result]) -> str:
+def _bandwidth(results: Sequence[Result]) -> str:
     rows = {
-        result.name: {"ours, us": 1e3 * found[OURS]} | {who: _ratio(found, FLOOR, who) for who in (OURS, *_PEERS)}
+        result.name: {"ours, us": 1e3 * found[OURS]} | {who: ratio(found, FLOOR, who) for who in (OURS, *_PEERS)}
         for result in results
         if (found := result.device_milliseconds)
     }
@@ -66,32 +86,65 @@ def bandwidth(results: Sequence[Result]) -> str:
     return _table("Share of copy bandwidth", legend, rows)
 
 
-def saved(results: Sequence[Result]) -> str:
+def _memory(title: str, legend: str, tables: Mapping[str, dict[str, float]]) -> str:
     rows = {
-        result.name: {"eager, MB": found[EAGER] / 1e6}
-        | {who: _ratio(found, who, EAGER) for who in (BUILT_IN, COMPILED, OURS)}
+        name: {"eager, MB": found[EAGER] / 1e6} | {who: ratio(found, who, EAGER) for who in (BUILT_IN, COMPILED, OURS)}
+        for name, found in tables.items()
+        if EAGER in found
+    }
+    return _table(title, f"{legend} The other columns are shares of eager's.", rows)
+
+
+def _first_calls(results: Sequence[Result]) -> str:
+    rows = {
+        result.name: {
+            f"{who}, {state}": seconds.get(who)
+            for state, seconds in (("cold", result.cold_seconds), ("warm", result.warm_seconds))
+            for who in (OURS, COMPILED)
+        }
         for result in results
-        if (found := result.saved_bytes)
+        if result.cold_seconds
     }
-    legend = "Distinct storages, without the parameters, as a share of eager's."
-    return _table("Bytes saved for backward", legend, rows)
-
-
-def first_calls(cold: Sequence[Result], warm: Sequence[Result]) -> str:
-    cached = {result.name: result.first_call_seconds for result in warm}
-    rows = {
-        result.name: {who: found.get(who) for who in (OURS, COMPILED)}
-        | {f"{who}, cached": cached.get(result.name, {}).get(who) for who in (OURS, COMPILED)}
-        for result in cold
-        if (found := result.first_call_seconds)
-    }
-    legend = (
-        "Seconds for the first forward and backward pass, with empty caches, and in a later process that finds them "
-        "filled. The start-up row is a one-operator module that goes first and pays for the compilers' imports."
-    )
+    legend = "Seconds for the first forward and backward pass in a new process, with an empty cache and a filled one."
     return _table("First call", legend, rows)
 
 
-def failures(runs: Mapping[str, Sequence[Result]]) -> str:
-    lines = [f"- `{r.name}`, {title}: {r.failure}\n" for title, results in runs.items() for r in results if r.failure]
-    return "## Failures\n\n" + "".join(lines) if lines else ""
+def _builds(results: Sequence[Result]) -> str:
+    rows = {r.name: {who: r.build_seconds.get(who) for who in (OURS, COMPILED)} for r in results if r.build_seconds}
+    legend = (
+        "Seconds for the first call of workloads that share a process and caches, which start empty. The start-up row "
+        "is a one-operator module that goes first and pays for the compilers' imports. With `--jobs`, each workload "
+        "pays for its own."
+    )
+    return _table("Builds", legend, rows)
+
+
+def ordered(results: Results) -> list[Result]:
+    return [results.rows[name] for name in (catalog.START_UP, *catalog.NAMES) if name in results.rows]
+
+
+def markdown(results: Results) -> str:
+    rows = ordered(results)
+    failures = "".join(f"- `{row.name}`: {row.failure}\n" for row in rows if row.failure)
+    sections = [
+        f"# Benchmarks\n\n{results.hardware}\n",
+        _targets(results),
+        _times(rows, kept=False),
+        _times(rows, kept=True),
+        _bandwidth(rows),
+        _memory(
+            "Bytes saved for backward",
+            "Distinct storages, without the parameters.",
+            {row.name: row.saved_bytes for row in rows},
+        ),
+        _memory(
+            "Peak memory of a step",
+            "In a process for each contender, above what it holds with its pools emptied. On the CPU this is resident "
+            "memory, and includes what our pool and the allocator keep.",
+            {row.name: row.peak_bytes for row in rows},
+        ),
+        _first_calls(rows),
+        _builds(rows),
+        failures and f"## Failures\n\n{failures}",
+    ]
+    return "\n".join(filter(None, sections))

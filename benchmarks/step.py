@@ -1,6 +1,7 @@
 """The thing that is timed: one forward and one backward pass."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,10 @@ class Step:
         outputs = [result] if isinstance(result, Tensor) else list(result)
         return [*outputs, *torch.autograd.grad(outputs, self.leaves, self.seeds)]
 
+    def in_float64(self) -> list[Tensor]:
+        args = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in self.args]
+        return Step(copy.deepcopy(self.module).double(), args, [seed.double() for seed in self.seeds])()
+
     def saved_bytes(self) -> int:
         saved: list[Tensor] = []
 
@@ -56,12 +61,32 @@ def seeds_for(module: nn.Module, args: Sequence[Tensor]) -> list[Tensor]:
         return [torch.randn_like(output) for output in pytree.tree_leaves(module(*args))]
 
 
-def check(actual: Sequence[Tensor], expected: Sequence[Tensor], who: str) -> None:
+def _distances(results: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
+    return torch.stack([(mine.detach() - theirs.detach()).norm() for mine, theirs in zip(results, exact, strict=True)])
+
+
+def _as_accurate(actual: Sequence[Tensor], expected: Sequence[Tensor], exact: Sequence[Tensor]) -> bool:
+    """In a deep network, rounding moves some values across a kink, and eager's own gradients are off by a percent.
+    Which values is chance, so each result may be a few times as far from float64 as eager's worst is.
+    """
+    norms = torch.stack([tensor.detach().norm() for tensor in exact])
+    mine, eagers = _distances(actual, exact), _distances(expected, exact)
+    worst = torch.where(eagers < 0.1 * norms, eagers / norms, 0).max()
+    return bool((mine <= 3 * torch.maximum(worst * norms, eagers)).all())
+
+
+def check(
+    actual: Sequence[Tensor], expected: Sequence[Tensor], who: str, exact: Callable[[], list[Tensor]] | None = None
+) -> None:
+    """Where the two differ, the `exact` results decide whether that is eager's rounding as much as ours."""
+    if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
+        raise AssertionError(f"{who} differs from eager in the shapes of its results")
     # A gradient that is zero on paper, such as that of attention's key bias, is all rounding noise.
     noise = 1e-7 * max(tensor.detach().abs().max().item() for tensor in expected)
     for position, (mine, theirs) in enumerate(zip(actual, expected, strict=True)):
-        # Eager rounds after each operator, which in half precision adds up to a few units in the last place.
-        allowed = max(_TOLERANCE, 4 * torch.finfo(theirs.dtype).eps) * theirs.detach().abs().max().item() + noise
+        allowed = _TOLERANCE * theirs.detach().abs().max().item() + noise
         difference = (mine.detach() - theirs.detach()).abs().max().item()
-        if mine.shape != theirs.shape or not difference <= allowed:
+        if not difference <= allowed:
+            if exact and _as_accurate(actual, expected, exact()):
+                return
             raise AssertionError(f"{who} differs from eager by {difference:.3g} in result {position}")

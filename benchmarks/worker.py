@@ -1,41 +1,73 @@
 """The process that measures. The allocator reads its settings at start-up, so each setting needs its own."""
 
+import gc
 import json
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from benchmarks import race
+import sdfg_opt
+from benchmarks import catalog, inference, race, scaling
+from benchmarks.catalog import START_UP
 from benchmarks.compositions import Expression
+from benchmarks.footprint import peak_bytes
+from benchmarks.race import Settings
+from benchmarks.results import Result
 from benchmarks.workloads import leaf
 
-START_UP = "(start-up)"
+
+def _race(name: str, settings: Settings) -> Result:
+    if name == START_UP:
+        # Both compilers import much at their first build, which is no workload's fault.
+        steps = race.contenders(name, (Expression(torch.exp), (leaf(64),)), settings)
+        return Result(name, build_seconds=race.first_calls(steps))
+    if name in catalog.INFERENCE:
+        module, (images,) = catalog.WORKLOADS[catalog.INFERENCE[name]]()
+        return inference.race(name, module, images[:1].clone(), settings.seconds)
+    if name in catalog.GROUPS["scaling"]:
+        return (scaling.layers if name == catalog.LAYERS else scaling.elements)(name, settings.device)
+    return race.race(name, settings)
 
 
-def _start_up(settings: race.Settings) -> race.Result:
-    """Both compilers import much at their first build, which is no workload's fault."""
-    steps = race.contenders(START_UP, (Expression(torch.exp), (leaf(64),)), settings)
-    return race.Result(START_UP, first_call_seconds=race.first_calls(steps))
+def _cold(name: str, settings: Settings) -> Result:
+    return Result(name, cold_seconds=race.first_calls(race.contenders(name, catalog.WORKLOADS[name](), settings)))
 
 
-def main(names: list[str], settings: race.Settings, output: str, build_only: bool) -> None:
+def _warm(name: str, settings: Settings) -> Result:
+    steps = race.contenders(name, catalog.WORKLOADS[name](), settings)
+    result = Result(name, warm_seconds=race.first_calls(steps))
+    peaks = {who: peak_bytes(step, settings.device) for who, step in steps.items()}
+    result.peak_bytes = {who: peak for who, peak in peaks.items() if peak is not None}
+    return result
+
+
+TASKS: dict[str, Callable[[str, Settings], Result]] = {
+    "building": lambda name, settings: race.prepare(name, settings)[1],
+    "racing": _race,
+    "starting cold": _cold,
+    "starting warm": _warm,
+}
+
+
+def main(task: str, names: list[str], settings: Settings, output: str) -> None:
     """Adds a line to `output` for each workload as it ends, so that a crash or a time limit loses only the rest."""
     for name in names:
-        print(f"{'building' if build_only else 'racing'} {name}", file=sys.stderr, flush=True)
+        print(f"{task} {name}: {', '.join(settings.contenders)}", file=sys.stderr, flush=True)
+        torch.manual_seed(0)
         try:
-            if name == START_UP:
-                result = _start_up(settings)
-            else:
-                result = race.prepare(name, settings)[1] if build_only else race.race(name, settings)
+            result = TASKS[task](name, settings)
         except Exception as error:
             traceback.print_exc()
-            result = race.Result(name, failure=f"{type(error).__name__}: {str(error).strip()}".splitlines()[0])
+            result = Result(name, failure=f"{type(error).__name__}: {str(error).strip()}".splitlines()[0])
         with Path(output).open("a") as lines:
             print(json.dumps(vars(result)), file=lines)
+        gc.collect()
+        sdfg_opt.empty_cache()
 
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    main(job["names"], race.Settings(**job["settings"]), job["output"], job["build_only"])
+    main(job["task"], job["names"], Settings(**job["settings"]), job["output"])

@@ -15,7 +15,19 @@ S, T, I, J = map(sizes.symbol, ("s", "t", "i", "j"))  # noqa: E741
 X = expr.read(Access("x", (I,)), "float32")
 
 
-@pytest.mark.parametrize("text", ["(s - 1) // 2 + 1", "(4 * s + t + 7) // 4", "s * s % 3", "(4 - s % 4) % 4", "(s - t) // 2", "-s % (t + 1)", "s // -2", "Max(s - 2, 0) * Min(s, t)"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(s - 1) // 2 + 1",
+        "(4 * s + t + 7) // 4",
+        "s * s % 3",
+        "(4 - s % 4) % 4",
+        "(s - t) // 2",
+        "-s % (t + 1)",
+        "s // -2",
+        "Max(s - 2, 0) * Min(s, t)",
+    ],
+)
 def test_a_size_keeps_its_value_through_text_and_through_cs_division(text):
     size = sizes.from_text(text)
     assert sizes.from_text(sizes.to_text(size)) == size

@@ -1,0 +1,101 @@
+"""Decides which processes a run needs, and starts them."""
+
+import concurrent.futures
+import dataclasses
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks import catalog
+from benchmarks.catalog import START_UP
+from benchmarks.race import Settings
+from benchmarks.results import BUILT_IN, COMPILED, EAGER, Result
+
+# With these, glibc never gives memory back, which spares the peers their page faults on large tensors.
+KEPT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+_SHARED = "shared"
+
+
+@dataclasses.dataclass
+class Launcher:
+    settings: Settings
+    folder: Path
+    """Holds our caches, so that they start empty."""
+    peer_folder: Path
+    """Holds those of torch.compile."""
+    deadline: float = math.inf
+
+    def __post_init__(self) -> None:
+        self._filled = {path.name for path in self.peer_folder.glob("*")}
+
+    def _process(self, task: str, names: Sequence[str], cache: str, kept: bool, who: str) -> tuple[list[Result], str]:
+        """The results as far as it came, and why it ended."""
+        if time.monotonic() >= self.deadline:
+            return [], "the run was cut short"
+        environment = {name: value for name, value in os.environ.items() if name not in KEPT} | (KEPT if kept else {})
+        # torch.compile keeps its precompiled headers among the temporary files.
+        peers = self.peer_folder / cache
+        peers.mkdir(parents=True, exist_ok=True)
+        caches = {"SDFG_OPT_CACHE": self.folder / cache, "TORCHINDUCTOR_CACHE_DIR": peers / "builds", "TMPDIR": peers}
+        settings = dataclasses.replace(self.settings, contenders=[who]) if who else self.settings
+        with tempfile.NamedTemporaryFile("r", dir=self.folder) as output:
+            job = {"task": task, "names": names, "settings": vars(settings), "output": output.name}
+            try:
+                status = subprocess.run(
+                    [sys.executable, "-m", "benchmarks.worker", json.dumps(job)],
+                    cwd=Path(__file__).parent.parent,
+                    env=environment | {name: str(path) for name, path in caches.items()},
+                    stdout=sys.stderr,
+                    timeout=None if self.deadline == math.inf else self.deadline - time.monotonic(),
+                ).returncode
+                cause = f"the process ended with status {status}"
+            except (subprocess.TimeoutExpired, KeyboardInterrupt):
+                self.deadline, cause = 0, "the run was cut short"
+            return [Result(**json.loads(line)) for line in output], cause
+
+    def _run(
+        self, task: str, names: Sequence[str], cache: str = _SHARED, kept: bool = False, who: str = ""
+    ) -> Iterator[Result]:
+        """After a crash, a new process goes on with the next workload."""
+        while names:
+            results, cause = self._process(task, names, cache, kept, who)
+            results += [Result(name, failure=f"not measured: {cause}") for name in names[len(results) :][:1]]
+            names = names[len(results) :]
+            for result in results:
+                if cache in self._filled:
+                    result.cold_seconds.pop(COMPILED, None)
+                    result.build_seconds.pop(COMPILED, None)
+                yield Result(result.name, {}, result.milliseconds, failure=result.failure) if kept else result
+
+    def _apart(self, name: str, kept: bool) -> Iterator[Result]:
+        """Each contender starts in a process of its own, and the race then finds the caches filled."""
+        contenders = [who for who in self.settings.contenders if who != BUILT_IN]
+        for who in contenders:
+            if who != EAGER and not (who == COMPILED and name in self._filled):
+                yield from self._run("starting cold", [name], name, who=who)
+            yield from self._run("starting warm", [name], name, who=who)
+        for result in self._run("racing", [name], name):
+            yield dataclasses.replace(result, build_seconds={})
+        yield from self._run("racing", [name] * kept, name, kept=True)
+
+    def measure(self, names: Sequence[str], apart: Sequence[str], kept: Sequence[str], jobs: int) -> Iterator[Result]:
+        """Several parts of a result can come for one name. Of two values for the same thing, the first counts."""
+        shared = [name for name in names if name not in apart]
+        if jobs > 1:
+            # The last workloads are the largest, so they start first.
+            ahead = [name for name in shared[::-1] if name in catalog.WORKLOADS]
+            with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+                for results in pool.map(lambda name: list(self._run("building", [name])), ahead):
+                    yield from results
+        if shared:
+            yield from self._run("racing", [START_UP, *shared])
+            yield from self._run("racing", [name for name in shared if name in kept], kept=True)
+        for name in names:
+            if name in apart:
+                yield from self._apart(name, name in kept)
