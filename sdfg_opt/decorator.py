@@ -1,9 +1,10 @@
 """`optimized_module`, and what it adds to a module."""
 
 import copy
+import copyreg
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 import torch
@@ -12,18 +13,53 @@ from torch.nn.utils import parametrize
 
 from sdfg_opt.dispatch import Dispatcher
 from sdfg_opt.export.state import is_tracing
+from sdfg_opt.export.structure import MODULE_TABLES, OWN_ATTRIBUTE, PLAIN_CLASS
 from sdfg_opt.hooks import POST_AUTODIFF, POST_COMPILE, POST_ONNX, STAGES, Hook
 from sdfg_opt.options import Options
 from sdfg_opt.runtime.targets import target_named
 from sdfg_opt.variants import Build
 
 Module = TypeVar("Module", bound=nn.Module | type[nn.Module])
-_STATE = "_sdfg_opt"
 
 
 def _dispatcher(module: Any) -> Dispatcher:
     """Made at first use, so that the class needs no other `__init__`."""
-    return module.__dict__.get(_STATE) or module.__dict__.setdefault(_STATE, Dispatcher(module._sdfg_opt_options))
+    state = module.__dict__
+    if OWN_ATTRIBUTE not in state:
+        state.setdefault(
+            OWN_ATTRIBUTE, Dispatcher(module._sdfg_opt_options, adopted=bool(getattr(module, PLAIN_CLASS, None)))
+        )
+    return state[OWN_ATTRIBUTE]
+
+
+def _undecorated_below(module: nn.Module) -> Iterator[nn.Module]:
+    """The descendants, but for those that the user has decorated and theirs."""
+    pending, seen = [module], {id(module)}
+    for parent in pending:
+        for name, child in parent.named_children():
+            is_own = hasattr(child, "_sdfg_opt_options") and not _dispatcher(child).adopted
+            is_apart = name == "parametrizations" or isinstance(child, torch.jit.ScriptModule)
+            if not (is_own or is_apart or id(child) in seen):
+                seen.add(id(child))
+                pending.append(child)
+                yield child
+
+
+def _can_be_adopted(module: nn.Module) -> bool:
+    cls = type(module)
+    computes = cls.forward not in (nn.Module.forward, nn.Identity.forward) and "forward" not in vars(module)
+    pickles_plainly = cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__
+    return computes and pickles_plainly and not hasattr(cls, "_sdfg_opt_options")
+
+
+def _reset(module: nn.Module) -> None:
+    """The children that are compiled in its place have its hooks."""
+    dispatcher = _dispatcher(module)
+    dispatcher.reset()
+    for child in _undecorated_below(module) if "_modules" in vars(module) else ():
+        if OWN_ATTRIBUTE in vars(child):
+            _dispatcher(child).hooks = list(dispatcher.hooks)
+            _dispatcher(child).reset()
 
 
 def _adder(stage: str, first: bool, takes: str) -> Callable[..., None]:
@@ -36,7 +72,7 @@ def _adder(stage: str, first: bool, takes: str) -> Callable[..., None]:
         if any(hook.name == name for hook in dispatcher.hooks):
             raise ValueError(f"There is already a hook {name!r}. Choose another name, or call `remove_hook({name!r})`.")
         dispatcher.hooks.insert(0 if first else len(dispatcher.hooks), Hook(name, stage, function))
-        dispatcher.reset()
+        _reset(self)
 
     add.__doc__ = f"Call `function({takes})` {'before' if first else 'after'} the other hooks of this stage."
     return add
@@ -49,6 +85,8 @@ class _Attribute:
         self._getter, self.__doc__ = getter, getter.__doc__
 
     def __get__(self, module: Any, owner: type) -> Any:
+        if module is not None and any(self._getter.__name__ in vars(module).get(name, ()) for name in MODULE_TABLES):
+            return nn.Module.__getattr__(module, self._getter.__name__)
         return self if module is None else self._getter(module)
 
 
@@ -74,11 +112,21 @@ class _Additions:
         if name not in names:
             raise KeyError(f"There is no hook {name!r}. The hooks are: {', '.join(names) or 'none'}.")
         del dispatcher.hooks[names.index(name)]
-        dispatcher.reset()
+        _reset(self)
 
     def reset_sdfg(self: Any) -> None:
-        """Forget all variants, so that the next call traces the module again."""
-        _dispatcher(self).reset()
+        """Forget all variants, those of its submodules too, so that the next call traces the module again."""
+        _reset(self)
+        for child in self.modules():
+            if OWN_ATTRIBUTE in vars(child):
+                _dispatcher(child).reset()
+
+    def _sdfg_opt_compile_children(self: Any) -> None:
+        dispatcher = _dispatcher(self)
+        for child in _undecorated_below(self):
+            if _can_be_adopted(child):
+                _change_class(child, dispatcher.options, adopted=True)
+                vars(child)[OWN_ATTRIBUTE] = Dispatcher(dispatcher.options, dispatcher.hooks, adopted=True)
 
     @_Attribute
     def hooks(self: Any) -> Mapping[str, Hook]:
@@ -87,6 +135,7 @@ class _Additions:
         return types.MappingProxyType({hook.name: hook for hook in ordered})
 
     @property
+    @torch.jit.unused
     def sdfg(self: Any) -> Any:
         """In a post-ONNX hook, the graph to edit. Otherwise what those hooks left, for the variant last used."""
         editing = _dispatcher(self).editing
@@ -114,16 +163,32 @@ def _plain_forward(cls: type[nn.Module]) -> Callable[..., Any]:
     return getattr(cls.forward, "_sdfg_opt_plain", cls.forward)
 
 
+def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Another tracer would not see what our kernels do.
+    if torch.compiler.is_compiling() or is_tracing() or torch._C._is_tracing():
+        return plain(module, *args, **kwargs)
+    dispatcher = module.__dict__.get(OWN_ATTRIBUTE)
+    if dispatcher is None and getattr(module, PLAIN_CLASS, None):
+        # It was made from a child's class, as a slice of a Sequential is, and will be gone before a build pays.
+        return plain(module, *args, **kwargs)
+    return (dispatcher or _dispatcher(module)).call(plain, module, args, kwargs)
+
+
+def _wrapper(_sdfg_opt_plain: Callable[..., Any]) -> Callable[..., Any]:
+    _sdfg_opt_route = _route
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _sdfg_opt_route(_sdfg_opt_plain, self, args, kwargs)
+
+    # TorchScript compiles the source of the wrapped function, but looks its names up in the wrapper's globals.
+    names = getattr(_sdfg_opt_plain, "__globals__", globals())
+    wrapper = types.FunctionType(forward.__code__, names, closure=forward.__closure__)
+    return functools.wraps(_sdfg_opt_plain)(wrapper)
+
+
 def _decorate_class(cls: Any, options: Options) -> Any:
     plain = _plain_forward(cls)
-
-    @functools.wraps(plain)
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Another tracer would not see what our kernels do.
-        if is_tracing() or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return plain(self, *args, **kwargs)
-        return _dispatcher(self).call(plain, self, args, kwargs)
-
+    forward = _wrapper(plain)
     forward._sdfg_opt_plain = plain  # type: ignore[attr-defined]
     for name, member in vars(_Additions).items():
         if not name.startswith("__") and getattr(cls, name, member) is member:
@@ -133,23 +198,29 @@ def _decorate_class(cls: Any, options: Options) -> Any:
 
 
 @functools.cache
-def _subclass(base: Any, options: Options) -> type[nn.Module]:
+def _subclass(base: Any, options: Options, adopted: bool) -> type[nn.Module]:
     """What an instance becomes, so that the other instances of its class stay as they are."""
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_instance, (base, vars(options)), self.__getstate__()
+        state = self.__getstate__()
+        if not adopted:
+            return _new_instance, (base, vars(options)), state
+        # The user never decorated it, so a copy is plain.
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if name != OWN_ATTRIBUTE}
+        return copyreg._reconstructor, (base, object, None), state  # type: ignore[attr-defined]
 
     members = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members |= {"__reduce_ex__": reduce, "_sdfg_opt_base": base}
+    members |= {"__reduce_ex__": reduce, "_sdfg_opt_base": base} | ({PLAIN_CLASS: base} if adopted else {})
     if getattr(base, "cls_to_become", None):
         # A lazy module changes its class at its first call.
-        members["cls_to_become"] = _subclass(base.cls_to_become, options)
+        members["cls_to_become"] = _subclass(base.cls_to_become, options, adopted)
     return _decorate_class(type(base)(base.__name__, (base,), members), options)
 
 
 def _new_instance(base: Any, options: dict[str, Any]) -> nn.Module:
     """Pickles name this function, so it must stay."""
-    return object.__new__(_subclass(base, Options(**options)))
+    return object.__new__(_subclass(base, Options(**options), False))
 
 
 def _decorate_instance(module: nn.Module, options: Options) -> nn.Module:
@@ -158,15 +229,20 @@ def _decorate_instance(module: nn.Module, options: Options) -> nn.Module:
             f"This {type(module).__name__} has had its `forward` replaced on the instance, which would bypass ours. "
             "Call optimized_module before whatever replaces it."
         )
-    own = [hook for hook in vars(module).pop(_STATE, Dispatcher(options, ())).hooks if not hook.is_built_in]
+    own = [hook for hook in vars(module).pop(OWN_ATTRIBUTE, Dispatcher(options, ())).hooks if not hook.is_built_in]
+    _change_class(module, options, adopted=False)
+    vars(module)[OWN_ATTRIBUTE] = Dispatcher(options)
+    _dispatcher(module).hooks += own
+    return module
+
+
+def _change_class(module: nn.Module, options: Options, adopted: bool) -> None:
     base = parametrize.type_before_parametrizations(module)
-    optimized = _subclass(vars(base).get("_sdfg_opt_base", base), options)
+    optimized = _subclass(vars(base).get("_sdfg_opt_base", base), options, adopted)
     if base is not type(module):
         # Removing a parametrization peels its class off again, so that one must stay on top.
         optimized = type(type(module).__name__, (optimized,), dict(vars(type(module))))
     module.__class__ = optimized
-    _dispatcher(module).hooks += own
-    return module
 
 
 @overload
@@ -190,7 +266,7 @@ def optimized_module(  # type: ignore[misc]
         backward: False builds inference only.
         strict: Raise wherever PyTorch would otherwise stand in for our kernels.
         auto_optimize: False leaves the default hooks out.
-        dynamic: True makes one build serve all sizes of the arguments.
+        dynamic: None makes a dimension symbolic once it changes, True at once, and False never.
         memory_budget: Below 1, save less for the backward pass and compute more again; 0 saves the least.
     """
     options = Options(cuda, backward, strict, auto_optimize, dynamic, memory_budget)

@@ -1,6 +1,9 @@
 """What an optimized module remembers, and how a call finds or builds its variant."""
 
 import contextlib
+import dataclasses
+import logging
+import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,17 +13,29 @@ import dill
 import torch
 from torch import Tensor, nn
 
-from sdfg_opt.errors import DeviceError, FallbackWarning, UnsupportedError
-from sdfg_opt.export.signature import observe
+from sdfg_opt.errors import DeviceError, FallbackWarning, SdfgOptError, UnsupportedError
+from sdfg_opt.export import history, refusals
+from sdfg_opt.export.capture import Invocation
 from sdfg_opt.export.tracer import Recording, record
 from sdfg_opt.export.translate import translate
+from sdfg_opt.export.watch import Layouts, Watch
 from sdfg_opt.hooks import DEFAULT_HOOKS, Hook
 from sdfg_opt.options import Options
-from sdfg_opt.runtime import targets
+from sdfg_opt.runtime import progress, targets
 from sdfg_opt.variants import BUILDING, Build, Compiler, Variant
 
 Forward = Callable[..., Any]
-_MOST_SIGNATURES = 128
+Found = tuple[Variant, tuple[int, ...]]
+"""A variant, and the values of its symbols."""
+
+MOST_VARIANTS = 128
+MOST_REBUILDS = 8
+"""How many values of one Python object, or how many sizes that no symbol can stand for, get builds of their own."""
+_REMEMBERED_CALLS = 4096
+_LAZY = "lazy"
+
+log = logging.getLogger("sdfg_opt")
+os.register_at_fork(after_in_child=BUILDING._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def _home(tensors: Sequence[Tensor]) -> torch.device:
@@ -42,9 +57,38 @@ def _refuse_mixed_devices(tensors: Sequence[Tensor]) -> None:
         raise DeviceError(f"The tensors are on different devices: {', '.join(devices)}. Move them all to one.")
 
 
+@dataclasses.dataclass
+class _Family:
+    """The calls that differ only in the sizes and strides of their arguments."""
+
+    facts: history.Facts
+    first: Layouts
+    variants: tuple[Variant, ...] = ()
+    """Oldest first, so that a call which checkpointing repeats gets the variant that it had."""
+    refused: tuple[Layouts, ...] = ()
+
+    def serving(self, tensors: Sequence[Tensor]) -> Found | None:
+        for variant in self.variants:
+            if (values := variant.recording.sizes(tensors)) is not None:
+                return variant, values
+        return None
+
+    def refuses(self, layouts: Layouts) -> bool:
+        """What fails at two sizes is taken to fail at all."""
+        return layouts in self.refused or len(self.refused) > 1
+
+
+class _DoubtError(Exception):
+    """The trace failed, and only an eager run can tell whether the call itself is at fault."""
+
+    def __init__(self, refuse: Callable[[], None]) -> None:
+        self.refuse = refuse
+
+
 class Dispatcher:
-    def __init__(self, options: Options, hooks: Sequence[Hook] | None = None) -> None:
-        self.options = options
+    def __init__(self, options: Options, hooks: Sequence[Hook] | None = None, adopted: bool = False) -> None:
+        """An `adopted` module is compiled because one above it runs eagerly. That one has given the warning."""
+        self.options, self.adopted = options, adopted
         self.hooks = list(hooks if hooks is not None else DEFAULT_HOOKS if options.auto_optimize else ())
         self.editing = threading.local()
         """Its `sdfg` is the graph that this thread's post-ONNX hooks are at."""
@@ -53,39 +97,73 @@ class Dispatcher:
 
     def reset(self) -> None:
         self.last: Variant | None = None
-        self._variants: dict[Hashable, list[Variant] | None] = {}
-        """None where the module runs eagerly."""
+        self.refusal: str | None = None
+        """Why the module last had to run eagerly."""
+        self.sizes = history.Sizes()
+        self._values = history.Values(MOST_REBUILDS)
+        self._watch, self._split_at = Watch(), 0
+        self._families: dict[Hashable, _Family] = {}
+        self._known: dict[Hashable, Found | None] = {}
+        """By a call's whole signature. None where the module runs eagerly."""
+
+    def variants(self) -> list[Variant]:
+        return [variant for family in list(self._families.values()) for variant in family.variants]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Builds are found again in the cache. Hooks may be lambdas, which need dill."""
         return _restore, (1, vars(self.options), dill.dumps(self.hooks, recurse=True))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dispatcher":
-        return Dispatcher(self.options, self.hooks)
+        return Dispatcher(self.options, self.hooks, self.adopted)
 
     def call(self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        signature, tensors = observe(module, args, kwargs, bool(self.options.dynamic))
-        for variant in self._variants.get((forward, signature)) or ():
-            if (values := variant.recording.sizes(tensors)) is not None:
-                self.last = variant
-                return variant(tensors, values)
-        found = self._find_or_build(forward, module, args, kwargs, (forward, signature), tensors)
-        if found is None:
-            return forward(module, *args, **kwargs)
+        key, layouts, tensors = self._watch.observe(module, args, kwargs)
+        found = self._known.get((forward, key, layouts))
+        if found is None or (found[0].recording.looks_at_tensors and not found[0].recording.admits(tensors)):
+            return self._call_slowly(Invocation(forward, module, args, kwargs), key, layouts, tensors)
         self.last = found[0]
         return found[0](tensors, found[1])
 
-    def _find_or_build(
-        self,
-        forward: Forward,
-        module: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        key: Hashable,
-        tensors: Sequence[Tensor],
-    ) -> tuple[Variant, tuple[int, ...]] | None:
-        known = self._variants.get(key, [])
-        if known is None:
+    def _call_slowly(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Any:
+        known, found, refuse = self._known, None, None
+        if known.get((call.forward, key, layouts), True) is not None:
+            if self._needs_initializing(call, key, tensors):
+                return call.run()
+            try:
+                found = self._find(call, (call.forward, key), layouts, tensors)
+            except _DoubtError as doubt:
+                refuse = doubt.refuse
+            if refuse:
+                result = call.run()
+                refuse()
+                return result
+            if len(known) >= _REMEMBERED_CALLS:
+                known.clear()
+            if found or (call.forward, key) in self._families:
+                known[call.forward, key, layouts] = found
+        if found:
+            self.last = found[0]
+            return found[0](tensors, found[1])
+        # A call that checkpointing repeats must run as it did the first time.
+        if self._split_at != self._watch.walks and torch._C._current_graph_task_id() == -1:
+            with BUILDING:
+                call.module._sdfg_opt_compile_children()  # type: ignore[operator]
+            self._split_at = self._watch.walks
+        return call.run()
+
+    def _needs_initializing(self, call: Invocation, key: Hashable, tensors: Sequence[Tensor]) -> bool:
+        """Lazy layers learn their sizes in an eager call. If one is still lazy afterwards, tracing refuses it."""
+        if not any(map(nn.parameter.is_lazy, tensors)) or (_LAZY, key) in self._known:
+            return False
+        log.info("%s runs eagerly once, to initialize its lazy layers.", type(call.module).__name__)
+        self._known[_LAZY, key] = None
+        return True
+
+    def _find(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Found | None:
+        family = self._families.get(key)
+        if family and (found := family.serving(tensors)):
+            return found
+        if family and family.refuses(layouts):
             return None
         if self.options.cuda and not torch.cuda.is_available():
             raise DeviceError(
@@ -93,39 +171,106 @@ class Dispatcher:
                 "tensors, or use `sdfg_opt.build` to compile for CUDA without running."
             )
         with BUILDING:
-            variants = self._variants.get(key) or []
-            for variant in variants:
-                values = variant.recording.sizes(tensors)
-                if values is None and self.options.dynamic:
-                    values = variant.recording.covers(forward, module, args, kwargs)
+            if family := self._families.get(key):
+                # Another thread may have built it meanwhile.
+                if found := family.serving(tensors) or self._covering(family, call):
+                    return found
+                reason = history.size_changes(family.facts.tensor_names, family.first, layouts)
+                if len(family.variants) >= MOST_REBUILDS and self.options.dynamic is not False:
+                    remedy = "Pad the inputs to a few sizes, or use dynamic=False to build for each."
+                    if self._gives_up(call, f"No build serves other sizes, and now {reason}.", remedy):
+                        return None
+            else:
+                facts = history.Facts(call.forward, call.module, call.args, call.kwargs)
+                remedy = "Keep the value in a tensor, and update that in place."
+                restless = self._values.restless(facts)
+                if restless and self._gives_up(call, f"Each new value of {restless} needs a build.", remedy):
+                    return None
+                reason = facts.reason(family.facts for family in self._families.values())
+                family = _Family(facts, layouts)
+            return self._add(call, key, family, layouts, tensors, reason)
+
+    def _covering(self, family: _Family, call: Invocation) -> Found | None:
+        for variant in family.variants:
+            if variant.recording.trace.symbols:
+                values = variant.recording.covers(call.forward, call.module, call.args, call.kwargs)
                 if values is not None:
                     return variant, values
-            if key not in self._variants and len(self._variants) >= _MOST_SIGNATURES:
-                del self._variants[next(iter(self._variants))]
+        return None
+
+    def _gives_up(self, call: Invocation, cause: str, remedy: str) -> bool:
+        """With `strict` it goes on building."""
+        if not self.options.strict:
+            self._run_eagerly(call, f"{cause} It has had {MOST_REBUILDS} already. {remedy}")
+        return not self.options.strict
+
+    def _add(
+        self, call: Invocation, key: Hashable, family: _Family, layouts: Layouts, tensors: Sequence[Tensor], why: str
+    ) -> Found | None:
+        name, dynamic = type(call.module).__name__, self.options.dynamic
+        log.info("Building %s, because %s.", name, why)
+        axes = self.sizes.varying(family.first, layouts) if dynamic is None else dynamic or {}
+
+        def refuse(reason: str) -> None:
+            with BUILDING:
+                self._run_eagerly(call, reason)
+                family.refused += (layouts,)
+                self._keep(key, family)
+
+        with progress.building(name, "tracing"):
             try:
-                recording = self._record(forward, module, args, kwargs)
+                recording = record(call.forward, call.module, call.args, call.kwargs, axes, lambda target: True)
                 home = _home(recording.inputs(tensors) or tensors)
                 target = targets.target_for(_device(home, self.options.cuda))
-                model = translate(recording.trace, type(module).__name__)
+                model = translate(recording.trace, name)
             except UnsupportedError as error:
                 _refuse_mixed_devices(tensors)
-                self._fall_back(error, f"{type(module).__name__} runs in eager PyTorch. {error}")
-                self._variants[key] = variants or None
+                if self.options.strict:
+                    raise
+                reason = str(error)
+                if refusals.may_be_a_mistake(error):
+                    raise _DoubtError(lambda: refuse(reason)) from None
+                refuse(reason)
                 return None
-            compiler, _ = self._compile(module, model, recording, target)
-            variant = Variant(recording, compiler, tensors, home)
-            self._variants[key] = [variant, *variants[: _MOST_SIGNATURES - 1]]
-            return variant, tuple(recording.examples.values())
+            try:
+                compiler, _ = self._compile(call.module, model, recording, target)
+            except Exception as error:
+                if self.options.strict or isinstance(error, SdfgOptError | Warning):
+                    raise
+                refuse(f"Compiling it failed with {error!r}, which is a fault in sdfg-opt. strict=True shows where.")
+                return None
+        variant = Variant(recording, compiler, tensors, home)
+        family.variants += (variant,)
+        self._keep(key, family)
+        return variant, tuple(recording.examples.values())
+
+    def _keep(self, key: Hashable, family: _Family) -> None:
+        """Beyond the bound the oldest variants go. They are still in the cache."""
+        families = self._families
+        families[key] = families.pop(key, family)
+        while sum(len(each.variants) or 1 for each in families.values()) > MOST_VARIANTS:
+            oldest_key, oldest = next(iter(families.items()))
+            oldest.variants = oldest.variants[1:]
+            if not oldest.variants:
+                del families[oldest_key]
+            self._known.clear()
 
     def _record(self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-        return record(forward, module, args, kwargs, bool(self.options.dynamic), lambda target: True)
+        return record(forward, module, args, kwargs, self.options.dynamic or {}, lambda target: True)
 
-    def _fall_back(self, error: UnsupportedError, warning: str) -> None:
-        if self.options.strict:
-            raise error
-        if warning not in self._warned:
-            self._warned.add(warning)
-            warnings.warn(warning, FallbackWarning, stacklevel=2)
+    def _run_eagerly(self, call: Invocation, reason: str) -> None:
+        parts = ", with its children compiled where they can be" if call.module._modules else ""
+        message = f"{type(call.module).__name__} runs in eager PyTorch{parts}. {reason}"
+        if reason != self.refusal:
+            self._warn("eager", message)
+        self.refusal = reason
+
+    def _warn(self, topic: str, message: str) -> None:
+        log.info("%s", message)
+        if topic not in self._warned and not self.adopted:
+            line, level = refusals.caller()
+            warnings.warn(f"{message}\n  called at {line}" if line else message, FallbackWarning, stacklevel=level)
+            self._warned.add(topic)
 
     def _compile(
         self, module: nn.Module, model: Any, recording: Recording, target: targets.Target
@@ -133,28 +278,30 @@ class Dispatcher:
         if model.fallbacks:
             listed = "".join(f"\n  {name} at {location}" for name, location in model.fallbacks)
             remedy = "Register them with python_pure_op_implementation, or write them with other operators"
-            self._fall_back(
-                UnsupportedError(
+            if self.options.strict:
+                raise UnsupportedError(
                     f"{model.name} uses operators that have no implementation:{listed}\n{remedy}, or drop strict=True."
-                ),
-                f"{model.name} runs these operators as PyTorch's own, unfused:{listed}\n{remedy}.",
-            )
+                )
+            self._warn(listed, f"{model.name} runs these operators as PyTorch's own, unfused:{listed}\n{remedy}.")
 
         @contextlib.contextmanager
         def show(sdfg: Any) -> Iterator[nn.Module]:
+            progress.stage("optimizing")
             self.editing.sdfg = sdfg
             try:
                 yield module
             finally:
                 del self.editing.sdfg
+                progress.stage("differentiating and generating kernels")
 
+        progress.stage("preparing")
         compiler = Compiler(model, recording.examples, self.options, self.hooks, target)
         return compiler, compiler.build(show)
 
     def build(
         self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], target: targets.Target
     ) -> Build:
-        with BUILDING:
+        with BUILDING, progress.building(type(module).__name__, "tracing"):
             recording = self._record(forward, module, args, kwargs)
             return self._compile(module, translate(recording.trace, type(module).__name__), recording, target)[1]
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -12,7 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.export import cleanup, isolation, refusals, signature
+from sdfg_opt.export.aliases import Alias
 from sdfg_opt.export.epilogue import Epilogue, Planner
+from sdfg_opt.export.history import argument_names
 from sdfg_opt.export.interception import Interceptor
 from sdfg_opt.export.recorder import Recorder
 from sdfg_opt.export.refusals import Refusal
@@ -22,8 +23,8 @@ from sdfg_opt.export.symbols import SizeReader, Symbols
 from sdfg_opt.export.trace import Trace, Value
 from sdfg_opt.export.traversal import Rewriter, values_in
 
-Widened = Mapping[int, tuple[int, ...]]
-"""For the tensors at some positions, the dimensions of size 0 or 1 to trace as if they were larger."""
+Symbolic = Mapping[int, tuple[int, ...]]
+"""For the tensors at some positions, the dimensions to make symbols of. One of size 0 or 1 is traced as if larger."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,9 @@ class Invocation:
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.forward(self.module, *self.args, **self.kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +53,19 @@ class Capture:
     hints: dict[Size, int]
     """The values with which the symbols were traced."""
     read_sizes: SizeReader
+    editable: tuple[int, ...]
+    """Which of the trace's inputs and outputs, counted together, eager does not save for the backward pass."""
 
 
 def capture(
-    call: Invocation, whole: Callable[[str], bool], dynamic: bool = False, widened: Widened | None = None
+    call: Invocation, whole: Callable[[str], bool], dynamic: bool = False, symbolic: Symbolic | None = None
 ) -> Capture:
-    """With `dynamic`, the sizes of arguments are guarded. They are symbolic if `widened` is given too."""
+    """With `dynamic`, the sizes of arguments are guarded. Those that `symbolic` names are symbols."""
     if signature.is_transformed():
         raise Refusal("it is called under forward-mode differentiation or torch.func", "Use the plain module there.")
     for tensor in signature.outline(call.module, call.args, call.kwargs)[0].tensors:
         refusals.check_input(tensor)
-    return isolation.run_isolated(lambda: _Session(call, whole, dynamic, widened).run())
+    return isolation.run_isolated(lambda: _Session(call, whole, dynamic, symbolic).run())
 
 
 def _state(call: Invocation) -> tuple[list[Hashable], list[signature.Identity]]:
@@ -67,21 +73,14 @@ def _state(call: Invocation) -> tuple[list[Hashable], list[signature.Identity]]:
     return found.tokens, list(map(signature.Identity, found.tensors))
 
 
-def _argument_names(call: Invocation) -> list[str]:
-    try:
-        parameters = list(inspect.signature(call.forward).parameters.values())[1:]
-    except (TypeError, ValueError):
-        parameters = []
-    named = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-    return (named + [f"arg{index}" for index in range(len(named), len(call.args))])[: len(call.args)]
-
-
 class _Session:
-    def __init__(self, call: Invocation, whole: Callable[[str], bool], dynamic: bool, widened: Widened | None) -> None:
+    def __init__(
+        self, call: Invocation, whole: Callable[[str], bool], dynamic: bool, symbolic: Symbolic | None
+    ) -> None:
         self._call, self._whole = call, whole
         found, self._owned = signature.outline(call.module, call.args, call.kwargs)
         self._count = len(found.tensors)
-        self._symbols = Symbols(symbolic=widened is not None)
+        self._symbols = Symbols(symbolic=symbolic is not None)
         opaque = (token.target for token in found.tokens if isinstance(token, signature.Identity))
         self._randomness = isolation.RandomnessWatch(opaque)
         mode = FakeTensorMode(shape_env=self._symbols.environment, allow_fallback_kernels=False)
@@ -90,7 +89,7 @@ class _Session:
         for position, tensor in enumerate(found.tensors):
             layout: Any = tensor.shape, tensor.stride()
             if dynamic and position >= self._owned:
-                layout = self._symbols.layout(position, tensor, (widened or {}).get(position, ()))
+                layout = self._symbols.layout(position, tensor, (symbolic or {}).get(position))
             self._stand_ins.add_input("", tensor, *layout)
 
     def run(self) -> Capture:
@@ -130,7 +129,8 @@ class _Session:
 
         call, copier = self._call, Copier(stand_in)
         module = copier.copy(call.module)
-        args = tuple(copier.copy(value, (name,)) for name, value in zip(_argument_names(call), call.args, strict=True))
+        names = argument_names(call.forward, len(call.args))
+        args = tuple(copier.copy(value, (name,)) for name, value in zip(names, call.args, strict=True))
         kwargs = {name: copier.copy(value, (name,)) for name, value in call.kwargs.items()}
         refusals.check_submodules([(".".join(map(str, path)), copy) for path, copy in copier.modules[1:]])
         for _, copy in copier.modules:
@@ -140,7 +140,7 @@ class _Session:
                 copy._update_flat_weights()
         return Invocation(call.forward, module, args, kwargs)
 
-    def _record(self) -> tuple[Epilogue, tuple[Value, ...]]:
+    def _record(self) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:
         stand_ins, call = self._stand_ins, self._copy()
         before = _state(call)
         recorder = Recorder(stand_ins, self._randomness.check_seed)
@@ -148,7 +148,7 @@ class _Session:
         grad_enabled = torch.is_grad_enabled()
         with stand_ins.mode:
             with saving, recorder, Interceptor(recorder, self._whole):
-                result = call.forward(call.module, *call.args, **call.kwargs)
+                result = call.run()
             if recorder.failure:
                 raise recorder.failure
             if torch.is_grad_enabled() != grad_enabled:
@@ -160,12 +160,12 @@ class _Session:
                 )
             stand_ins.check_saved()
             planner = Planner(stand_ins)
-            planned = planner.plan(result)
+            epilogue, outputs = planner.plan(result)
             inputs = [entry.fake for entry in stand_ins.inputs]
             refusals.check_autograd_graph(planner.returned + inputs, recorder.whole_nodes)
-        return planned
+        return epilogue, outputs, planner.roots
 
-    def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...]) -> Capture:
+    def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...], roots: list[Alias]) -> Capture:
         draft, entries = self._stand_ins.draft, self._stand_ins.inputs
         calls = cleanup.live_calls(draft.calls, outputs)
         if self._whole(cleanup.DROPOUT):
@@ -174,7 +174,11 @@ class _Session:
         used = {position: entry for position, entry in enumerate(entries) if entry.value.name in read}
         inputs = tuple(entry.value for entry in used.values())
         differentiable = frozenset(value.name for value in inputs + outputs if draft.carries_gradient(value))
-        owned = frozenset(entry.value.name for at, entry in used.items() if not self._owned <= at < self._count)
+        owned = frozenset(
+            entry.value.name
+            for at, entry in used.items()
+            if not self._owned <= at < self._count or isinstance(entry.real, nn.Parameter)
+        )
         trace = Trace(inputs, tuple(calls), outputs, differentiable, owned, ())
 
         if self._symbols.environment is not None:
@@ -185,6 +189,8 @@ class _Session:
         translate, hints = self._symbols.translation()
         names = cleanup.final_names([(entry.value, entry.name) for entry in used.values()], calls)
         rewriter = Rewriter(translate, hints, names)
+        ends, saved = [*(entry.alias for entry in used.values()), *roots], self._stand_ins.saved_memory()
+        constant = [entry.alias for entry in entries if entry.is_constant]
         return Capture(
             trace=rewriter.trace(trace, tuple(map(str, hints))),
             epilogue=epilogue.rewritten(rewriter),
@@ -194,4 +200,5 @@ class _Session:
             met_directly=frozenset(self._stand_ins.met_directly),
             hints=hints,
             read_sizes=self._symbols.reader(),
+            editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),
         )

@@ -69,6 +69,12 @@ class Epilogue:
     tensors: tuple[Base | Replay, ...]
     template: Any
 
+    @property
+    def is_trivial(self) -> bool:
+        """Whether the result is just the first output."""
+        single = type(self.template) is Hole and self.template.kind is Tensor and len(self.tensors) == 1
+        return single and not self.writes and isinstance(self.tensors[0], Base) and not self.tensors[0].is_input
+
     def rewritten(self, rewriter: Rewriter) -> "Epilogue":
         def tensor(step: Base | Replay) -> Base | Replay:
             if isinstance(step, Replay):
@@ -129,6 +135,11 @@ class Planner:
         self._roots: dict[Alias, bool] = {}
         """The memory behind each output, and whether anything needs its gradient."""
         self.returned: list[Tensor] = []
+
+    @property
+    def roots(self) -> list[Alias]:
+        """In the order of the outputs."""
+        return list(self._roots)
 
     def plan(self, result: Any) -> tuple[Epilogue, tuple[Value, ...]]:
         copier = Copier(self._hole)

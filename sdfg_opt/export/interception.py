@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
-from sdfg_opt.export import recurrent, refusals, schemas, signature
+from sdfg_opt.export import interpolation, recurrent, refusals, schemas, signature, state
 from sdfg_opt.export.recorder import UNRECORDED_NAMESPACES, Recorder
 from sdfg_opt.export.refusals import Refusal
 
@@ -55,6 +55,7 @@ class Interceptor(TorchFunctionMode):
         self._whole = whole
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        state.check_interrupt()
         swap = self._recorder.stand_ins.swap
         self._recorder.begin_function()
         try:
@@ -69,6 +70,11 @@ class Interceptor(TorchFunctionMode):
             if torch._C._is_any_autocast_enabled():
                 raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
             return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
+        if function is F.interpolate:
+            return interpolation.interpolate(*args, **kwargs)
+        if function in (F.group_norm, torch.group_norm) and (image := (*args, kwargs.get("input"))[0]).ndim > 1:
+            # Asking for the number of channels fixes it, and the groups need that.
+            int(image.shape[1])
         if function is torch.cosine_similarity:
             return _cosine_similarity(*args, **kwargs)
         if function is F.softsign and self._whole(SOFTSIGN):

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import logging
+import os
 import pickle
 import random
 import threading
@@ -17,9 +18,11 @@ from sdfg_opt.export import signature, state
 from sdfg_opt.export.refusals import Refusal
 
 Result = TypeVar("Result")
+_SECONDS_TO_STOP = 2
 
 # Entering a dispatch mode saves and restores flags that all threads share.
 _one_at_a_time = threading.Lock()
+os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
 
 # Fake tensors log each error that they raise. We report it ourselves, or try other sizes.
 logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda _: not state.is_tracing())
@@ -35,10 +38,11 @@ def run_isolated(work: Callable[[], Result]) -> Result:
     default_device = torch.get_default_device()
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
     outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
+    stop = threading.Event()
 
     def run() -> None:
         try:
-            state.mark_tracing_thread()
+            state.mark_tracing_thread(stop)
             torch.set_grad_enabled(grad_enabled)
             torch.set_autocast_cache_enabled(False)
             for device, dtype in autocast:
@@ -53,6 +57,12 @@ def run_isolated(work: Callable[[], Result]) -> Result:
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="sdfg-opt tracer", daemon=True)
     thread.start()
+    try:
+        concurrent.futures.wait([outcome])
+    except BaseException:
+        stop.set()
+        concurrent.futures.wait([outcome], _SECONDS_TO_STOP)
+        raise
     thread.join()
     return outcome.result()
 

@@ -35,16 +35,22 @@ class Recording:
         inputs = zip(self.trace.inputs, captured.positions, strict=True)
         self.mutated = frozenset(value.name for value, position in inputs if position in self._written)
         """The inputs that `finish` overwrites."""
+        overwritten = {at for at, position in enumerate(captured.positions) if position in self._written}
+        self.editable = tuple(at for at in captured.editable if at not in overwritten)
+        """Which of the inputs and outputs, counted together, the caller may edit before eager's backward pass."""
+        self._is_trivial = captured.epilogue.is_trivial
 
         # A closure may hold what was also passed this time, and need not be the next.
         self._pinned = [(at, weakref.ref(found.tensors[at])) for at in captured.met_directly if at < self._count]
         live = [captured.extras[at - self._count] for at in captured.met_directly if at >= self._count]
         self._live = [(tensor, signature.describe(tensor)) for tensor in live]
+        self.looks_at_tensors = bool(self._pinned or self._live or self._written)
+        """Whether `sizes` depends on more than shapes and strides, and `admits` can be false."""
         self._verdicts: dict[Hashable, bool] = {}
 
     def sizes(self, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
         """The values of the trace's symbols, or None if the trace is not known to serve this call."""
-        if (self._pinned or self._live or self._written) and not self._admits(tensors):
+        if self.looks_at_tensors and not self.admits(tensors):
             return None
         values = self._captured.read_sizes(tensors, True)
         if values is None and self._verdicts and self._verdicts.get(self._layouts(tensors)):
@@ -57,6 +63,8 @@ class Recording:
 
     def finish(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         """Write to the mutated inputs, and return what `forward` would. Call it outside the autograd function."""
+        if self._is_trivial:
+            return outputs[0]
         values: dict[str, int] = {}
 
         def symbols() -> dict[str, int]:
@@ -72,7 +80,7 @@ class Recording:
         """Like `sizes`, for a call that fails a guard: trace it as it is, and see whether that comes to the same."""
         tensors = signature.outline(module, args, kwargs)[0].tensors
         values = self._captured.read_sizes(tensors, False)
-        if values is None or not self._admits(tensors):
+        if values is None or not self.admits(tensors):
             return None
         layouts = self._layouts(tensors)
         verdict = self._verdicts.get(layouts)
@@ -116,7 +124,7 @@ class Recording:
     def _layouts(self, tensors: Sequence[Tensor]) -> Hashable:
         return tuple([(tensor.shape, tensor.stride()) for tensor in tensors[self._owned :]])
 
-    def _admits(self, tensors: Sequence[Tensor]) -> bool:
+    def admits(self, tensors: Sequence[Tensor]) -> bool:
         return (
             all(tensors[position] is pinned() for position, pinned in self._pinned)
             and all(signature.describe(tensor) == description for tensor, description in self._live)

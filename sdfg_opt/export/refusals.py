@@ -15,7 +15,7 @@ from torch._subclasses import fake_tensor
 
 from sdfg_opt.core import dtypes
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.export import signature
+from sdfg_opt.export import module_hooks, signature
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
@@ -51,6 +51,13 @@ def current_line() -> str:
     return _innermost(traceback.walk_stack(sys._getframe()))
 
 
+def caller() -> tuple[str, int]:
+    """The user's line that called the module, and the `stacklevel` of a warning that names it."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    users = ((_line(f.f_code.co_filename, n), level) for level, (f, n) in frames if _is_users(f.f_code.co_filename))
+    return next(users, ("", 1))
+
+
 def definition_line(function: Any) -> str:
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__
@@ -82,6 +89,11 @@ def explain(error: Exception, forward: Any) -> UnsupportedError:
     return UnsupportedError(f"Cannot trace the module: {refusal.cause}. {refusal.remedy}\n  at {location}")
 
 
+def may_be_a_mistake(error: UnsupportedError) -> bool:
+    """Whether the module raised an error that eager PyTorch may raise too, such as for sizes that do not match."""
+    return error.__cause__ is not None and type(error.__cause__).__module__ != fake_tensor.__name__
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -110,8 +122,13 @@ def check_input(tensor: Tensor) -> None:
 
 def check_submodules(submodules: list[tuple[str, nn.Module]]) -> None:
     for name, submodule in submodules:
-        if signature.has_hooks(submodule):
-            raise Refusal(f"the submodule `{name}` has hooks", "Remove them, or decorate that submodule instead.")
+        if (hook := module_hooks.untraceable(submodule)) is not None:
+            location = definition_line(hook)
+            raise Refusal(
+                f"the submodule `{name}` has hooks that may do more than compute a result",
+                "Remove them, or decorate that submodule instead.",
+                location if _is_users(location) else "",
+            )
     if submodules and signature.has_global_hooks():
         raise Refusal("global module hooks would miss its submodules", "Remove the hooks.")
 

@@ -1,4 +1,4 @@
-"""Everything about a call that decides which trace serves it. This runs on every call."""
+"""Everything about a call that decides which trace serves it."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
-from sdfg_opt.export import structure
+from sdfg_opt.export import module_hooks, structure
 from sdfg_opt.export.structure import Kind
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 # A recurrent layer's weak references are a cache, which it refreshes by itself.
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {structure.OWN_ATTRIBUTE, "_flat_weight_refs"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {structure.OWN_ATTRIBUTE, "_flat_weight_refs"}
 _COMMON_VALUES = frozenset({type(None), bool, int, str})
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _REPEATED = object()
@@ -38,12 +38,13 @@ class Identity:
 class Outline:
     """Flattens objects into their distinct tensors and hashable tokens for all the rest."""
 
-    __slots__ = ("_seen", "tensors", "tokens")
+    __slots__ = ("seen", "tensors", "tokens")
 
-    def __init__(self) -> None:
+    def __init__(self, seen: dict[int, int] | None = None) -> None:
+        """`seen` is that of an outline which this one continues."""
         self.tokens: list[Any] = []
         self.tensors: list[Tensor] = []
-        self._seen: dict[int, int] = {}
+        self.seen: dict[int, int] = seen.copy() if seen else {}
 
     def add(self, value: Any) -> None:
         cls = type(value)
@@ -56,10 +57,10 @@ class Outline:
             tokens += cls, len(value)
             for item in value:
                 self.add(item)
-        elif (seen := self._seen.get(id(value))) is not None:
+        elif (seen := self.seen.get(id(value))) is not None:
             tokens += _REPEATED, seen
         elif cls in _PLAIN_TENSORS:
-            self._seen[id(value)] = len(self._seen)
+            self.seen[id(value)] = len(self.seen)
             self.tensors.append(value)
             tokens.append(Tensor)
             if value.__dict__:
@@ -72,22 +73,35 @@ class Outline:
         for value in values.values():
             self.add(value)
 
+    def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.add(tuple(args))
+        if kwargs:
+            self.add_named(kwargs)
+
     def add_module(self, module: nn.Module) -> None:
         """All but the module's own hooks, which run outside its `forward`."""
-        self._seen[id(module)] = len(self._seen)
-        state = module.__dict__
-        tokens = self.tokens
-        tokens += type(module), state["training"]
+        self.seen[id(module)] = len(self.seen)
+        state, cls = module.__dict__, type(module)
+        self.tokens.append(cls.__dict__.get(structure.PLAIN_CLASS, cls))
         for name in structure.MODULE_TABLES:
             if state[name]:
-                tokens.append(name)
+                self.tokens.append(name)
                 self.add_named(state[name])
-        if not _BOOKKEEPING.issuperset(state):
-            for name, value in state.items():
-                if name not in _BOOKKEEPING:
-                    tokens.append(name)
-                    self.add(value)
-        tokens.append(None)
+        own = (name for name in state if name not in _BOOKKEEPING and not structure.is_foreign_state(name))
+        self.add_named({name: state[name] for name in own})
+
+    def add_hooks(self, module: nn.Module) -> None:
+        """A hook that is traced counts with its code and all that it reads. Any other is refused."""
+        if not has_hooks(module):
+            self.tokens.append(False)
+        elif module_hooks.untraceable(module) is not None:
+            self.tokens.append(True)
+        else:
+            for table in module_hooks.FORWARD_TABLES:
+                for number, hook in getattr(module, table).items():
+                    self.tokens += table, hook.__code__, number in getattr(module, f"{table}_with_kwargs")
+                    self.add(tuple(module_hooks.outside_values(hook) or ()))
+            self.tokens.append(None)
 
     def _add_other(self, value: Any) -> None:
         cls: Any = type(value)
@@ -95,7 +109,7 @@ class Outline:
         tokens = self.tokens
         if kind is Kind.MODULE:
             self.add_module(value)
-            tokens.append(has_hooks(value))
+            self.add_hooks(value)
         elif kind is Kind.VALUE:
             tokens += cls, value
         elif kind is Kind.NUMBER:
@@ -106,14 +120,14 @@ class Outline:
             tokens.append(cls)
             self.add(structure.parts(value))
         elif kind is Kind.TENSOR:
-            self._seen[id(value)] = len(self._seen)
+            self.seen[id(value)] = len(self.seen)
             self.tensors.append(value)
             tokens.append(Tensor)
         elif kind is Kind.OPAQUE or structure.is_sentinel(value):
             tokens.append(Identity(value))
         else:
             if not isinstance(value, tuple):
-                self._seen[id(value)] = len(self._seen)
+                self.seen[id(value)] = len(self.seen)
             items = structure.items(value)
             tokens += cls, len(items), structure.settings(value)
             for item in items:
@@ -146,13 +160,57 @@ def autocast_types() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
 
 
-def describe(tensor: Tensor, sized: bool = True) -> Hashable:
+def kind_of_tensor(tensor: Tensor) -> Hashable:
+    """All but its sizes."""
     try:
-        extent = (tensor.shape, tensor.stride()) if sized and not tensor.is_nested else (tensor.ndim, tensor.is_nested)
-        return type(tensor), tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, tensor.is_neg(), extent
+        return (
+            type(tensor),
+            tensor.dtype,
+            tensor.device,
+            tensor.layout,
+            tensor.requires_grad,
+            tensor.is_neg(),
+            tensor.ndim,
+            tensor.is_nested,
+        )
     except (RuntimeError, ValueError):
-        # It has no strides or is not initialized yet. All such tensors are refused alike.
+        # It is not initialized yet. All such tensors are refused alike.
         return None
+
+
+def layout_of(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...]] | None:
+    try:
+        return None if tensor.is_nested else (tensor.shape, tensor.stride())
+    except (RuntimeError, ValueError):
+        return None
+
+
+def describe(tensor: Tensor, sized: bool = True) -> Hashable:
+    return kind_of_tensor(tensor), layout_of(tensor) if sized else None
+
+
+MODES = (
+    "grad mode",
+    "inference mode",
+    "autocast",
+    "the default dtype",
+    "the default device",
+    "the use of torch.func or forward-mode differentiation",
+    "the use of global module hooks",
+)
+
+
+def modes() -> tuple[Hashable, ...]:
+    """In the order of `MODES`."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch._C._is_any_autocast_enabled() and autocast_types(),
+        torch.get_default_dtype(),
+        torch.get_default_device() if torch._C._len_torch_function_stack() else "cpu",
+        is_transformed(),
+        has_global_hooks(),
+    )
 
 
 def outline(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Outline, int]:
@@ -160,9 +218,7 @@ def outline(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     found = Outline()
     found.add_module(module)
     owned = len(found.tensors)
-    found.add(tuple(args))
-    if kwargs:
-        found.add_named(kwargs)
+    found.add_arguments(args, kwargs)
     return found, owned
 
 
@@ -178,13 +234,4 @@ def observe(
     tokens = found.tokens
     for position, tensor in enumerate(found.tensors):
         tokens.append(describe(tensor, not dynamic or position < owned))
-    tokens += (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch._C._is_any_autocast_enabled() and autocast_types(),
-        torch.get_default_dtype(),
-        torch.get_default_device() if torch._C._len_torch_function_stack() else "cpu",
-        is_transformed(),
-        has_global_hooks(),
-    )
-    return tuple(tokens), found.tensors
+    return (*tokens, *modes()), found.tensors

@@ -109,6 +109,9 @@ class StandIns:
             memory = self.alias(fake).memory
             self._saved.append((fake, fake._version, memory, memory.declared_writes))
 
+    def saved_memory(self) -> set[Memory]:
+        return {memory for _, _, memory, _ in self._saved}
+
     def check_saved(self) -> None:
         """Eager's backward pass would read the new contents without noticing, and ours the old."""
         for fake, version, memory, writes in self._saved:

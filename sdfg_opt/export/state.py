@@ -4,16 +4,22 @@ import threading
 
 
 class _State(threading.local):
-    tracing = False
+    stop: threading.Event | None = None
 
 
 _state = _State()
 
 
 def is_tracing() -> bool:
-    return _state.tracing
+    return _state.stop is not None
 
 
-def mark_tracing_thread() -> None:
+def mark_tracing_thread(stop: threading.Event) -> None:
     """Each trace has a thread of its own, so the mark is never taken back."""
-    _state.tracing = True
+    _state.stop = stop
+
+
+def check_interrupt() -> None:
+    """Ctrl-C reaches only the thread that waits for the trace."""
+    if _state.stop is not None and _state.stop.is_set():
+        raise KeyboardInterrupt

@@ -18,6 +18,9 @@ from torch import nn
 OWN_ATTRIBUTE = "_sdfg_opt"
 """Where a decorated module keeps its compiled variants."""
 
+PLAIN_CLASS = "_sdfg_opt_unchanged"
+"""On the class of a child that is compiled because its parent runs eagerly: the class that it had before."""
+
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 Path = tuple[Any, ...]
@@ -48,7 +51,7 @@ _VALUES = (
     *(Leaf, type(None), type(...), int, str, bytes, range, pathlib.PurePath),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, np.dtype),
 )
-_COLLECTIONS: tuple[Any, ...] = (
+COLLECTIONS: tuple[Any, ...] = (
     tuple,
     list,
     dict,
@@ -95,7 +98,7 @@ def kind_of(cls: Any) -> Kind:
     if cls in (types.MethodType, functools.partial, slice):
         return Kind.WRAPPER
     # The copy of an object with a finalizer would release what the original still uses.
-    plain = issubclass(cls, tuple) or native_base(cls) in (object, types.SimpleNamespace, *_COLLECTIONS)
+    plain = issubclass(cls, tuple) or native_base(cls) in (object, types.SimpleNamespace, *COLLECTIONS)
     return Kind.CONTAINER if plain and not hasattr(cls, "__del__") else Kind.OPAQUE
 
 
@@ -117,7 +120,7 @@ def items(value: Any) -> list[Any]:
     base: Any = native_base(type(value))
     if issubclass(base, dict):
         return list(base.items(value))
-    return list(base.__iter__(value)) if issubclass(base, _COLLECTIONS) else []
+    return list(base.__iter__(value)) if issubclass(base, COLLECTIONS) else []
 
 
 def settings(value: Any) -> tuple[Any, ...]:
@@ -135,9 +138,14 @@ def parts(value: Any) -> tuple[Any, ...]:
     return value.__func__, value.__self__
 
 
+def is_foreign_state(name: Any) -> bool:
+    """Whether an attribute is where `fully_shard` and its kin keep their books, which `forward` never reads."""
+    return type(name) is str and name.startswith("__composable_api_state_key")
+
+
 def is_sentinel(value: Any) -> bool:
     """Whether a container has no state, so that only its identity can matter."""
-    return not (isinstance(value, _COLLECTIONS) or attributes(value) or dataclasses.is_dataclass(value))
+    return not (isinstance(value, COLLECTIONS) or attributes(value) or dataclasses.is_dataclass(value))
 
 
 class Copier:
@@ -183,13 +191,13 @@ class Copier:
                 for key, item in items(value):
                     label = key if isinstance(key, str | int) else "item"
                     base.__setitem__(copy, self.copy(key, path), self.copy(item, (*path, label)))
-            elif issubclass(base, _COLLECTIONS):
+            elif issubclass(base, COLLECTIONS):
                 (base.update if base is set else base.extend)(copy, elements)
         if isinstance(value, nn.Module):
             self.modules.append((path, copy))
         slots = _slots(cls)
         for name, item in attributes(value).items():
-            if name != OWN_ATTRIBUTE:
+            if name != OWN_ATTRIBUTE and not is_foreign_state(name):
                 item = self.copy(item, path if name in MODULE_TABLES else (*path, name))
             if name in slots:
                 object.__setattr__(copy, name, item)

@@ -49,13 +49,18 @@ class Symbols:
         self._solution: equalities.Solution = {}
         self._quotients: dict[Size, tuple[Size, int]] = {}
 
-    def layout(self, position: int, tensor: Tensor, widened: Collection[int]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The shape and strides to trace an argument with. The `widened` dimensions are traced as larger."""
+    def layout(
+        self, position: int, tensor: Tensor, axes: Collection[int] | None
+    ) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The shape and strides to trace an argument with. With `axes`, those sizes and all gaps are symbols."""
         shape: Sequence[Any] = tensor.shape
         strides: Sequence[Any] = tensor.stride()
-        if self.environment is not None:
+        if axes is not None:
+            widened = [axis for axis in axes if tensor.shape[axis] < SMALLEST_GENERAL_SIZE]
             shape = [
                 self._new(f"shape{position}[{axis}]", _WIDENED_SIZE if axis in widened else extent)
+                if axis in axes
+                else extent
                 for axis, extent in enumerate(tensor.shape)
             ]
             strides = self._strides(position, tensor, shape, bool(widened))

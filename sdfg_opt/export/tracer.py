@@ -1,12 +1,14 @@
 """Records one call of a module."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from sdfg_opt.export import refusals, signature
-from sdfg_opt.export.capture import Invocation, Widened, capture
+from sdfg_opt.export.capture import Invocation, Symbolic, capture
+from sdfg_opt.export.history import Axes
 from sdfg_opt.export.recording import Recording
 from sdfg_opt.export.symbols import SMALLEST_GENERAL_SIZE
 
@@ -18,26 +20,30 @@ def record(
     module: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    dynamic: bool,
+    dynamic: bool | Axes,
     whole: Callable[[str], bool],
 ) -> Recording:
     """Trace `forward(module, *args, **kwargs)` without running it, or raise `UnsupportedError`.
 
-    With `dynamic`, the sizes of the arguments are symbols as far as the module allows. `whole` says whether to keep
-    a composite, `torch.softsign` or `torch.dropout`, as one call.
+    With `dynamic`, all sizes of the arguments, or those that it names, are symbols as far as the module allows. The
+    recording guards the others unless `dynamic` is False. `whole` says whether to keep a composite, `torch.softsign`
+    or `torch.dropout`, as one call.
     """
     call = Invocation(forward, module, args, kwargs)
     try:
         found, owned = signature.outline(module, args, kwargs)
-        fixed = capture(call, whole, dynamic)
+        fixed = capture(call, whole, dynamic is not False)
         recording = Recording(fixed, call, whole)
         if recording.writes_to_shared_memory(found.tensors):
             raise refusals.Refusal("it writes to an input that shares memory with another", "Pass a clone.")
     except Exception as error:
         raise refusals.explain(error, forward) from (None if isinstance(error, refusals.Refusal) else error)
-    for widened in _generalizations(found.tensors, owned) if dynamic else ():
+    if isinstance(dynamic, bool):
+        given = enumerate(found.tensors[owned:] if dynamic else ())
+        dynamic = {at: tuple(range(tensor.ndim)) for at, tensor in given if tensor.ndim}
+    for symbolic in _generalizations(found.tensors, {owned + at: axes for at, axes in dynamic.items()}):
         try:
-            general = Recording(capture(call, whole, dynamic, widened), call, whole)
+            general = Recording(capture(call, whole, True, symbolic), call, whole)
         except Exception:
             # Other sizes may not fit the module, and some operators take no symbols.
             continue
@@ -47,17 +53,14 @@ def record(
     return recording
 
 
-def _generalizations(tensors: Sequence[Tensor], owned: int) -> Iterator[Widened]:
-    """Which dimensions of size 0 or 1 to make symbols of, boldest first: all, those of the batch, none."""
-    small = {
-        position: axes
-        for position, tensor in enumerate(tensors[owned:], owned)
-        if (axes := tuple(axis for axis, extent in enumerate(tensor.shape) if extent < SMALLEST_GENERAL_SIZE))
-    }
-    leading = {position: (0,) for position, axes in small.items() if 0 in axes}
-    if small:
-        yield small
-    if leading and leading != small:
-        yield leading
-    if any(tensor.ndim for tensor in tensors[owned:]):
-        yield {}
+def _generalizations(tensors: Sequence[Tensor], wanted: Symbolic) -> Iterator[Symbolic]:
+    """Boldest first. Of the dimensions of size 0 or 1, symbols are made of all, of those of the batch, or of none."""
+    tried: list[Symbolic] = []
+    for small_below in (math.inf, 1, 0):
+        choice = {
+            at: tuple(axis for axis in axes if axis < small_below or tensors[at].shape[axis] >= SMALLEST_GENERAL_SIZE)
+            for at, axes in wanted.items()
+        }
+        if choice and choice not in tried:
+            tried.append(choice)
+            yield choice

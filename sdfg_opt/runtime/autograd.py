@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from sdfg_opt.errors import SdfgOptError
+from sdfg_opt.runtime import memory, progress
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.runtime.targets import Target
@@ -33,11 +34,22 @@ Reverse = Callable[[Artifact, Request], Artifact]
 
 
 class Stage:
-    def __init__(self, artifact: Artifact, target: Target, reverse: Reverse, examples: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        target: Target,
+        reverse: Reverse,
+        examples: tuple[int, ...],
+        editable: Collection[int] = (),
+    ) -> None:
+        """`editable` are the inputs and outputs, counted together, that the caller may edit before backward."""
         self.artifact, self._target, self._reverse, self._examples = artifact, target, reverse, examples
         self.device, self.bind = target.device, binder(artifact.plan, artifact.code, target)
         plan, interface = artifact.plan, artifact.interface
         self.saved = [(*plan.inputs, *plan.outputs).index(name) for name in interface.saved]
+        shielded = [position for position in self.saved if position in editable]
+        self._shielded_inputs = [position for position in shielded if position < len(plan.inputs)]
+        self._shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
         self.is_backward = bool(interface.gradient_of)
         self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
@@ -47,10 +59,28 @@ class Stage:
 
     def __call__(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.artifact.interface.differentiable and torch.is_grad_enabled():
+            if self._shielded_inputs:
+                inputs = self._with_copies(values, inputs)
             anchor = _Anchor.apply(*inputs) if self._needs_anchor else None
-            return _Function.apply(self, (values, anchor), *inputs)[: self.artifact.interface.visible]
+            outputs = _Function.apply(self, (values, anchor), *inputs)[: self.artifact.interface.visible]
+            if self._shielded_outputs:
+                outputs = [out.clone() if at in self._shielded_outputs else out for at, out in enumerate(outputs)]
+            return outputs
         with torch.no_grad():
             return self.bind(values).run(inputs)[: self.artifact.interface.visible]
+
+    def _with_copies(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Where we save an input and eager does not, `h += module(h)` must not reach it. Autograd forbids that of a
+        leaf, and copies of parameters would double their memory.
+        """
+        inputs = list(inputs)
+        for position in self._shielded_inputs:
+            tensor = inputs[position]
+            if not (tensor.requires_grad and tensor.is_leaf) and not isinstance(tensor, torch.nn.Parameter):
+                layout = self.bind(values).layouts[self.artifact.plan.inputs[position]]
+                is_simple = layout.bytes < memory.POOLED_FROM and tensor.is_contiguous()
+                inputs[position] = tensor.clone() if is_simple else _Copy.apply(tensor, layout)
+        return inputs
 
     def order_of(self, name: str, gradient: Tensor | None, bound: Bound) -> Order | Literal[False]:
         """The layout to take a result's gradient in, or False if it has none."""
@@ -73,7 +103,9 @@ class Stage:
             plan = self.artifact.plan
             given = tuple((name, order) for name, order in zip(plan.outputs, orders, strict=True) if order is not False)
             request = Request(given, tuple(name for name, flag in zip(plan.inputs, needed[2:], strict=True) if flag))
-            stage = Stage(self._reverse(self.artifact, request), self._target, self._reverse, self._examples)
+            with progress.building("a backward pass", "differentiating and generating kernels"):
+                artifact = self._reverse(self.artifact, request)
+            stage = Stage(artifact, self._target, self._reverse, self._examples)
             found = self._backwards[orders, needed] = _Backward(self, stage)
         self.last_backward = found.stage.artifact
         return found
@@ -96,6 +128,19 @@ class _Backward:
 def _as_expected(tensor: Tensor, layout: Layout) -> Tensor:
     """Gradients come in any layout, and so do saved tensors that a hook has packed."""
     return tensor if layout.describes(tensor) else layout.copy_of(tensor)
+
+
+class _Copy(torch.autograd.Function):
+    """A clone with any strides, overlapping ones too."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return layout.copy_of(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
 
 
 class _Anchor(torch.autograd.Function):
@@ -143,7 +188,9 @@ class _Function(torch.autograd.Function):
             inputs = [_as_expected(tensors[position], taker.layouts[name]) for name, position in backward.sources]
             if torch.is_grad_enabled():
                 outputs = backward.stage(ctx.values, inputs)
-                outputs = outputs if ctx.anchor is None else [output - ctx.anchor.to(output.dtype) for output in outputs]
+                outputs = (
+                    outputs if ctx.anchor is None else [output - ctx.anchor.to(output.dtype) for output in outputs]
+                )
             else:
                 outputs = taker.run(inputs)
             for position, output in zip(backward.destinations, outputs, strict=True):

@@ -1,0 +1,93 @@
+"""What the user sees of a long build, and Ctrl-C during one."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+SHOWN_AFTER = 2.0
+_TICK = 0.2
+
+
+class _Build(threading.local):
+    words: list[str] | None = None
+    """What this thread is building, and the stage that it is at."""
+
+
+_current = _Build()
+
+
+def stage(text: str) -> None:
+    if _current.words is not None:
+        _current.words[1] = text
+
+
+def _display(words: list[str], done: threading.Event) -> None:
+    start = time.monotonic()
+    if done.wait(SHOWN_AFTER):
+        return
+    from tqdm import tqdm
+
+    with tqdm(bar_format="{desc}", leave=False) as line:
+        while not done.is_set():
+            line.set_description_str("sdfg-opt: building {}: {} ({:.0f} s)".format(*words, time.monotonic() - start))
+            done.wait(_TICK)
+
+
+def _imports_running(frame: FrameType | None) -> int:
+    return sum(each.f_code.co_name == "_find_and_load" for each, _ in traceback.walk_stack(frame))
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C waits for an import to end, since a package that is left half imported cannot be imported again."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    outside, timers, interrupted = _imports_running(sys._getframe()), [], False
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal interrupted
+        interrupted = True
+        if _imports_running(frame) <= outside:
+            raise KeyboardInterrupt
+        timers.append(threading.Timer(_TICK, signal.pthread_kill, (threading.get_ident(), number)))
+        timers[-1].start()
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        for timer in timers:
+            timer.cancel()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted:
+        # It came during the last import, or a library has swallowed it.
+        raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def building(name: str, first_stage: str) -> Iterator[None]:
+    """On a terminal, a line says what is going on. It is gone afterwards."""
+    if _current.words is not None:
+        yield
+        return
+    words, done = [name, first_stage], threading.Event()
+    display = threading.Thread(target=_display, args=(words, done), name="sdfg-opt progress", daemon=True)
+    try:
+        _current.words = words
+        with contextlib.suppress(AttributeError, ValueError):
+            if sys.stderr.isatty():
+                display.start()
+        with _interruptible():
+            yield
+    finally:
+        _current.words = None
+        done.set()
+        if display.is_alive():
+            display.join()
