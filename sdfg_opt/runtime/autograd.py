@@ -50,6 +50,13 @@ class Stage:
         shielded = [position for position in self.saved if position in editable]
         self._shielded_inputs = [position for position in shielded if position < len(plan.inputs)]
         self._shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
+        buffers = {buffer.name: buffer for buffer in plan.buffers}
+        self.seeds = [
+            at
+            for at, name in enumerate(interface.saved)
+            if name in interface.intermediates and (buffers[name].dtype, buffers[name].shape) == ("int64", ("2",))
+        ]
+        """Eager saves a mask in their place, so a pack hook may round whatever it gets."""
         self.is_backward = bool(interface.gradient_of)
         self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
@@ -170,6 +177,8 @@ class _Function(torch.autograd.Function):
         # We may save an input that eager does not, and PyTorch refuses to save one made in inference mode.
         saved = [tensors[position] for position in stage.saved]
         ctx.save_for_backward(*[tensor.clone() if tensor.is_inference() else tensor for tensor in saved])
+        if stage.seeds:
+            ctx.seeds = [saved[position] for position in stage.seeds]
         if stage.constant:
             ctx.mark_non_differentiable(*[outputs[position] for position in stage.constant])
         ctx.set_materialize_grads(False)
@@ -184,7 +193,9 @@ class _Function(torch.autograd.Function):
         results: list[Tensor | None] = [None] * len(plan.inputs)
         if orders.count(False) < len(orders):
             backward = stage.backward(orders, ctx.needs_input_grad)
-            taker, tensors = backward.stage.bind(ctx.values), (*ctx.saved_tensors, *gradients)
+            taker, tensors = backward.stage.bind(ctx.values), [*ctx.saved_tensors, *gradients]
+            for number, position in enumerate(stage.seeds):
+                tensors[position] = ctx.seeds[number]
             inputs = [_as_expected(tensors[position], taker.layouts[name]) for name, position in backward.sources]
             if torch.is_grad_enabled():
                 outputs = backward.stage(ctx.values, inputs)

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+from sdfg_opt.toolchain import processes
+
 SHOWN_AFTER = 2.0
 _TICK = 0.2
 
@@ -54,6 +56,7 @@ def _interruptible() -> Iterator[None]:
     def interrupt(number: int, frame: FrameType | None) -> None:
         nonlocal interrupted
         interrupted = True
+        processes.stop()
         if _imports_running(frame) <= outside:
             raise KeyboardInterrupt
         timers.append(threading.Timer(_TICK, signal.pthread_kill, (threading.get_ident(), number)))
@@ -62,12 +65,16 @@ def _interruptible() -> Iterator[None]:
     signal.signal(signal.SIGINT, interrupt)
     try:
         yield
+    except Exception:
+        if not interrupted:
+            raise
     finally:
         for timer in timers:
             timer.cancel()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        processes.resume()
     if interrupted:
-        # It came during the last import, or a library has swallowed it.
+        # It came during the last import, or a library has swallowed it or made another error of it.
         raise KeyboardInterrupt
 
 
