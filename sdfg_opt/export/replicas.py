@@ -17,6 +17,8 @@ from sdfg_opt.export.structure import OWN_ATTRIBUTE, Copier, Path
 
 Change = Callable[[Tensor], Tensor]
 """Makes new memory from a flat run of a tensor's."""
+_STATEFUL = (torch.jit.ScriptModule, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+"""What a call can change, and a `Copier` does not look into."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,11 @@ class Replica:
     owned: dict[str, Tensor]
     """The module's tensors by name. Like those in `given`, they are the leaves to ask gradients for."""
     given: dict[str, Tensor]
+
+    @property
+    def is_optimized(self) -> bool:
+        """Whether the module is, or any part of it."""
+        return any(hasattr(module, "_sdfg_opt_options") for module in self.module.modules())
 
 
 def tensors_in(value: Any, *path: Any) -> dict[str, Tensor]:
@@ -84,10 +91,12 @@ def replicate(
     leaves = _twins(list(originals.values()), change)
     # What has a history may be written to in place, which a leaf may not.
     with torch.enable_grad():
-        passed = {key: leaf if originals[key].is_leaf else leaf.clone() for key, leaf in leaves.items()}
+        passed: dict[int, Any] = {key: leaf if originals[key].is_leaf else leaf.clone() for key, leaf in leaves.items()}
 
     def replace(leaf: Any, _: Path) -> Any:
-        return copy.deepcopy(leaf) if isinstance(leaf, torch.jit.ScriptModule) else passed.get(id(leaf), leaf)
+        if isinstance(leaf, _STATEFUL) and id(leaf) not in passed:
+            passed[id(leaf)] = copy.deepcopy(leaf)
+        return passed.get(id(leaf), leaf)
 
     copier = Copier(replace)
     copies = copier.copy((module, args, kwargs))
