@@ -22,7 +22,7 @@ from sdfg_opt.export.tracer import Recording
 from sdfg_opt.hooks import POST_COMPILE, POST_ONNX, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.options import Options
-from sdfg_opt.runtime import tuned
+from sdfg_opt.runtime import progress, tuned
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.targets import Target
@@ -109,6 +109,7 @@ class Compiler:
                 key = cache.key("code", self.target.identity(), artifact.source)
                 artifact.code = cache.cached(key, lambda: self.target.compile(artifact.source))
 
+        progress.stage("compiling")
         start = time.monotonic()
         try:
             with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -263,7 +264,9 @@ class Variant:
 
     def _use(self, compiler: Compiler) -> None:
         examples = tuple(self.recording.examples.values())
-        stage = Stage(compiler.artifacts["forward"], compiler.target, compiler.reverse, examples)
+        stage = Stage(
+            compiler.artifacts["forward"], compiler.target, compiler.reverse, examples, self.recording.editable
+        )
         self.compiler, self.stage, self._run = compiler, stage, Runner(stage, self.home, self.devices, self.mutated)
 
     def adopt(self, compiler: Compiler) -> None:

@@ -45,6 +45,8 @@ class Settings:
     """The arrays that the caller gets, as opposed to those that are only saved."""
     twins: frozenset[frozenset[str]] = frozenset()
     """The pairs of results that may be one tensor if their values are equal."""
+    infers: bool = False
+    """Whether no result has a gradient."""
     differentiated: bool = False
     """Whether autodiff is done with the graph, so that a rewrite need only keep values, not gradients."""
     tuned: Mapping[str, Choices] = dataclasses.field(default_factory=dict)
