@@ -136,10 +136,13 @@ def Clip(X: Tensor, lowest: Tensor | None, highest: Tensor | None, Y: Output) ->
 
 
 @operator
-def Clamp(X: Tensor, lowest: Any, highest: Any, Y: Output, *, tie: float, pinched: Sequence[float] = ()) -> None:
+def Clamp(
+    X: Tensor, lowest: Any, highest: Any, Y: Output, *, tie: float, pinched: Sequence[float] = (), nan: int = 0
+) -> None:
     """Clip, with tensors as bounds and with any rule for ties.
 
     `pinched` has the three inputs' shares of the gradient where the bounds are equal: for X below, at and above them.
+    With `nan`, a NaN among the three does not stop the gradient of an X that is not known to lie outside.
     """
     result = clamp(X, lowest, highest, tie)
     if pinched and X.dtype in dtypes.FLOATS:
@@ -148,5 +151,8 @@ def Clamp(X: Tensor, lowest: Any, highest: Any, Y: Output, *, tie: float, pinche
         for (place, tensor), share in zip(places, pinched, strict=True):
             if share:
                 slope = slope + where(place & (lowest == highest), tensor * share, 0)
+        if nan:
+            unordered = where((lowest > X) | (highest < X), 0, X) + where(highest < lowest, highest, 0)
+            slope = where(result != result, unordered, slope)
         result = apply(p.with_gradient, result, slope)
     Y[:] = result

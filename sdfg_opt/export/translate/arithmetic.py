@@ -187,7 +187,7 @@ def nan_to_num(g: Emitter, self: Ref, nan: Any, posinf: Any, neginf: Any) -> Ref
 
 @functools.cache
 def _shares(name: str, tensors: tuple[float, ...], scalars: tuple[float, ...] = ()) -> tuple[float, ...]:
-    """How much of the gradient each tensor gets. For ties, that has changed between releases of PyTorch."""
+    """How much of the gradient each tensor gets. For ties and NaN, that has changed between releases of PyTorch."""
     unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
         leaves = [torch.tensor(value, dtype=torch.float32, device="cpu", requires_grad=True) for value in tensors]
@@ -201,7 +201,9 @@ def _clamp(name: str, g: Emitter, self: Ref, min: Any = None, max: Any = None) -
     tie = (_shares(name, (0, 0)) if tensor_bound else _shares(name, (0,), (0,)))[0]
     if isinstance(min, Ref) and isinstance(max, Ref):
         pinched = [share for x in (-1, 0, 1) for share in _shares(name, (x, 0, 0))]
-        return g.op("Clamp", *operands, tie=tie, pinched=pinched)
+        return g.op("Clamp", *operands, tie=tie, pinched=pinched, nan=int(_shares(name, (math.nan, 0, 1))[0]))
+    if tensor_bound and tie == 0.5 and _shares(name, (math.nan, 0)) == (1, 1):
+        return g.op("Min" if min is None else "Max", *filter(None, operands))
     return g.op("Clip", *operands) if tie == 1 and not tensor_bound else g.op("Clamp", *operands, tie=tie)
 
 
