@@ -1,10 +1,10 @@
-"""Our masks are not eager's, so these tests are about what any dropout must do."""
+"""Our elementwise masks are not eager's, so these tests are about what any dropout must do."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import assert_close, leaf, optimized, saved_by
+from tests.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
 
 RATE = 0.3
 
@@ -43,6 +43,7 @@ def test_masks_are_independent_repeatable_and_never_saved(device):
     assert all(tensor.numel() <= 2 for tensor in saved_by(lambda: module(x)))
 
 
+@pytest.mark.in_ci(emulated=1)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_backward_uses_the_same_mask_through_views_and_broadcasts(dynamic, device):
     module = optimized(
@@ -52,6 +53,14 @@ def test_backward_uses_the_same_mask_through_views_and_broadcasts(dynamic, devic
     result = module(x, y)
     assert_close(torch.autograd.grad(result.sum(), x)[0], result.detach())
     assert 0.2 < (result == 0).float().mean() < 0.4
+
+
+def test_masks_per_channel_and_per_sample_are_eagers_own():
+    def function(x):
+        kept = x.new_empty(len(x), 1, 1, 1).bernoulli_(0.6).div_(0.6)
+        return F.dropout2d(x, RATE), x * kept, x * (0.6 + torch.rand(len(x), 1, 1, 1)).floor()
+
+    assert_matches_eager(function, leaf(9, 5, 3, 4))
 
 
 def test_second_order():

@@ -21,8 +21,8 @@ from tests.operators.rows import Row, normal
 from tests.operators.runner import Case, arguments, traced
 from tests.operators.table import FAMILIES
 
-# Its results are not eager's, so test_dropout.py checks it.
-RANDOM = [Row("dropout", F.dropout)]
+# Their results depend on the generator, so test_dropout.py checks them.
+RANDOM = [Row("dropout", F.dropout), Row("draws", lambda x: F.dropout1d(x[None]) + torch.rand(x.shape))]
 
 
 def usual_case(row):

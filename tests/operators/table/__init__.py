@@ -13,6 +13,7 @@ FAMILIES = {
     "losses": layers.LOSSES,
     "lookups": lookups.LOOKUPS,
     "movement": movement.MOVEMENT,
+    "images": movement.IMAGES,
     "factories": movement.FACTORIES,
     "gpu_operators": unusual.CHOSEN_ON_A_GPU,
     "onnx_names": unusual.BY_ONNX_NAME,

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from tests.harness import FLOATS
 from tests.operators.rows import EVERY, NUMBERS, Row, normal
 
 X, MATRIX = normal("abc"), normal("bc")
@@ -58,6 +59,40 @@ MOVEMENT = [
         for mode in ("reflect", "replicate")
         for rank, axes in enumerate(("ac", "abc", "2abc"), 1)
     ),
+]
+
+IMAGE = normal("2abc")
+
+
+def resized(mode, axes, **options):
+    name = f"{mode} of {len(axes) - 2} axes, " + ", ".join(f"{key}={value}" for key, value in options.items())
+    return Row(name, lambda x: F.interpolate(x, mode=mode, **options), normal(axes), scale=2)
+
+
+def folded(x):
+    return F.fold(x, (5, 6), (2, 3), dilation=(2, 1), padding=(1, 2), stride=(1, 2))
+
+
+IMAGES = [
+    Row("nearest, doubled", lambda x: F.interpolate(x, scale_factor=2), IMAGE, dtypes=(*FLOATS, torch.uint8)),
+    resized("nearest", "abc", size=26),
+    resized("nearest", "a2bb4", scale_factor=(3, 0.5, 1.7)),
+    resized("nearest-exact", "abc", scale_factor=3),
+    resized("nearest-exact", "2abc", size=(7, 6)),
+    resized("nearest-exact", "a2bb4", size=(2, 9, 4)),
+    resized("linear", "abc", scale_factor=2.5, recompute_scale_factor=True),
+    resized("bilinear", "2abc", scale_factor=2),
+    resized("bilinear", "2abc", size=(1, 25), align_corners=True),
+    resized("trilinear", "a2bb4", scale_factor=(2, 0.5, 1.3)),
+    resized("bicubic", "2abc", size=(8, 7)),
+    resized("bicubic", "2abc", scale_factor=(1, 2), align_corners=True),
+    moving("pixel_shuffle", lambda x: F.pixel_shuffle(x, 2), normal("a8bc")),
+    moving("pixel_unshuffle", lambda x: F.pixel_unshuffle(x, 3), normal("a63")),
+    moving("channel_shuffle", lambda x: F.channel_shuffle(x, 3), normal("a6bc")),
+    moving("unfold", lambda x: (x.unfold(-1, 3, 2).clone(), x.unfold(1, 1, 2).clone())),
+    Row("unfold into patches", lambda x: F.unfold(x, (2, 3), (2, 1), (1, 2), (1, 2)), IMAGE),
+    Row("unfold one image", lambda x: F.unfold(x, 2, stride=2), X),
+    Row("fold", lambda x: folded(x.flatten(-2)), normal("a654")),
 ]
 
 FACTORIES = [
