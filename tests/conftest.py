@@ -1,3 +1,5 @@
+import collections
+import hashlib
 import os
 import shutil
 import tempfile
@@ -11,9 +13,25 @@ from tests import harness
 def pytest_configure(config):
     """Every run starts with an empty cache, which the workers of a parallel run share."""
     torch.set_num_threads(2)
+    config.addinivalue_line(
+        "markers", "in_ci(cpu, emulated): how many of a test's cases CI runs on each; the others are left to the sweep"
+    )
     if not hasattr(config, "workerinput"):
         folder = os.environ["SDFG_OPT_CACHE"] = tempfile.mkdtemp(prefix="sdfg-opt-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Applies `in_ci`. A hash of their names picks the cases, so they are the same in every run and all over a grid."""
+    taken = collections.Counter()
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.name.encode()).digest()):
+        limits = item.get_closest_marker("in_ci")
+        if limits and not item.get_closest_marker("sweep"):
+            device = item.callspec.params.get("device", "cpu")
+            taken[item.function, device] += 1
+            if taken[item.function, device] > limits.kwargs.get(device, len(items)):
+                item.add_marker(pytest.mark.sweep)
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ def assert_in_registers(source, architecture):
     assert found and set(found) == {"0"}, report
 
 
+@pytest.mark.in_ci(cpu=6)
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("activation", [w.Mish, w.Swish, w.HardSwish])
@@ -37,6 +38,7 @@ def test_activations_use_128_bit_accesses_no_spills_and_no_stray_doubles(activat
         assert_in_registers(part.source, architecture)
 
 
+@pytest.mark.in_ci(cpu=4)
 @pytest.mark.parametrize("name", w.KERNELS)
 def test_the_kernel_workloads_build_at_full_size_without_atomics_or_doubles(name):
     module, args = w.KERNELS[name]()

@@ -5,6 +5,7 @@ from tests.edge_cases import CASES
 from tests.harness import assert_close, assert_matches_eager, optimized
 
 
+@pytest.mark.in_ci(emulated=3)
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"hardtanh_rounded_bound", "layer_norm_large_mean"}))
 def test_edge_case(name, device):
     module, args = CASES[name]()
@@ -18,6 +19,7 @@ def test_a_rounded_bound_gets_the_gradient_of_eager_in_the_same_type(device):
     assert_close(torch.autograd.grad(optimized(module)(x).sum(), x)[0], expected[0])
 
 
+@pytest.mark.in_ci(emulated=1)
 @pytest.mark.parametrize("shift", [0, 0.1])
 def test_a_large_mean_costs_no_accuracy(shift, device):
     """Against float64, since eager's own float32 gradient of the weight is off by 0.04 here."""

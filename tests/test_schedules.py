@@ -20,6 +20,7 @@ BROADCASTS = [
 ]
 
 
+@pytest.mark.in_ci(cpu=10, emulated=4)
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize(("first", "second"), BROADCASTS, ids=str)
 def test_broadcast_gradients(first, second, dynamic, device):
@@ -38,6 +39,7 @@ def written_out_softmax(x, weight, bias):
     return weights / weights.sum(-1, keepdim=True)
 
 
+@pytest.mark.in_ci(cpu=4, emulated=2)
 @pytest.mark.parametrize("shape", [(130, 1030), (1100, 9), (3, 50, 70)], ids=str)
 @pytest.mark.parametrize("function", [written_out_norm, written_out_softmax])
 def test_a_written_out_row_operation_is_one_kernel_each_way(function, shape, device):

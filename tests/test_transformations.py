@@ -82,6 +82,7 @@ def test_fusing_tasklets_keeps_the_rounding_of_a_half_precision_scalar():
     steered(lambda x: x.half().float() - 1000, leaf(9) + 1000, before=repeatedly(MapFusion, TaskletFusion))
 
 
+@pytest.mark.in_ci(emulated=2)
 @pytest.mark.parametrize("width", [0, 1, 4, 16])
 def test_vectorization_handles_tails_and_broadcast_gradients(width, device):
     module = steered(BiasGelu(7), leaf(5, 7), after=repeatedly(Vectorization, vector_len=width), device=device)
@@ -153,12 +154,14 @@ DACES_OWN = {
 }
 
 
+@pytest.mark.in_ci(emulated=3)
 @pytest.mark.parametrize("stage", ["before", "after"])
 @pytest.mark.parametrize("name", DACES_OWN)
 def test_daces_own_transformations(name, stage, device):
     steered(lambda x, w: (x * w).tanh() * x, leaf(6, 37), leaf(37), device=device, **{stage: DACES_OWN[name]})
 
 
+@pytest.mark.in_ci(emulated=1)
 @pytest.mark.parametrize("subject", [BiasGelu(37), AddLayerNorm(37)], ids=lambda module: type(module).__name__)
 def test_tiling_after_the_default_pipeline(subject, device):
     args = [leaf(9, 37)] + [leaf(9, 37)] * isinstance(subject, AddLayerNorm)
@@ -183,7 +186,10 @@ def test_daces_own_expansion_of_library_nodes():
 @pytest.mark.parametrize("stage", ["before", "after"])
 def test_auto_optimize_keeps_gradients_on_either_side_of_autodiff(stage):
     module = steered(lambda x: (x * x.detach()).relu().softmax(-1), leaf(20, 9), **{stage: auto_optimize})
-    assert all(entry.map.range[-1][2] > 1 for entry in kernels_in(module.forward_sdfg))
+    # The passes over a row may be maps within the kernel's own.
+    ranges = [entry.map.range[-1] for entry in nodes_of(module.forward_sdfg, dace.nodes.MapEntry)]
+    steps = [step for _, last, step in ranges if last + 1 in (9, 20 * 9)]
+    assert steps and min(steps) > 1
 
 
 def test_a_matrix_product_is_a_library_call_unless_its_pure_form_is_selected(device):

@@ -24,6 +24,7 @@ SMALL = {
 }
 
 
+@pytest.mark.in_ci(emulated=4)
 @pytest.mark.parametrize("name", SMALL)
 def test_workload(name, device):
     module, args, forward, backward = SMALL[name]()
@@ -46,6 +47,7 @@ def language_model(family):
     return w.LanguageLoss(hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=40, use_cache=False, **size))).train()
 
 
+@pytest.mark.in_ci(emulated=1)
 @pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
 def test_language_model(family, device):
     assert_matches_eager(language_model(family), torch.randint(50, (3, 9)), device=device)
@@ -64,6 +66,12 @@ def test_one_build_of_gpt2_serves_all_batch_sizes_and_lengths():
     assert len(builds) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_two_bidirectional_recurrent_layers(layer, device):
     assert_matches_eager(layer(5, 6, num_layers=2, bidirectional=True), leaf(4, 3, 5), device=device)
+
+
+@pytest.mark.parametrize(("layer", "options"), [(nn.LSTM, {"num_layers": 2}), (nn.GRU, {"bidirectional": True})])
+def test_a_short_recurrence(layer, options):
+    assert_matches_eager(layer(5, 6, **options), leaf(2, 3, 5))

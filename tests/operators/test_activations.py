@@ -37,6 +37,7 @@ def whole_range(dtype):
     return torch.cat([sizes, -sizes]).to(dtype)
 
 
+@pytest.mark.in_ci(emulated=2)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_whole_range(dtype, device):
     assert_matches_eager(each, *(whole_range(dtype).requires_grad_() for _ in ACTIVATIONS), device=device)
@@ -62,6 +63,7 @@ LAYOUTS = {
 _IN_CI = {("overlapping", torch.float32), ("expanded", torch.bfloat16), ("transposed", torch.float64)}
 
 
+@pytest.mark.in_ci(emulated=1)
 @pytest.mark.parametrize(
     ("layout", "dtype"),
     [

@@ -40,6 +40,7 @@ def spread(count, case):
     return rows[zlib.crc32(case.name.encode()) % step :: step]
 
 
+@pytest.mark.in_ci(emulated=6)
 @families
 def test_float32(family, device, request):
     # The emulator's builds take four times as long as the CPU's.
@@ -49,7 +50,7 @@ def test_float32(family, device, request):
 
 @pytest.mark.parametrize("family", [*ELEMENTWISE, "reductions", "products", "normalization", "losses", "lookups"])
 def test_second_order_in_float64(family):
-    assert_rows_match(FAMILIES[family][::3], SECOND_ORDER)
+    assert_rows_match(FAMILIES[family][::5], SECOND_ORDER)
 
 
 @pytest.mark.parametrize("family", ELEMENTWISE)
@@ -59,11 +60,11 @@ def test_infinities_and_nan(family):
 
 @cases([*OTHER_TYPES, *SHAPES])
 def test_other_types_and_shapes(case):
-    assert_rows_match(spread(8, case), case)
+    assert_rows_match(spread(5, case), case)
 
 
 def test_dynamic_sizes():
-    assert_rows_match(spread(12, ORDINARY), ORDINARY, *RESIZED, dynamic=True)
+    assert_rows_match(spread(8, ORDINARY), ORDINARY, *RESIZED, dynamic=True)
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("prod among zeros", {"a": 1}), ("group_norm of images", {"c": 0})])

@@ -47,6 +47,7 @@ def test_the_wheel(sources, tmp_path, empty_cache_folder):
     assert_runs_the_demo(wheel, tmp_path)
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_a_git_url(sources, tmp_path, empty_cache_folder):
     copy = shutil.copytree(sources, tmp_path / "repository", symlinks=True)
