@@ -1,0 +1,175 @@
+"""Steps through an ONNX graph with PyTorch's operators. Under the tracer, that records them."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdfg_opt.errors import FormatError, SdfgOptError, UnsupportedError
+from sdfg_opt.export.refusals import Refusal
+from sdfg_opt.onnx_files import folding, limits, stand_in
+from sdfg_opt.onnx_files.checks import too_large
+from sdfg_opt.onnx_files.functions import body_of
+from sdfg_opt.onnx_files.graph import Graph, Node
+from sdfg_opt.onnx_files.operators.registry import Operator
+from sdfg_opt.onnx_files.protos import label
+from sdfg_opt.onnx_files.values import DeclinedError, Known, UnknownValueError, Value, computed, require, value_of
+
+Scope = collections.ChainMap[str, Value]
+
+
+def lacking(node: Node, reason: object) -> str:
+    return f"{label(node.proto)}: {reason}"
+
+
+def not_strictly(nodes: Sequence[str]) -> UnsupportedError:
+    listed = "".join(f"\n  {node}" for node in nodes)
+    return UnsupportedError(f"There are no kernels for these nodes:{listed}\nDrop strict=True to use ONNX Runtime.")
+
+
+class UntraceableError(Refusal):
+    """The model can only run eagerly."""
+
+    def __init__(self, node: Node, cause: str) -> None:
+        super().__init__(f"{cause}, at {label(node.proto)}", "Cut the model at that node.", "the ONNX model")
+
+
+class Interpreter:
+    """For one call."""
+
+    def __init__(self, weights: Callable[[str], Tensor], strict: bool, fold_sizes: bool) -> None:
+        """Without `fold_sizes`, a tensor whose shape follows from sizes is left to the kernels, however small."""
+        self._weights, self._strict = weights, strict
+        self.tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        self._fold_sizes = fold_sizes or not self.tracing
+        self.stand_ins: dict[str, None] = {}
+        """The nodes that run on ONNX Runtime, each with the reason."""
+        self._serials: dict[Node, int] = {}
+        self._entered: set[Graph] = set()
+        self._unrolled = 0
+
+    def run(
+        self, graph: Graph, inputs: Sequence[Value], outer: Scope | None = None, inlined: bool = False
+    ) -> list[Value]:
+        """If `inlined`, the graph is the body of an operator, and its failures are those of the node that it serves."""
+        own = {name: self._weights(at) if isinstance(at, str) else at for name, at in graph.initializers.items()}
+        scope = (outer or Scope({"": None})).new_child(own)
+        for position, name in enumerate(graph.inputs):
+            value = inputs[position] if position < len(inputs) else None
+            if value is not None or name not in own:
+                scope[name] = value
+        for node in graph.nodes:
+            operands = [scope[name] for name in node.inputs]
+            results = self._apply(node, operands, scope, True) if inlined else self._guarded(node, operands, scope)
+            names = (name for name, used in zip(node.outputs, node.used, strict=True) if used)
+            scope.update(zip(names, results, strict=True))
+        return [scope[name] for name in graph.outputs]
+
+    def _guarded(self, node: Node, inputs: list[Value], scope: Scope) -> list[Value]:
+        try:
+            try:
+                return self._apply(node, inputs, scope, False)
+            except (DeclinedError, NotImplementedError) as reason:
+                return self._stand_in(node, inputs, str(reason).partition("\n")[0])
+        except UnknownValueError as error:
+            raise UntraceableError(node, f"{error} is not known before the model runs") from None
+        except limits.LimitError as error:
+            raise too_large(node.proto, error) from None
+        except (SdfgOptError, Refusal, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            shapes = [list(value.shape) if hasattr(value, "shape") else None for value in inputs]
+            cause = f"{error} is no valid choice" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+            raise FormatError(
+                f"The ONNX model fails at {label(node.proto)}, whose inputs have the shapes {shapes}: "
+                f"{cause.rstrip('.')}. Check the arguments, or export the model again."
+            ) from error
+
+    def _stand_in(self, node: Node, inputs: list[Value], reason: str) -> list[Value]:
+        if self._strict:
+            raise not_strictly([lacking(node, reason)]) from None
+        self.stand_ins[lacking(node, reason)] = None
+        serial = self._serials.setdefault(node, len(self._serials))
+        try:
+            return (stand_in.run_traced if self.tracing else stand_in.run_eagerly)(node, inputs, serial)
+        except stand_in.RejectedError as error:
+            raise UnsupportedError(f"There are no kernels for {lacking(node, reason)}, and {error}.") from None
+        except UnknownValueError as error:
+            raise UntraceableError(node, f"a node runs on ONNX Runtime, and {error} cannot be planned") from None
+
+    def _apply(self, node: Node, inputs: list[Value], scope: Scope, inlined: bool) -> list[Value]:
+        """The outputs that are used."""
+        operator = node.operator
+        require(operator, f"it needs {node.proto.op_type}" if inlined else "the operator has no implementation")
+        assert operator is not None
+        if operator.function is None:
+            return self.run(body_of(node, inputs), inputs, scope, inlined=True)
+        while inputs and inputs[-1] is None and not operator.raw:
+            inputs = inputs[:-1]
+        arguments = [_argument(operator, position, value) for position, value in enumerate(inputs)]
+        keywords = self._keywords(node, operator, inputs, scope, inlined)
+        try:
+            operator.signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise DeclinedError(f"its inputs or attributes are unusual ({error})") from None
+
+        def apply(values: Sequence[Any]) -> tuple[Any, ...]:
+            results = operator.function(*values, **keywords)  # type: ignore[misc]
+            results = results if isinstance(results, tuple) else (results,)
+            return tuple([results[position] for position, used in enumerate(node.used) if used])
+
+        present = [value for value in inputs if value is not None]
+        if operator.folds and all(isinstance(value, Known) and value.dtype for value in present):
+            unwrapped = [value for value, argument in zip(inputs, arguments, strict=True) if value is not argument]
+            if not any(value.is_symbolic for value in unwrapped):
+                elements = folding.largest(node, arguments, apply)
+                limits.check_constant(elements)
+                # A trace for fixed sizes must fold just what one for symbolic sizes does.
+                alike = self._fold_sizes or not any(value.from_sizes for value in unwrapped)
+                if (
+                    alike
+                    and elements <= limits.MOST_FOLDED_ELEMENTS
+                    and (folded := folding.fold(node, present, arguments, apply))
+                ):
+                    return list(folded)
+        return list(
+            apply(
+                arguments
+                if operator.raw
+                else [a if at in operator.by_value else computed(a) for at, a in enumerate(arguments)]
+            )
+        )
+
+    def _keywords(
+        self, node: Node, operator: Operator, inputs: list[Value], scope: Scope, inlined: bool
+    ) -> dict[str, Any]:
+        extras: Mapping[str, Any] = {
+            "opset": node.opsets[""],
+            "types": [getattr(value, "dtype", None) for value in inputs],
+            "used": node.used,
+            "run": functools.partial(self._enter, node, scope, inlined),
+        }
+        return node.attributes | {
+            name: extra for name, extra in extras.items() if name in operator.signature.parameters
+        }
+
+    def _enter(self, node: Node, scope: Scope, inlined: bool, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        if graph in self._entered and self.tracing:
+            self._unrolled += max(len(graph.nodes), 1)
+            if self._unrolled > limits.MOST_UNROLLED_NODES:
+                raise UntraceableError(node, f"loops unroll to more than {limits.MOST_UNROLLED_NODES:,} nodes")
+        self._entered.add(graph)
+        return self.run(graph, inputs, scope, inlined)
+
+
+def _argument(operator: Operator, position: int, value: Value) -> Any:
+    if value is None:
+        return None
+    if position in operator.by_value:
+        return value_of(value, f"the input `{list(operator.signature.parameters)[position]}`")
+    if position in operator.scalars and isinstance(value, Known) and value.dtype and not value.shape:
+        return value.tolist()
+    return value

@@ -1,0 +1,149 @@
+"""An ONNX model as a PyTorch module."""
+
+import contextlib
+import types
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sdfg_opt.errors import FallbackWarning, SdfgOptError, UnsupportedError
+from sdfg_opt.onnx_files.interpreter import Interpreter, UntraceableError
+from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
+from sdfg_opt.onnx_files.program import Input, Program
+from sdfg_opt.onnx_files.protos import quoted
+from sdfg_opt.onnx_files.values import Known, Value, to_array, to_tensor, type_of
+
+
+def _converted(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_converted, value))
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        return to_tensor(array) if type_of(array) else array.astype(object) if array.dtype.kind == "U" else array
+    return value
+
+
+def _argument(entry: Input, value: Any) -> Any:
+    """A tensor, or an array where the value steers the trace."""
+    if value is None or entry.dtype is None:
+        return _converted(value)
+    name = quoted(entry.name)
+    if isinstance(value, int | float | list | tuple):
+        exact = torch.as_tensor(value)
+        value = (
+            torch.tensor(value, dtype=entry.dtype)
+            if torch.can_cast(exact.dtype, entry.dtype) or not exact.numel()
+            else exact
+        )
+    value = _converted(value)
+    if not isinstance(value, Tensor) or value.dtype != entry.dtype:
+        raise TypeError(f"The input {name} is a tensor of {entry.dtype}, not {getattr(value, 'dtype', type(value))}.")
+    if entry.shape is not None:
+        pairs = zip(entry.shape, value.shape, strict=False)
+        if value.ndim != len(entry.shape) or any(isinstance(dim, int) and dim != extent for dim, extent in pairs):
+            raise ValueError(f"The input {name} has the shape {list(entry.shape)}, not {list(value.shape)}.")
+    return to_array(value).copy() if entry.by_value and value.numel() <= MOST_FOLDED_ELEMENTS else value
+
+
+def _known(value: Any) -> Value:
+    if isinstance(value, list):
+        return list(map(_known, value))
+    return Known.of(value) if isinstance(value, np.ndarray) else value
+
+
+def _result(value: Value, foreign: set[int]) -> Any:
+    """Contiguous, and sharing memory with no input, weight or other result."""
+    if isinstance(value, list):
+        return [_result(item, foreign) for item in value]
+    if isinstance(value, Known):
+        value = value.tensor() if value.dtype else value.array
+    if not isinstance(value, Tensor):
+        return value
+    # In inference mode a view does not know its base.
+    shared = id(value) in foreign or value._base is not None or torch.is_inference_mode_enabled()
+    if shared and value._base is not None and id(value._base) not in foreign and id(value) not in foreign:
+        shared = False
+    result = value.clone(memory_format=torch.contiguous_format) if shared else value.contiguous()
+    foreign.update((id(value), id(value._base if value._base is not None else value)))
+    return result
+
+
+class OnnxModule(nn.Module):
+    """Takes the model's inputs in order or by name, and returns its output, or a tuple of several."""
+
+    def __init__(self, program: Program, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._program = program
+        for name, weight in weights.items():
+            (self.register_parameter if isinstance(weight, nn.Parameter) else self.register_buffer)(name, weight)
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """The inputs that a call must give."""
+        return self._program.inputs[: self._program.required]
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._program.graph.outputs
+
+    @property
+    def initializers(self) -> Mapping[str, Tensor]:
+        """The parameters and buffers, by their names in the file."""
+        return types.MappingProxyType({name: getattr(self, slot) for name, slot in self._program.slots.items()})
+
+    def arguments(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """A call's arguments as `forward` takes them: checked, in order, and as NumPy arrays if taken by value."""
+        inputs, given = self._program.inputs, dict(enumerate(args))
+        positions = {entry.name: position for position, entry in enumerate(inputs)} if kwargs else {}
+        given.update({positions.get(name, -1): value for name, value in kwargs.items()})
+        complete = all(position in given for position in range(self._program.required))
+        if not complete or -1 in given or len(given) != len(args) + len(kwargs) or len(args) > len(inputs):
+            names = ", ".join(quoted(entry.name) for entry in self.inputs)
+            got = f"{len(args)} by position" + "".join(f", {quoted(name)}" for name in kwargs)
+            raise TypeError(f"The ONNX model takes each of the inputs ({names}) once, but got {got}.")
+        for position, entry in enumerate(self.inputs):
+            if given[position] is None and entry.dtype:
+                raise TypeError(f"The input {quoted(entry.name)} is a tensor of {entry.dtype}, not None.")
+        return tuple([_argument(inputs[at], given.get(at)) for at in range(max(given, default=-1) + 1)])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*self.arguments(*args, **kwargs))
+        except UnsupportedError as error:
+            # The tracer wraps what it meets, but our errors already name the node.
+            if isinstance(error.__cause__, SdfgOptError):
+                raise error.__cause__ from None
+            raise
+
+    def forward(self, *inputs: Any) -> Any:
+        program, values = self._program, list(map(_known, inputs))
+        for entry, value in zip(program.inputs, values, strict=False):
+            if isinstance(value, Tensor) and entry.shape is not None:
+                # A size that the file fixes needs no symbol.
+                [int(extent) for dim, extent in zip(entry.shape, value.shape, strict=False) if isinstance(dim, int)]
+        leaves = [leaf for value in values for leaf in (value if isinstance(value, list) else [value])]
+        tensors = [t for t in (*leaves, *self._parameters.values(), *self._buffers.values()) if isinstance(t, Tensor)]
+        device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
+        with device or contextlib.nullcontext():
+            try:
+                results = self._interpret(values, fold_sizes=False)
+            except UntraceableError:
+                results = self._interpret(values, fold_sizes=True)
+            foreign = {id(part) for tensor in tensors for part in (tensor, tensor._base) if part is not None}
+            outputs = [_result(result, foreign) for result in results]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _interpret(self, inputs: list[Value], fold_sizes: bool) -> list[Value]:
+        options, program = getattr(self, "_sdfg_opt_options", None), self._program
+        interpreter = Interpreter(self.__getattr__, bool(options and options.strict), fold_sizes)
+        results = interpreter.run(program.graph, inputs)
+        # An eager run has had its warning from the dispatcher.
+        if interpreter.stand_ins and interpreter.tracing and not program.warned:
+            listed = "".join(f"\n  {node}" for node in interpreter.stand_ins)
+            warnings.warn(f"These nodes run on ONNX Runtime, without gradients:{listed}", FallbackWarning, stacklevel=1)
+            program.warned = True
+        return results

@@ -1,0 +1,154 @@
+"""Loads a model: reads it, checks it, and sorts its inputs and initializers by their roles."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from sdfg_opt.errors import FormatError
+from sdfg_opt.export.structure import Leaf
+from sdfg_opt.onnx_files import arrays, checks
+from sdfg_opt.onnx_files.graph import Graph, Parser
+from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
+from sdfg_opt.onnx_files.protos import all_nodes, label, quoted, subgraphs
+from sdfg_opt.onnx_files.reading import read_model
+from sdfg_opt.onnx_files.roles import Roles
+from sdfg_opt.onnx_files.values import TYPES, Known, to_tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """An input of an ONNX model."""
+
+    name: str
+    dtype: torch.dtype | None
+    """None for anything but a tensor of a type that has kernels."""
+    shape: tuple[int | str | None, ...] | None
+    """A dimension is a size, a symbol's name or None, and the whole is None if not even the rank is declared."""
+    by_value: bool = False
+    """Whether it steers shapes or control flow, so that each of its values has a build of its own."""
+
+    @classmethod
+    def declared(cls, value: ValueInfoProto) -> "Input":
+        kind = value.type.tensor_type
+        dims = (
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in kind.shape.dim
+        )
+        return cls(value.name, TYPES.get(kind.elem_type), tuple(dims) if kind.HasField("shape") else None)
+
+
+@dataclasses.dataclass(eq=False)
+class Program(Leaf):
+    """All of a model but its weights. The tracer does not look inside."""
+
+    graph: Graph
+    inputs: tuple[Input, ...]
+    """Those without a default come first."""
+    required: int
+    slots: dict[str, str]
+    """For each initializer that is a parameter or a buffer, the module's name for it."""
+    warned: bool = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        return dataclasses.replace(self)
+
+
+def _take_tensors(model: ModelProto, folders: Sequence[Path]) -> list[Known]:
+    """Reads initializers and attributes, which leaves a model that is cheap to copy and refers to no file.
+
+    An initializer keeps its position in the list as its doc string, and keeps its data only if that is small.
+    """
+    stored: list[Known] = []
+    everywhere = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for node in all_nodes(everywhere):
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.SPARSE_TENSOR and node.op_type == "Constant":
+                array = arrays.read(attribute.sparse_tensor, f"the tensor of {label(node)}", folders)
+                attribute.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
+            for tensor in (*attribute.tensors, *([attribute.t] if attribute.HasField("t") else [])):
+                tensor.CopyFrom(numpy_helper.from_array(arrays.read(tensor, f"a tensor of {label(node)}", folders)))
+            if attribute.HasField("sparse_tensor") or attribute.sparse_tensors:
+                raise checks.ill_formed(node, "only a Constant can have a sparse attribute")
+    readers = {name: node for node in reversed(list(all_nodes(everywhere))) for name in node.input}
+    for graph in (model.graph, *(inner for node in all_nodes(everywhere) for inner in subgraphs(node))):
+        left = []
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
+            reader = f" of {label(readers[name])}" if name in readers else ""
+            array = arrays.read(tensor, f"the initializer {quoted(name)}{reader}", folders)
+            code = (tensor if isinstance(tensor, TensorProto) else tensor.values).data_type
+            small = array.size <= MOST_FOLDED_ELEMENTS
+            left.append(numpy_helper.from_array(array) if small else TensorProto(dims=array.shape, data_type=code))
+            left[-1].name, left[-1].doc_string = name, str(len(stored))
+            stored.append(Known.of(array))
+        del graph.initializer[:], graph.sparse_initializer[:]
+        graph.initializer.extend(left)
+    return stored
+
+
+def _is_float(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and dtype.is_floating_point
+
+
+def _steering(graph: Graph, inputs: Sequence[Input], roles: Roles) -> set[str]:
+    """A float that is also data stays a tensor, for its gradient. So does what may be long, as token ids are."""
+    unknowable = set()
+    for entry in inputs:
+        short = entry.shape is not None and len(entry.shape) <= 1 and all(isinstance(n, int) for n in entry.shape)
+        wide = entry.shape is not None and len(entry.shape) > 1
+        if entry.name in roles.data and (_is_float(entry.dtype) or not short) or wide:
+            unknowable.add(entry.name)
+    for inner in graph.graphs():
+        for name, known in inner.initializers.items():
+            assert isinstance(known, Known)
+            trained = _is_float(known.dtype) and known.shape and name in roles.weights
+            if trained or known.array.size > MOST_FOLDED_ELEMENTS:
+                unknowable.add(name)
+    return roles.steering(unknowable)
+
+
+def _weight(name: str, known: Known, roles: Roles, steering: set[str]) -> Tensor | None:
+    """A parameter, a buffer, or None for a constant."""
+    if known.dtype is None or name in steering:
+        return None
+    if _is_float(known.dtype) and name in roles.weights:
+        # Exporters store epsilons, scales and mask values as scalars, which training would ruin.
+        return nn.Parameter(to_tensor(known.array), requires_grad=bool(known.shape))
+    large = known.array.size > MOST_FOLDED_ELEMENTS or (_is_float(known.dtype) and known.array.size > 1)
+    return to_tensor(known.array) if large and name in roles.data else None
+
+
+def load(source: Any) -> tuple[Program, dict[str, Tensor]]:
+    """The program, and its parameters and buffers under names that owe nothing to the file."""
+    model, folders = read_model(source)
+    if not model.graph.output:
+        raise FormatError(
+            "The ONNX model has no graph with outputs, so it is empty, truncated or no model. Export it again."
+        )
+    checks.check_size(model)
+    stored = _take_tensors(model, folders)
+    # The first copy holds on to the memory of the weights.
+    model = checks.normalize(ModelProto.FromString(model.SerializeToString()))
+    checks.check_types(model)
+    graph = Parser(checks.opsets_of(model.opset_import), stored).graph(model.graph)
+    del stored
+    declared = sorted(map(Input.declared, model.graph.input), key=lambda entry: entry.name in graph.initializers)
+    required = sum(entry.name not in graph.initializers for entry in declared)
+    graph = dataclasses.replace(graph, inputs=tuple(entry.name for entry in declared))
+    roles = Roles(graph)
+    steering = _steering(graph, declared[:required], roles)
+    weights: dict[str, Tensor] = {}
+    slots = {}
+    for inner in graph.graphs():
+        for name, known in inner.initializers.items():
+            assert isinstance(known, Known)
+            if (weight := _weight(name, known, roles, steering)) is not None:
+                slot = f"initializer_{len(weights)}"
+                weights[slot], inner.initializers[name] = weight, slot
+                slots.setdefault(name, slot)
+    inputs = tuple(dataclasses.replace(entry, by_value=entry.name in steering) for entry in declared)
+    return Program(graph, inputs, required, slots), weights
