@@ -3,9 +3,11 @@
 from sdfg_opt.onnx_impls import (
     activations,
     arithmetic,
+    convolutions,
     lookups,
     movement,
     normalization,
+    pooling,
     products,
     reductions,
     resampling,
@@ -14,4 +16,15 @@ from sdfg_opt.onnx_impls.registry import python_pure_op_implementation
 
 __all__ = ["python_pure_op_implementation"]
 
-_FAMILIES = (activations, arithmetic, lookups, movement, normalization, products, reductions, resampling)
+_FAMILIES = (
+    activations,
+    arithmetic,
+    convolutions,
+    lookups,
+    movement,
+    normalization,
+    pooling,
+    products,
+    reductions,
+    resampling,
+)

@@ -3,8 +3,17 @@
 from typing import Any
 
 from sdfg_opt.core import primitives as p
+from sdfg_opt.core import sizes
 from sdfg_opt.onnx_impls.registry import operator
 from sdfg_opt.onnx_impls.tensors import Axes, Output, Tensor, apply, where
+
+
+def _around(shift: Tensor, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """What is left of `x` after the shift, the mean of that, and the variance."""
+    shifted = x - shift
+    rest = shifted.mean(axes, True)
+    variance = (shifted * shifted).mean(axes, True) - rest * rest
+    return shifted, rest, apply(p.with_gradient, where(variance < 0, 0, variance), variance)
 
 
 def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
@@ -14,10 +23,8 @@ def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
     mean is corrected. The shift needs no gradient, which spares the backward pass a pass over the row.
     """
     shift = apply(p.stop_gradient, x).mean(axes, True).stored()
-    shifted = x - shift
-    rest = shifted.mean(axes, True)
-    variance = (shifted * shifted).mean(axes, True) - rest * rest
-    return shifted - rest, shift + rest, apply(p.with_gradient, where(variance < 0, 0, variance), variance)
+    shifted, rest, variance = _around(shift, x, axes)
+    return shifted - rest, shift + rest, variance
 
 
 def _standardized(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
@@ -82,9 +89,14 @@ def BatchStandardization(
     X: Tensor, scale: Tensor, bias: Tensor, Y: Output, mean: Output, unbiased: Output, *, epsilon: float
 ) -> None:
     """Batch normalization in training. It also gives the statistics that PyTorch's running averages take in."""
-    axes = [0, *range(2, X.ndim)]
-    deviations, average, variance = _moments(X, axes)
+    axes, shape = [0, *range(2, X.ndim)], _per_channel(X)
+    # The mean of an eighth of the batch lies within three standard deviations of the whole batch's.
+    sample = X[: sizes.ceil_div(X.shape[0], 8)]
+    shift = (apply(p.stop_gradient, sample) * (1 / sample.count(axes))).sum(axes, True).stored()
+    shifted, rest, variance = _around(shift, X, axes)
     count = X.count(axes).astype(variance.dtype)
-    Y[:] = _affine(deviations * apply(p.rsqrt, variance + epsilon), scale, bias, _per_channel(X))
-    mean[:] = apply(p.stop_gradient, average).reshape(X.shape[1:2])
+    # With one factor and one offset for each channel, the backward pass needs only two sums.
+    factor = (apply(p.rsqrt, variance + epsilon) * scale.reshape(shape)).stored()
+    Y[:] = shifted * factor + (bias.reshape(shape) - rest * factor).stored()
+    mean[:] = apply(p.stop_gradient, shift + rest).reshape(X.shape[1:2])
     unbiased[:] = apply(p.stop_gradient, variance * (count / (count - 1))).reshape(X.shape[1:2])

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from sdfg_opt.core import sizes
+from sdfg_opt.core import settings, sizes
 from sdfg_opt.core.labels import gradient_label
 from sdfg_opt.core.operations import Arrays, Call, Operation, Operator
 from sdfg_opt.errors import UnsupportedError
@@ -24,6 +24,9 @@ class Library:
     recomputation: Callable[[Call, Arrays], float]
     is_generated: Callable[[Call, Arrays], bool] = lambda call, arrays: False
     """Whether the pure implementation takes the library's place for this call."""
+    runs_as: Callable[..., str] = lambda **attributes: "library"
+    """Takes the attributes. See `Operator.runs_as`."""
+    needs_strides: bool = False
 
 
 BUILT_IN: dict[str, Body] = {}
@@ -66,7 +69,17 @@ class OnnxOperator(Operator):
         return self.name in LIBRARY and self.name not in REGISTERED
 
     def is_generated(self, call: Call, arrays: Arrays) -> bool:
+        if self.is_library_call and self.runs_as == "kernels":
+            return settings.current().differentiated
         return not self.is_library_call or LIBRARY[self.name].is_generated(call, arrays)
+
+    @property
+    def runs_as(self) -> str:
+        return LIBRARY[self.name].runs_as(**self.attributes) if self.is_library_call else "kernels"
+
+    @property
+    def needs_strides(self) -> bool:
+        return super().needs_strides or (self.is_library_call and LIBRARY[self.name].needs_strides)
 
     def _arguments(self, call: Call, builder: Builder) -> tuple[list[Tensor | None], dict[str, Any]]:
         attributes = self.attributes
@@ -80,7 +93,10 @@ class OnnxOperator(Operator):
                 inputs.append(entry and builder.array(next(connected)))
         return inputs, {name: value for name, value in attributes.items() if not name.startswith("_")}
 
-    def expand(self, call: Call, arrays: Arrays) -> list[Operation]:
+    def expand(self, call: Call, arrays: Arrays) -> list[Operation] | None:
+        if self.is_library_call and self.attributes.get("packed"):
+            # Only the library knows how these weights lie.
+            return None
         builder = Builder(self.name, arrays, OnnxOperator)
         inputs, attributes = self._arguments(call, builder)
         positions = self.attributes.get("_outputs", range(len(call.outputs)))

@@ -50,6 +50,7 @@ class Builder:
         self.label, self.arrays, self.kind = label, arrays, kind
         self.operations: list[Operation] = []
         self._temporaries: set[str] = set()
+        self._laid_out: set[str] = set()
         self._renamed: dict[str, str] = {}
         self._stored: dict[tuple[Expr, Shape, str], str] = {}
         self.assigned: dict[str, list[shapes.Part]] = {}
@@ -78,13 +79,17 @@ class Builder:
     def emit(self, shape: Shape, store: Store) -> None:
         self.operations.append(Loop.over(self.label, _extents(shape), [store]))
 
-    def layout(self, tensor: "Tensor") -> TensorType:
-        """A dense type for `tensor`, in the memory order of what it reads."""
+    def layout(self, tensor: "Tensor", shape: Shape | None = None) -> TensorType:
+        """A dense type for `tensor`, or for another of as many dimensions, in the memory order of what it reads."""
         extents = {name: extent for name, extent in _extents(tensor.shape).items() if extent != 1}
         reads = [node for node in expr.walk([tensor.value]) if node.op == "read"]
         moving = iter(int(name.name[1:]) for name in memory_order((), reads, extents, self.arrays))
         order = [d if extent == 1 else next(moving) for d, extent in enumerate(tensor.shape)]
-        return TensorType(tensor.dtype, tensor.shape, sizes.dense_strides(tensor.shape, order))
+        return TensorType(tensor.dtype, shape or tensor.shape, sizes.dense_strides(shape or tensor.shape, order))
+
+    def type_of(self, tensor: "Tensor") -> TensorType:
+        name = self.name_of(tensor)
+        return self.layout(tensor) if name is None else self.arrays[name]
 
     def name_of(self, tensor: "Tensor") -> str | None:
         """The array that `tensor` is all of, if any."""
@@ -106,13 +111,32 @@ class Builder:
     def call(self, name: str, inputs: Iterable["Tensor"], shape: Shape, **attributes: Any) -> "Tensor":
         names = tuple(map(self.store, inputs))
         result = self.temporary(TensorType(self.arrays[names[0]].dtype, shape, sizes.dense_strides(shape)))
+        return self._call(name, names, result, attributes)
+
+    def call_with_layouts(
+        self, name: str, inputs: Sequence["Tensor"], types: Sequence[TensorType], **attributes: Any
+    ) -> "Tensor":
+        """`types` has one for each input, which is copied if it lies otherwise, and then the result's."""
+        names = []
+        for tensor, wanted in zip(inputs, types, strict=False):
+            if self.type_of(tensor).lies_as(wanted):
+                names.append(self.store(tensor))
+            else:
+                names.append(self.temporary(wanted))
+                self.operations.append(self.arrays.assignment(self.label, names[-1], tensor.value))
+        result = self.temporary(types[-1])
+        self._laid_out.update((*names, result))
+        return self._call(name, tuple(names), result, attributes)
+
+    def _call(self, name: str, inputs: tuple[str, ...], result: str, attributes: dict[str, Any]) -> "Tensor":
         operator = self.kind.of(labelled(name, origins_of(self.label)), **attributes)
-        self.operations.append(Call(operator, names, (result,)))
+        self.operations.append(Call(operator, inputs, (result,)))
         return self.array(result)
 
     def assign(self, name: str, tensor: "Tensor") -> None:
         source = self.name_of(tensor)
-        if source is not None and source in self._temporaries and tensor.dtype == self.arrays[name].dtype:
+        fits = source not in self._laid_out or self.type_of(tensor).lies_as(self.arrays[name])
+        if source is not None and source in self._temporaries and tensor.dtype == self.arrays[name].dtype and fits:
             self._temporaries.remove(source)
             self._renamed[source] = name
         else:

@@ -10,7 +10,7 @@ POST_ONNX, POST_AUTODIFF, POST_COMPILE = STAGES = ("post_onnx", "post_autodiff",
 
 @dataclasses.dataclass(frozen=True)
 class BuiltIn:
-    """A function of `sdfg_opt.transformations`, imported at its first use, since a cache hit needs no DaCe."""
+    """A function of this package, imported at its first use, since a cache hit needs no DaCe."""
 
     module: str
     name: str
@@ -18,7 +18,7 @@ class BuiltIn:
     """Otherwise it edits one graph, and after autodiff is applied to each."""
 
     def __call__(self, *arguments: Any) -> None:
-        function = getattr(importlib.import_module(f"sdfg_opt.transformations.{self.module}"), self.name)
+        function = getattr(importlib.import_module(f"sdfg_opt.{self.module}"), self.name)
         if self.takes_both:
             function(*arguments)
             return
@@ -48,13 +48,20 @@ def editors_among(hooks: Iterable[Hook]) -> str:
 
 
 DEFAULT_HOOKS = (
-    Hook("default_expand", POST_ONNX, BuiltIn("expansion", "expand_default")),
-    Hook("default_clean", POST_ONNX, BuiltIn("cleanup", "clean")),
-    Hook("default_fuse", POST_ONNX, BuiltIn("fusion", "fuse")),
-    Hook("default_save_or_recompute", POST_AUTODIFF, BuiltIn("saving", "save_or_recompute", takes_both=True)),
-    Hook("default_clean_both", POST_AUTODIFF, BuiltIn("cleanup", "clean")),
-    Hook("default_fuse_both", POST_AUTODIFF, BuiltIn("fusion", "fuse")),
-    Hook("default_share_exponentials", POST_AUTODIFF, BuiltIn("identities", "share_exponentials")),
-    Hook("default_alias_copies", POST_AUTODIFF, BuiltIn("aliasing", "alias_copies")),
-    Hook("default_vectorize", POST_AUTODIFF, BuiltIn("vectorization", "vectorize")),
+    Hook("default_layout", POST_ONNX, BuiltIn("networks.layout", "choose_layout")),
+    Hook("default_fold_weights", POST_ONNX, BuiltIn("networks.folding", "fold_weights")),
+    Hook("default_expand", POST_ONNX, BuiltIn("transformations.expansion", "expand_default")),
+    Hook("default_clean", POST_ONNX, BuiltIn("transformations.cleanup", "clean")),
+    Hook("default_fuse", POST_ONNX, BuiltIn("transformations.fusion", "fuse")),
+    Hook(
+        "default_save_or_recompute",
+        POST_AUTODIFF,
+        BuiltIn("transformations.saving", "save_or_recompute", takes_both=True),
+    ),
+    Hook("default_expand_both", POST_AUTODIFF, BuiltIn("transformations.expansion", "expand_default")),
+    Hook("default_clean_both", POST_AUTODIFF, BuiltIn("transformations.cleanup", "clean")),
+    Hook("default_fuse_both", POST_AUTODIFF, BuiltIn("transformations.fusion", "fuse")),
+    Hook("default_share_exponentials", POST_AUTODIFF, BuiltIn("transformations.identities", "share_exponentials")),
+    Hook("default_alias_copies", POST_AUTODIFF, BuiltIn("transformations.aliasing", "alias_copies")),
+    Hook("default_vectorize", POST_AUTODIFF, BuiltIn("transformations.vectorization", "vectorize")),
 )

@@ -19,7 +19,9 @@ from sdfg_opt.onnx_impls.registry import REGISTERED, OnnxOperator
 class TorchOperator(Operator):
     """One of PyTorch's own operators, or with `reversals` a gradient of it. `runtime.torch_calls` runs it."""
 
-    runs_as = "torch"
+    @property
+    def runs_as(self) -> str:
+        return "torch"
 
     @property
     def is_random(self) -> bool:

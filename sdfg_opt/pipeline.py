@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import gc
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt import lowering
@@ -12,7 +14,7 @@ from sdfg_opt.codegen import planning
 from sdfg_opt.core import scopes, settings, sizes, storage, watching
 from sdfg_opt.core.dace_workarounds import configured, leaving_no_files
 from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.graph import Graph, new_sdfg
+from sdfg_opt.core.graph import Graph, new_sdfg, writing_once
 from sdfg_opt.core.operations import dense_like
 from sdfg_opt.core.settings import Settings
 from sdfg_opt.errors import HookError, UnsupportedError
@@ -23,6 +25,8 @@ from sdfg_opt.runtime.artifact import Artifact, Interface
 from sdfg_opt.runtime.autograd import Order, Request
 from sdfg_opt.runtime.plan import Plan
 from sdfg_opt.transformations.expansion import expand_default
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +56,27 @@ def _run(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any
         else:
             _run_checked(hook, arguments, graphs)
         watcher.passed(hook.name, *graphs(), hook=hook)
+
+
+def _run_all(hooks: Iterable[Hook], arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
+    def is_unseen(hook: Hook) -> bool:
+        return hook.is_built_in and not hook.chooses_what_is_saved and not watching.is_watched()
+
+    for unseen, group in itertools.groupby(hooks, is_unseen):
+        with writing_once() if unseen else contextlib.nullcontext():
+            for hook in group:
+                _run(hook, arguments, graphs)
+
+
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """A build makes millions of objects that last, and each full collection would walk them all, and PyTorch's."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _run_checked(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
@@ -112,7 +137,6 @@ def _artifact(
     graphs: dict[str, str],
 ) -> Artifact:
     graphs = graphs | {"final": storage.dumps(sdfg)}
-    expand_default(sdfg)
     if strangers := set(_Ends.of(sdfg).read) - set(inputs):
         raise UnsupportedError(f"Graph `{sdfg.name}` reads `{min(strangers)}`, which nothing provides.")
     plan, source = planning.plan(sdfg, inputs, outputs, symbols, settings.current().device)
@@ -149,8 +173,8 @@ def compile_model(
         for names in (model.inputs, model.outputs, model.required, model.differentiable)
     )
     parameters = frozenset(lowered.names[name] for name in model.parameters)
-    context = dataclasses.replace(context, parameters=parameters, outputs=frozenset(outputs))
-    with configured(), settings.using(context), _blaming(hooks):
+    context = dataclasses.replace(context, parameters=parameters, outputs=frozenset(outputs), infers=not differentiable)
+    with _seldom_collecting(), configured(), settings.using(context), _blaming(hooks):
         graph = Graph(
             new_sdfg(re.sub(r"\W+", "_", f"{model.name}_forward", flags=re.ASCII).strip("_0123456789"), model.symbols)
         )
@@ -158,8 +182,7 @@ def compile_model(
         graph.update(lowered.operations)
         watcher.passed("lowering", graph.sdfg)
         with show(graph.sdfg) as module:
-            for hook in (hook for hook in hooks if hook.stage == POST_ONNX):
-                _run(hook, [module], lambda: [module.sdfg])
+            _run_all((hook for hook in hooks if hook.stage == POST_ONNX), [module], lambda: [module.sdfg])
             forward = module.sdfg
         graphs = {"onnx": storage.dumps(forward)}
 
@@ -173,8 +196,7 @@ def compile_model(
         scheduling = max((at + 1 for at, hook in enumerate(later) if hook.chooses_what_is_saved), default=0)
         pair = [forward, reverse.sdfg]
         watcher.passed("autodiff", *pair)
-        for hook in later[:scheduling]:
-            _run(hook, pair, lambda: pair)
+        _run_all(later[:scheduling], pair, lambda: pair)
         saved = [name for name in _Ends.of(reverse.sdfg).read if name not in reverse.gradient_of]
         hidden = [name for name in saved if name not in (*inputs, *outputs)]
         if reverse.results:
@@ -185,8 +207,7 @@ def compile_model(
         addends = (names for names in lowering.sharing_a_gradient(lowered) if result_for.keys() >= set(names))
         twins = frozenset(frozenset(result_for[name] for name in names) for names in addends)
         with settings.using(dataclasses.replace(context, differentiated=True, twins=twins)):
-            for hook in later[scheduling:]:
-                _run(hook, pair, lambda: pair)
+            _run_all(later[scheduling:], pair, lambda: pair)
 
         interface = Interface(len(outputs), saved, differentiable, hidden, {})
         taken = {name: lowered.arrays[name] for name in inputs}
@@ -199,7 +220,7 @@ def compile_model(
 
 def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], context: Settings) -> Artifact:
     """A further backward pass of `parent`, from what it already saves."""
-    with configured(), settings.using(context), _blaming(hooks):
+    with _seldom_collecting(), configured(), settings.using(context), _blaming(hooks):
         forward = storage.loads(parent.graphs["differentiable"])
         types = _types_in(parent.plan)
         given = {name: _given_type(types[name], order) for name, order in request.given}
@@ -210,6 +231,5 @@ def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], 
             later = [hook for hook in hooks if hook.stage == POST_AUTODIFF and not hook.chooses_what_is_saved]
             # The forward graph is only there for users' hooks to look at.
             arguments = pair[1:] if all(hook.is_built_in for hook in later) else pair
-            for hook in later:
-                _run(hook, arguments, lambda: pair)
+            _run_all(later, arguments, lambda: pair)
         return _backward_artifact(parent, reverse, differentiable)

@@ -17,6 +17,7 @@ from sdfg_opt.core.operations import (
     map_loops,
     store_counts,
 )
+from sdfg_opt.transformations.inlining import is_reused, rearranges
 
 
 class _Aliaser:
@@ -26,15 +27,21 @@ class _Aliaser:
         self.aliases: dict[Store, Call] = {}
         # Their strides are relied on: by a caller, by code that we cannot rewrite, or by an alias.
         self.fixed = set(graph.external)
-        # Some of PyTorch's operators count on the layout that eager gives them. These may move, but keep their strides.
+        # Their readers, or the sums into them, count on their layout. These may move, but keep the order of their dimensions, or
+        # exactly their strides.
         self.particular: set[str] = set()
+        self.exact: set[str] = set()
         for operation in graph.operations:
             operator = operation.operator if isinstance(operation, Call) else None
             if isinstance(operation, Foreign) or isinstance(operator, Alias):
                 self.fixed.update(operation.inputs, operation.outputs)
-            elif operator and operator.runs_as == "torch":
+            elif operator and operator.needs_strides:
                 self.fixed.update(operation.outputs)
                 self.particular.update(operation.inputs)
+                self.exact.update(operation.inputs)
+            for loop in loops_in(operation):
+                self.particular.update(name for name in loop.inputs if is_reused(name, loop, self.arrays))
+                self.particular.update(store.array for store in loop.stores if store.combine)
 
     def _restride(self, view: Access, base: Access, extents: indexing.Extents) -> sizes.Size | None:
         """Make `view` walk the memory of `base`, and return where it starts."""
@@ -44,11 +51,16 @@ class _Aliaser:
         if not (view.symbols >= extents.keys() and indexing.covers(view, extents, tensor.shape)):
             return None
         strides = indexing.strides_for(view, offset, extents, tensor.strides)
-        if strides is None or (view.array in self.particular and strides != tensor.strides):
+        if strides is None or (view.array in self.particular and not self._is_as_good(view.array, strides)):
             return None
         self.arrays[view.array] = dataclasses.replace(tensor, strides=strides)
         self.fixed.update((view.array, base.array))
         return sizes.substitute(offset, dict.fromkeys(extents, 0))
+
+    def _is_as_good(self, name: str, strides: tuple[sizes.Size, ...]) -> bool:
+        tensor = self.arrays[name]
+        other = dataclasses.replace(tensor, strides=strides)
+        return tensor.lies_as(other) if name in self.exact else not rearranges(tensor, other)
 
     def _alias(self, store: Store, source: str, offset: sizes.Size, inward: bool) -> None:
         operator = Alias.of("Alias", offset=sizes.to_text(offset), inward=inward)
@@ -77,7 +89,10 @@ class _Aliaser:
         for loop in loops_in(operation):
             extents = {**operation.extents, **loop.extents} if isinstance(operation, Rows) else loop.extents
             stores = [store for store in loop.stores if self._is_plain(store) and self.counts[store.array] == 1]
-            sources = {node: node.detail for node in loop.reads if node.detail.array not in operation.outputs}
+            # The interior of a padded array serves those who want the same values without the padding.
+            pieces = [s for s in loop.stores if self._is_plain(s) and self.counts[s.array] > 1 and not s.positions]
+            sources = {store.value: store.target for store in pieces if store.array not in self.external}
+            sources.update({node: node.detail for node in loop.reads if node.detail.array not in operation.outputs})
             for store in sorted(stores, key=lambda store: store.array not in self.fixed | reread):
                 source = sources.setdefault(store.value, store.target)
                 if source is not store.target and store.array not in reread:

@@ -32,5 +32,7 @@ def expand_pure(graph: Graph) -> list[Operation]:
 
 @editing
 def expand_default(graph: Graph) -> list[Operation]:
-    """As `expand_pure`, but a node that a library runs faster stays unless its `implementation` is "pure"."""
+    """As `expand_pure`, but a node that a library runs faster stays unless its `implementation` is "pure". Until
+    autodiff is done, so does one whose gradient rule gives better maps than its own maps would.
+    """
     return expanded(graph.operations, graph.arrays)

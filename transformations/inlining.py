@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sdfg_opt.core import dtypes, expr, indexing, sizes, watching
 from sdfg_opt.core import primitives as p
+from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.expr import Expr
 from sdfg_opt.core.operations import Arrays, Loop, Operation, Store, label_of, needed_for, store_counts
 from sdfg_opt.core.settings import typical
@@ -15,6 +16,9 @@ _CHEAP = 4
 """The cost up to which computing a value again beats loading it."""
 CHEAP_TO_REPEAT = 2
 """The same, for a value that is broadcast, and so loaded from the cache."""
+_COSTLY = 20
+"""The cost from which storing a value and loading it again beats computing it twice."""
+_OFTEN = 8
 MOST_ARRAYS = 48
 """A kernel's arguments and memory streams stay below this."""
 TOO_MANY_ARRAYS = f"one kernel would read more than {MOST_ARRAYS} arrays"
@@ -27,6 +31,13 @@ class Definition:
     store: Store
     extents: Mapping[Size, Size]
     label: str
+    reductions: tuple[Store, ...] = ()
+    """Those of the same loop, which stays for them even if this store leaves it."""
+
+    @property
+    def shared_cost(self) -> int:
+        theirs = set(expr.walk(store.value for store in self.reductions))
+        return p.cost(node for node in expr.walk([self.store.value]) if node in theirs) if theirs else 0
 
     def at(self, node: Expr, extents: Mapping[Size, Size]) -> Expr | None:
         """The value that a read of the array gets."""
@@ -35,8 +46,9 @@ class Definition:
 
 
 def definitions_in(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> dict[str, Definition]:
+    reductions = tuple(store for store in loop.stores if store.combine)
     return {
-        store.array: Definition(store, loop.extents, loop.label)
+        store.array: Definition(store, loop.extents, loop.label, reductions)
         for store in loop.stores
         if counts[store.array] == 1
         and store.combine is None
@@ -100,6 +112,26 @@ def _rounds(value: Expr, node: Expr, arrays: Arrays) -> bool:
     return value.op != "read" or arrays[value.detail.array].dtype != arrays[node.detail.array].dtype
 
 
+def is_reused(name: str, reader: Loop, arrays: Arrays) -> bool:
+    """Whether each element is read so often that the array had better lie as the reader walks it."""
+    reads = reader.typical_size * sum(node.detail.array == name for node in reader.reads)
+    return reads >= _OFTEN * max(typical(arrays[name].elements), 1)
+
+
+def rearranges(tensor: TensorType, other: TensorType) -> bool:
+    """Whether a dimension that is contiguous in the first type is not in the second."""
+    dimensions = zip(tensor.shape, tensor.strides, other.strides, strict=True)
+    return any(extent != 1 and mine == 1 and theirs not in (0, 1) for extent, mine, theirs in dimensions)
+
+
+def _transposes(definition: Definition, arrays: Arrays) -> bool:
+    store, tensor = definition.store, arrays[definition.store.array]
+    if store.value.op != "read":
+        return False
+    strides = indexing.strides_for(store.target, arrays.offset(store.value.detail), definition.extents, tensor.strides)
+    return strides is not None and rearranges(tensor, dataclasses.replace(tensor, strides=strides))
+
+
 def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_anyway: bool, arrays: Arrays) -> str:
     """Empty if the array is worth inlining. `volumes` says how often each reader reads it."""
     if definition is None:
@@ -107,11 +139,12 @@ def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_an
     store = definition.store
     cost, size = p.cost([store.value]), max(typical(arrays[store.array].elements), 1)
     if cost == 0:
-        return ""
+        is_needed = sum(volumes) >= _OFTEN * size and _transposes(definition, arrays)
+        return "it is a copy in the layout that its many reads want" if is_needed else ""
     if stored_anyway:
         return "it must be in memory anyway"
     if sum(volumes) <= size:
-        return ""
+        return "a reduction needs most of its work too" if definition.shared_cost >= _COSTLY else ""
     loaded = sum(
         dtypes.itemsize(arrays[node.detail.array].dtype)
         * sizes.product(typical(extent) for name, extent in definition.extents.items() if name in node.detail.symbols)

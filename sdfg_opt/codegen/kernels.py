@@ -62,8 +62,8 @@ class _Schedule:
         self.registers = {store.array: store.value.dtype for store in per_row if store.array in reread}
         self.arrays = {name: dtype for name, dtype in nest.dtypes if name not in nest.private}
         self.written = {store.array for store in nest.stores}
-        # An output takes the place of an input only where nothing is reduced.
-        self.restrict = bool(nest.reductions)
+        # An element that a single pass stores may take the place of an input.
+        self.restrict = bool(nest.reductions) and (nest.rows is not None or all(s.combine for s in nest.stores))
         self.build = Scaffold(device, self.arrays, self.written, nest.symbols, self.restrict)
 
     def _target(self, store: Store) -> Access:

@@ -1,6 +1,7 @@
 """Reads a launch plan off a finished SDFG, and collects the source of its kernels."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -31,6 +32,7 @@ from sdfg_opt.core.settings import typical
 from sdfg_opt.core.tasklet_code import UnreadableError
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.runtime.plan import NARROW_REACH, THREADED_FROM, CallStep, KernelStep, Plan, Step
+from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.vectorization import vectorized
 
 
@@ -145,12 +147,12 @@ class Planner:
         for store in nest.stores:
             if store.combine and store.array in nest.scattered:
                 self.fill(arguments[store.array][0], store.combine)
-        if isinstance(operation, Loop) and not any(store.combine for store in stores):
+        if isinstance(operation, Loop) and not nest.scattered:
             self._offer_in_place(operation, counts)
         self.group(nest, operation.label, arguments, choices.signature(nest))
 
     def _offer_in_place(self, loop: Loop, counts: Mapping[str, int]) -> None:
-        for store in (store for store in loop.stores if counts[store.array] == 1):
+        for store in (store for store in loop.stores if counts[store.array] == 1 and not store.combine):
             place = (self.arrays.offset(store.target), self.arrays[store.array].dtype)
             alike = dict.fromkeys(loop.inputs, True)
             for node in loop.reads:
@@ -161,9 +163,9 @@ class Planner:
     def call(self, call: Call) -> None:
         operator = call.operator
         if not isinstance(operator, Alias):
-            kind = operator.runs_as
-            self.steps.append(CallStep(kind, operator.name, operator.encoded, call.inputs, call.outputs))
-            self.results_of_calls += call.outputs if kind == "torch" else ()
+            step = CallStep(operator.runs_as, operator.name, operator.encoded, call.inputs, call.outputs)
+            self.steps.append(step)
+            self.results_of_calls += step.made
         else:
             view, base = (*call.inputs, *call.outputs)[:: 1 if operator.attributes["inward"] else -1]
             self.sharing.views[view] = (base, sizes.from_text(operator.attributes["offset"]))
@@ -185,7 +187,7 @@ class Planner:
 def plan(
     sdfg: Any, inputs: Mapping[str, TensorType], outputs: Sequence[str], symbols: Sequence[str], device: str
 ) -> tuple[Plan, str]:
-    """The plan and its source. Every library node is one that runs as a call; `inputs` may include unused ones."""
+    """The plan and its source. `inputs` may include unused ones."""
     try:
         graph = Graph(sdfg)
     except UnreadableError:
@@ -193,9 +195,11 @@ def plan(
         planner.region(copy.deepcopy(sdfg), sdfg.name)
     else:
         planner = Planner(graph.arrays, device)
-        counts = store_counts(graph.operations)
-        needed = {name for operation in graph.operations for name in operation.inputs}.union(outputs)
-        for operation in _execution_order(graph.operations):
+        with settings.using(dataclasses.replace(settings.current(), differentiated=True)):
+            operations = expanded(graph.operations, graph.arrays)
+        counts = store_counts(operations)
+        needed = {name for operation in operations for name in operation.inputs}.union(outputs)
+        for operation in _execution_order(operations):
             first = len(planner.steps)
             if isinstance(operation, Call):
                 planner.call(operation)

@@ -61,6 +61,13 @@ class Statements:
         self._names: dict[tuple[Expr, int], str] = {}
 
     def pointer(self, access: Access) -> str:
+        """Elements at fixed distances from each other, such as a window's, share a connector."""
+        for known, name in self.pointers.items():
+            distance = sizes.normal(access.index[0] - known.index[0]) if known.array == access.array else None
+            if distance == 0 or (
+                isinstance(distance, int) and Access(access.array, access.index[:1]) not in self.pointers
+            ):
+                return f"({name} + {distance})" if distance else name
         return self.pointers.setdefault(Access(access.array, access.index[:1]), f"p{len(self.pointers)}")
 
     def stride(self, access: Access) -> Size:

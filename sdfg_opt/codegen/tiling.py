@@ -15,6 +15,8 @@ from sdfg_opt.core.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
 
 _CPU_TILE = 1 << 14
+_LONGEST_RUN = 256
+"""How many terms a tile adds to one running total."""
 _STREAMING_BYTES = 12 << 20
 """An output of this size would not stay in the cache for its reader, so it bypasses the cache."""
 
@@ -62,6 +64,29 @@ def _across(nest: Nest, along: Size) -> tuple[Size, bool]:
     return (others[-1] if others else sizes.symbol("row")), False
 
 
+def _summed_in_a_tile(nest: Nest, across: Size, along: Size, device: str) -> tuple[Size, tuple[Size, ...]]:
+    """`across` and `middle` for sums of columns, as over an image's pixels. The more that a tile sums, the fewer
+    partial results there are. On the CPU a tile also takes a window's taps, which read the same elements.
+    """
+    (kept, *others) = {kept_by(store, nest) for store in nest.reductions}
+    summed = [name for name in nest.extents if name not in kept]
+    if others or along not in kept or not summed:
+        return across, ()
+    across, middle = summed[-1], []
+    if len(summed) > 1 and typical(nest.extents[across]) <= _LONGEST_RUN // 2:
+        across, middle = summed[-2], summed[-1:]
+    reads = [node.detail for node in nest.passes[0].reads if node.detail.symbols.issuperset(summed)]
+    taps = [name for name in nest.extents if name in kept and any(name not in access.symbols for access in reads)]
+    if device == "cpu" and along not in taps and sizes.product(typical(nest.extents[name]) for name in taps) <= 64:
+        middle += taps
+    return across, tuple(middle)
+
+
+def _evenly(extent: int, most: int) -> int:
+    """The size of as few equal tiles as `most` allows."""
+    return -(-extent // -(-extent // most))
+
+
 def _power_of_two(least: int, lowest: int, highest: int) -> int:
     return max(lowest, min(highest, 1 << max(least - 1, 0).bit_length()))
 
@@ -71,11 +96,14 @@ def tile(nest: Nest, device: str, last: bool, block: int = BLOCK) -> Tiling:
     along = nest.columns[-1][0] if nest.columns else sizes.symbol("column")
     across, transposed = _across(nest, along)
     middle = tuple(name for name, _ in nest.columns[:-1]) if nest.rows is not None else ()
+    if nest.rows is None and nest.reductions and not last:
+        across, middle = _summed_in_a_tile(nest, across, along, device)
     outer = tuple(name for name in nest.extents if name not in (across, *middle, along))
     length, height = (max(typical(extent_of(name, nest)), 1) for name in (along, across))
     lines = height * sizes.product(typical(nest.extents[name]) for name in outer)
     down = any(along in kept_by(store, nest) for store in nest.reductions)
     sideways = any(along not in kept_by(store, nest) for store in nest.reductions)
+    kept = frozenset().union(*(kept_by(store, nest) for store in nest.reductions))
     team, streamed = 1, frozenset[str]()
     tile_along: int | None
     tile_across: int | None
@@ -85,8 +113,13 @@ def tile(nest: Nest, device: str, last: bool, block: int = BLOCK) -> Tiling:
         enough_lines = lines >= 32 and not down
         row_size = min(length, tile_along) * sizes.product(typical(nest.extents[name]) for name in middle)
         tile_across = 32 if transposed else max(1, _CPU_TILE // 2 // max(row_size, 1))
-        if down:
-            tile_across = min(64, max(1, height // 16)) if nest.rows is not None else 64
+        if down and nest.rows is not None:
+            tile_across = min(64, max(1, height // 16))
+        elif down:
+            terms = sizes.product(typical(nest.extents[name]) for name in middle if name not in kept)
+            taps = sizes.product(typical(nest.extents[name]) for name in middle if name in kept)
+            tile_along = max(64, tile_along // taps // 64 * 64)
+            tile_across = _evenly(height, max(1, (_LONGEST_RUN if lines * terms >= 4096 else 64) // terms))
         streamed = frozenset() if transposed else _streamed(nest)
     else:
         vectors = -(-length // nest.width)
@@ -95,7 +128,8 @@ def tile(nest: Nest, device: str, last: bool, block: int = BLOCK) -> Tiling:
         if down and nest.rows is None:
             # A thread stays with one vector of columns, whose sums it keeps in registers.
             team = min(team, 32)
-            tile_along, turns = team * nest.width, 16
+            terms = sizes.product(typical(nest.extents[name]) for name in middle)
+            tile_along, turns = team * nest.width, max(1, 16 // terms)
         elif down:
             turns = min(16, max(1, height * team // (block * 256)))
         tile_across = block // team * turns

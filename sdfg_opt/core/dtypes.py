@@ -42,6 +42,10 @@ class TensorType:
     def elements(self) -> Size:
         return sizes.product(self.shape)
 
+    def lies_as(self, other: "TensorType") -> bool:
+        """Whether a type of the same shape has each element in the same place."""
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides, strict=True))
+
     @property
     def span(self) -> Size:
         """The elements from the first to the last, gaps included. Meaningless for an empty tensor."""

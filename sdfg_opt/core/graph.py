@@ -1,10 +1,12 @@
 """An SDFG as a list of operations, with a way to write an edited list back."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt.core import rows, scopes, sizes
@@ -304,15 +306,35 @@ def plain_loops(operations: Iterable[Operation]) -> list[Operation]:
     return found
 
 
+_unwritten: contextvars.ContextVar[dict[int, Graph] | None] = contextvars.ContextVar("sdfg_opt_unwritten", default=None)
+
+
+@contextlib.contextmanager
+def writing_once() -> Iterator[None]:
+    """For a run of `editing` functions with nobody looking in between. Writing a graph costs more than editing it."""
+    graphs: dict[int, Graph] = {}
+    token = _unwritten.set(graphs)
+    try:
+        yield
+    finally:
+        _unwritten.reset(token)
+    for graph in graphs.values():
+        graph.update(graph.operations)
+
+
 def editing(change: Callable[[Graph], Sequence[Operation]]) -> Callable[[Any], None]:
     """Turn a function that returns a graph's new operations into one that edits an SDFG, if it can be read."""
 
     @functools.wraps(change)
     def edit(sdfg: Any) -> None:
+        unwritten = _unwritten.get()
         try:
-            graph = Graph(sdfg)
+            graph = (unwritten or {}).get(id(sdfg)) or Graph(sdfg)
         except UnreadableError:
             return
-        graph.update(change(graph))
+        if unwritten is None:
+            graph.update(change(graph))
+        else:
+            graph.operations, unwritten[id(sdfg)] = in_order(change(graph)), graph
 
     return edit

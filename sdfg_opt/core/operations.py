@@ -141,6 +141,11 @@ class Rows:
         return tuple(dict.fromkeys(name for loop in self.passes for name in loop.inputs if name not in own))
 
 
+@functools.lru_cache(maxsize=1 << 16)
+def _offset(index: tuple[Size, ...], strides: tuple[Size, ...]) -> Size:
+    return sizes.dot((0 if at is None else at for at in index), strides)
+
+
 class Arrays(dict[str, TensorType]):
     """The types of a graph's arrays, by name."""
 
@@ -164,7 +169,7 @@ class Arrays(dict[str, TensorType]):
 
     def offset(self, access: Access) -> Size:
         """Where the element lies in memory, counting computed positions as zero."""
-        return sizes.dot((0 if at is None else at for at in access.index), self[access.array].strides)
+        return _offset(access.index, self[access.array].strides)
 
     def typical_bytes(self, name: str) -> int:
         return typical(self[name].elements) * dtypes.itemsize(self[name].dtype)
@@ -189,8 +194,6 @@ class Operator:
     encoded: str = "{}"
     """The attributes, as JSON."""
 
-    runs_as: ClassVar[str] = "library"
-    """The kind of step in the launch plan."""
     kinds: ClassVar[dict[str, type["Operator"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -208,6 +211,16 @@ class Operator:
     def is_library_call(self) -> bool:
         """Whether it runs as it is, unless a hook expands it."""
         return True
+
+    @property
+    def runs_as(self) -> str:
+        """The kind of step in the launch plan, or `kernels` if maps take its place once autodiff is done."""
+        return "library"
+
+    @property
+    def needs_strides(self) -> bool:
+        """Whether its operands and results must keep the layouts that they have."""
+        return self.runs_as not in ("library", "kernels")
 
     @property
     def is_random(self) -> bool:

@@ -77,6 +77,13 @@ def whole_memlet(array: str, arrays: Arrays, combine: str | None = None, row: Ac
     return _memlet(array, ranges, combine)
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _last_lane(lanes: Lanes) -> Size:
+    """SymPy takes long over a minimum, so there is none where every vector is whole."""
+    whole = isinstance(lanes.stop, int) and lanes.stop > 0 and lanes.stop % lanes.width == 0
+    return (lanes.param + lanes.width if whole else sizes.minimum(lanes.param + lanes.width, _extent(lanes.stop))) - 1
+
+
 def _element_memlet(access: Access, arrays: Arrays, lanes: Lanes | None, combine: str | None = None) -> Any:
     ranges = []
     for at, extent in zip(access.index, arrays[access.array].shape, strict=True):
@@ -84,8 +91,8 @@ def _element_memlet(access: Access, arrays: Arrays, lanes: Lanes | None, combine
         if at is None:
             ranges.append(span(0, extent))
         elif lanes and step:
-            last = sizes.minimum(lanes.param + lanes.width, _extent(lanes.stop)) - 1
-            ranges.append((to_dace(at), to_dace(sizes.substitute(at, {lanes.param: last})), to_dace(step)))
+            last = sizes.substitute(at, {lanes.param: _last_lane(lanes)})
+            ranges.append((to_dace(at), to_dace(last), to_dace(step)))
         else:
             ranges.append((to_dace(at), to_dace(at), 1))
     return _memlet(access.array, ranges, combine)

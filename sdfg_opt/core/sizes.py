@@ -71,6 +71,7 @@ def modulo(top: Size, bottom: Size) -> Size:
     return normal(top - bottom * floor_div(top, bottom))
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def minimum(*sizes: Size) -> Size:
     return normal(sympy.Min(*sizes))
 

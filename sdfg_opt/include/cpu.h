@@ -12,6 +12,7 @@
 #include "cpu/logarithm.h"
 #include "cpu/memory.h"
 #include "cpu/power.h"
+#include "cpu/stepping.h"
 #include "cpu/threads.h"
 #include "cpu/trigonometric.h"
 #include "cpu/vector.h"

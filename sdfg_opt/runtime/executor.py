@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.core import sizes, watching
-from sdfg_opt.runtime import memory, torch_calls
+from sdfg_opt.runtime import convolutions, folded_weights, memory, native, products, torch_calls
+from sdfg_opt.runtime.layouts import Layout as Layout
 from sdfg_opt.runtime.libraries import LIBRARY_CALLS
 from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan, Step
 from sdfg_opt.runtime.targets import Files, Grid, Launcher, Target
@@ -21,73 +23,58 @@ _WORKSPACE = ""
 
 Action = Callable[[list[Any]], None]
 """Does one thing with the tensors of a run, which are in numbered slots."""
+_Native = tuple[native.NativeStep, Sequence[native.Place]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+class _Ready:
+    """A step, with what is allocated before it and let go after it."""
 
-    @functools.cached_property
-    def bytes(self) -> int:
-        span = 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        return span * self.dtype.itemsize if all(self.shape) else 0
+    step: Step
+    before: list[Action]
+    work: Action | _Native
+    after: list[Action]
 
-    def allocator(self, device: torch.device, varies: bool = False) -> Callable[[], Tensor]:
-        if device.type == "cpu" and self.bytes >= memory.POOLED_FROM:
-            size = memory.size_class(self.bytes) if varies else self.bytes
-            return functools.partial(memory.POOL.tensor, size, self.dtype, self.shape, self.strides)
-        return functools.partial(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=device)
 
-    def describes(self, tensor: Tensor) -> bool:
-        """Whether a kernel that expects this layout finds the tensor's values at its address."""
-        plain = torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
-        if not plain or tensor.dtype != self.dtype or tensor.shape != self.shape:
-            return False
-        strides = tensor.stride()
-        return strides == self.strides or all(
-            extent == 1 or mine == theirs
-            for extent, mine, theirs in zip(self.shape, self.strides, strides, strict=True)
-        )
+def _as_one(steps: Sequence[_Native]) -> Action:
+    slots = list(dict.fromkeys(slot for _, places in steps for slot, _ in places))
+    number = {slot: at for at, slot in enumerate(slots)}
+    run = native.stretch([(step, [(number[slot], at) for slot, at in places]) for step, places in steps], len(slots))
+    return lambda tensors: run([tensors[slot].data_ptr() for slot in slots])
 
-    def copy_of(self, tensor: Tensor) -> Tensor:
-        if tensor.shape != self.shape:
-            raise RuntimeError(f"A tensor of shape {self.shape} was expected, but its shape is {tuple(tensor.shape)}.")
-        # Along a broadcast dimension there is only one place to write to.
-        tensor = tensor.to_dense()[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in self.strides)]
-        copy = Layout(self.dtype, tuple(tensor.shape), self.strides).allocator(tensor.device)().copy_(tensor)
-        return copy if copy.shape == self.shape else copy.expand(self.shape)
+
+def _actions(steps: Sequence[_Ready]) -> list[Action]:
+    actions: list[Action] = []
+    for is_native, stretch in itertools.groupby(steps, lambda ready: isinstance(ready.work, tuple)):
+        for group in [list(stretch)] if is_native else [[ready] for ready in stretch]:
+            work: list[Any] = [ready.work for ready in group]
+            actions += [action for ready in group for action in ready.before]
+            actions += [_as_one(work)] if is_native else work
+            actions += [action for ready in group for action in ready.after]
+    return actions
 
 
 class Bound:
     """A plan with its sizes known. It holds no tensors, so threads may share it."""
 
     def __init__(self, plan: Plan, values: Sequence[int], target: Target, prepare: Callable[[Grid], Launcher]) -> None:
-        self._symbols, self._device, self._prepare = (
-            dict(zip(plan.symbols, values, strict=True)),
-            target.device,
-            prepare,
-        )
+        self._symbols = dict(zip(plan.symbols, values, strict=True))
+        self._device, self._prepare = target.device, prepare
         self._value = functools.cache(functools.partial(sizes.evaluate, values=self._symbols))
         self.layouts = {buffer.name: self._layout(buffer) for buffer in plan.buffers}
         self._slots = {name: slot for slot, name in enumerate(plan.inputs)}
         self._place = self._places(plan.buffers)
-        self._actions: list[Action] = []
-        self._ends: list[tuple[Step, int]] = []
+        self._steps: list[_Ready] = []
         last_use = {self._place[name][0]: at for at, step in enumerate(plan.steps) for name in step.buffers}
+        lasting = {*plan.inputs, *plan.outputs, _WORKSPACE}
         for position, step in enumerate(plan.steps):
-            made = step.outputs if isinstance(step, CallStep) and step.kind == "torch" else ()
-            for name in step.buffers:
-                self._provide(self._place[name][0], allocate=name not in made)
-            self._actions += self._kernel(step) if isinstance(step, KernelStep) else [self._call(step)]
-            for owner in {self._place[name][0] for name in step.buffers} - {*plan.inputs, *plan.outputs, _WORKSPACE}:
-                if last_use[owner] == position:
-                    self._actions.append(functools.partial(_drop, self._slots[owner]))
-            self._ends.append((step, len(self._actions)))
+            owners = list(dict.fromkeys(self._place[name][0] for name in step.buffers))
+            before = self._provide(owners, step.made if isinstance(step, CallStep) else ())
+            work = self._kernel(step) if isinstance(step, KernelStep) else self._call(step)
+            dead = (self._slots[owner] for owner in owners if owner not in lasting and last_use[owner] == position)
+            self._steps.append(_Ready(step, before, work, [functools.partial(_drop, slot) for slot in dead]))
         owners = [self._place[name][0] for name in plan.outputs]
-        for owner in owners:
-            self._provide(owner)
+        self._actions = [*_actions(self._steps), *self._provide(owners)]
         self._results = [self._slots[owner] for owner in owners]
         self._spare = [None] * (len(self._slots) - len(plan.inputs))
         watching.current().bound(plan, self)
@@ -114,59 +101,79 @@ class Bound:
         self.layouts[_WORKSPACE] = Layout(torch.uint8, (self.workspace_bytes,), (1,))
         return places
 
-    def _provide(self, name: str, allocate: bool = True) -> None:
-        if name not in self._slots:
+    def _provide(self, names: Sequence[str], made: Sequence[str] = ()) -> list[Action]:
+        """Gives the buffers slots, and returns what allocates those that the step does not make itself."""
+        actions: list[Action] = []
+        for name in (name for name in names if name not in self._slots):
             slot = self._slots[name] = len(self._slots)
-            if allocate:
+            if name == _WORKSPACE and self._device.type == "cpu" and self.workspace_bytes >= memory.POOLED_FROM:
+                actions.append(
+                    functools.partial(_put, slot, functools.partial(memory.POOL.workspace, self.workspace_bytes))
+                )
+            elif name not in made:
                 allocator = self.layouts[name].allocator(self._device, varies=bool(self._symbols))
-                self._actions.append(functools.partial(_put, slot, allocator))
+                actions.append(functools.partial(_put, slot, allocator))
+        return actions
 
-    def _kernel(self, step: KernelStep) -> list[Action]:
+    def _address(self, name: str, skipped: int = 0) -> native.Place:
+        owner, offset = self._place[name]
+        return self._slots[owner], offset + skipped
+
+    def _kernel(self, step: KernelStep) -> Action | _Native:
         places, extents = [], []
         for name, start in zip(step.buffers, step.starts, strict=True):
-            (owner, offset), layout = self._place[name], self.layouts[name]
-            skipped = self._value(start) * layout.dtype.itemsize
-            places.append((self._slots[owner], offset + skipped))
-            extents.append(max(layout.bytes - skipped, 0))
+            skipped = self._value(start) * self.layouts[name].dtype.itemsize
+            places.append(self._address(name, skipped))
+            extents.append(max(self.layouts[name].bytes - skipped, 0))
         values, reach = tuple(map(self._value, step.symbols)), max(map(self._value, step.reach))
         work, blocks = self._value(step.work), self._value(step.blocks)
-        grid = Grid(
-            step.kernel, step.label, tuple(extents), values, work, blocks, reach, step.block, step.threaded_from
+        launch = self._prepare(
+            Grid(step.kernel, step.label, tuple(extents), values, work, blocks, reach, step.block, step.threaded_from)
         )
-        launch = self._prepare(grid)
-        return [lambda tensors: launch([tensors[slot].data_ptr() + offset for slot, offset in places])]
+        if isinstance(launch, native.NativeStep):
+            return launch, places
+        return lambda tensors: launch([tensors[slot].data_ptr() + offset for slot, offset in places])
 
-    def _viewer(self, name: str) -> Callable[[list[Any]], Tensor]:
-        (owner, offset), layout = self._place[name], self.layouts[name]
-        slot, start = self._slots[owner], offset // layout.dtype.itemsize
-        if owner == name:
+    def _viewer(self, name: str, layout: Layout | None = None) -> Callable[[list[Any]], Tensor]:
+        (owner, offset), seen = self._place[name], layout or self.layouts[name]
+        slot, start = self._slots[owner], offset // seen.dtype.itemsize
+        if owner == name and seen == self.layouts[name]:
             return lambda tensors: tensors[slot]
         if owner == _WORKSPACE:
-            return lambda tensors: tensors[slot].view(layout.dtype).as_strided(layout.shape, layout.strides, start)
+            return lambda tensors: tensors[slot].view(seen.dtype).as_strided(seen.shape, seen.strides, start)
         return lambda tensors: tensors[slot].as_strided(
-            layout.shape, layout.strides, tensors[slot].storage_offset() + start
+            seen.shape, seen.strides, tensors[slot].storage_offset() + start
         )
 
-    def _call(self, step: CallStep) -> Action:
-        attributes = json.loads(step.attributes)
+    def _library(self, step: CallStep, attributes: dict[str, Any]) -> Action | _Native:
+        name, operands = step.name, [(buffer, self.layouts[buffer]) for buffer in step.buffers]
+        if name in convolutions.MAKERS:
+            matrices = convolutions.as_product(name, *(layout for _, layout in operands))
+            name, attributes, operands = "MatMul", {}, [(step.buffers[at], layout) for at, layout in matrices]
+        on_cpu = name == "MatMul" and self._device.type == "cpu"
+        if on_cpu and (product := products.native_product(*(layout for _, layout in operands))):
+            return product, [self._address(buffer) for buffer, _ in operands]
+        views = list(itertools.starmap(self._viewer, operands))
+        library = functools.partial(LIBRARY_CALLS[name], **attributes)
+        return lambda tensors: library(*[view(tensors) for view in views])
+
+    def _call(self, step: CallStep) -> Action | _Native:
+        attributes = {name: value for name, value in json.loads(step.attributes).items() if name[0] != "_"}
         if step.kind == "library":
-            views = list(map(self._viewer, step.buffers))
-            library = functools.partial(
-                LIBRARY_CALLS[step.name], **{k: v for k, v in attributes.items() if k[0] != "_"}
-            )
-            return lambda tensors: library(*[view(tensors) for view in views])
-        function = torch_calls.function_for(step.name, attributes, self._symbols, self._device)
-        sources = list(map(self._viewer, step.inputs))
-        results = [(self._slots[name], self.layouts[name]) for name in step.outputs]
+            return self._library(step, attributes)
+        sources, slots = list(map(self._viewer, step.inputs)), [self._slots[name] for name in step.outputs]
+        layouts = [self.layouts[name] for name in step.outputs]
+        if step.kind == "kept":
+            function = folded_weights.keeper(layouts, **attributes)
+        elif step.kind == "allocating":
+            function = convolutions.maker(step.name, layouts[0], attributes)
+        else:
+            function = torch_calls.function_for(step.name, attributes, self._symbols, self._device)
+            function = functools.partial(_in_own_memory, function, layouts)
 
         def act(tensors: list[Any]) -> None:
-            inputs = [view(tensors) for view in sources]
-            taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-            for (slot, layout), result in zip(results, function(inputs), strict=True):
-                # A result that is a view would change when the workspace does.
-                fresh = layout.describes(result) and result.untyped_storage().data_ptr() not in taken
-                tensors[slot] = result.detach() if fresh else layout.copy_of(result.detach())
-                taken.add(tensors[slot].untyped_storage().data_ptr())
+            for slot, result in zip(slots, function([view(tensors) for view in sources]), strict=True):
+                tensors[slot] = result
 
         return act
 
@@ -176,15 +183,27 @@ class Bound:
             action(tensors)
         return [tensors[slot] for slot in self._results]
 
+    @functools.cached_property
+    def _one_by_one(self) -> list[tuple[Step, list[Action]]]:
+        return [(ready.step, _actions([ready])) for ready in self._steps]
+
     def stepping(self, inputs: Sequence[Tensor]) -> Iterator[Step]:
         """Runs the plan a step at a time, and yields each step once it is launched, so that it can be timed."""
         tensors: list[Any] = [*inputs, *self._spare]
-        start = 0
-        for step, end in self._ends:
-            for action in self._actions[start:end]:
+        for step, actions in self._one_by_one:
+            for action in actions:
                 action(tensors)
-            start = end
             yield step
+
+
+def _in_own_memory(function: torch_calls.Function, layouts: Sequence[Layout], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A result that is a view would change when the workspace does."""
+    taken, results = {tensor.untyped_storage().data_ptr() for tensor in inputs}, []
+    for layout, result in zip(layouts, function(inputs), strict=True):
+        fresh = layout.describes(result) and result.untyped_storage().data_ptr() not in taken
+        results.append(result.detach() if fresh else layout.copy_of(result.detach()))
+        taken.add(results[-1].untyped_storage().data_ptr())
+    return results
 
 
 def _put(slot: int, allocate: Callable[[], Tensor], tensors: list[Any]) -> None:

@@ -59,6 +59,7 @@ class _Pool:
     def __init__(self) -> None:
         self.limit = _default_limit()
         self._blocks: dict[int, list[_Block]] = {}
+        self._workspaces: set[int] = set()
         self.size = self._clock = 0
         self.reset_lock()
 
@@ -81,6 +82,18 @@ class _Pool:
                 self.size += size
             block.last_use = self._clock
             return torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
+
+    def workspace(self, size: int) -> Tensor:
+        """Nothing outlives a pass in its workspace, so the largest serves all passes, forward and backward."""
+        with self._lock:
+            free = [block for known in self._workspaces for block in self._blocks.get(known, ()) if block.is_free()]
+            fitting = min((block.size for block in free if block.size >= size), default=None)
+            while free and fitting is None:
+                self._forget(free.pop())
+            # The odd byte keeps results from taking the block.
+            size = fitting or size_class(size) + 1
+            self._workspaces = {size, *(known for known in self._workspaces if self._blocks.get(known))}
+        return self.tensor(size, torch.uint8, (size - 1,), (1,))
 
     def _forget(self, block: _Block) -> None:
         self._blocks[block.size].remove(block)

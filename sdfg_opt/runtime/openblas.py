@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import math
 import os
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +15,8 @@ from torch import Tensor
 
 from sdfg_opt import cache
 from sdfg_opt.errors import BuildError
+from sdfg_opt.runtime.layouts import Layout
+from sdfg_opt.runtime.native import NativeStep
 from sdfg_opt.toolchain import cpu
 
 Product = Callable[[Tensor, Tensor, Tensor], None]
@@ -26,13 +27,9 @@ _ROUTINES = {
     torch.float64: ("multiply_float64", "scipy_cblas_dgemm"),
 }
 _LARGEST_INDEX = 2**31 - 1
-_MOST_THREADS = 64
-"""What the wheel is built for. More callers at once could exhaust its table of buffers."""
 _WORTH_THREADS = 1 << 20
 """In multiply-adds, where reading an element counts as `_READ` of them."""
 _READ = 16
-
-_pack_call = struct.Struct("5q").pack
 
 shipped: list[bytes] = []
 """The splitter that a saved module has brought along, which spares the compiler."""
@@ -98,32 +95,30 @@ def _as_blas_matrix(rows: int, columns: int, strides: Sequence[int]) -> tuple[bo
     return None
 
 
-def prepare(left: Tensor, right: Tensor, result: Tensor) -> Product | None:
-    """The product for all CPU tensors of this type and these layouts, or None if BLAS cannot take them as they lie."""
+def native(left: Layout, right: Layout, result: Layout) -> NativeStep | None:
+    """The product for these layouts, or None if BLAS cannot take them as they lie."""
     *batch, rows, columns = result.shape
     depth = left.shape[-1]
-    if result.dtype not in _ROUTINES or not result.numel() or not depth:
+    if result.dtype not in _ROUTINES or not all(result.shape) or not depth:
         return None
-    a = _as_blas_matrix(rows, depth, left.stride())
-    b = _as_blas_matrix(depth, columns, right.stride())
-    c = _as_blas_matrix(rows, columns, result.stride())
+    a = _as_blas_matrix(rows, depth, left.strides)
+    b = _as_blas_matrix(depth, columns, right.strides)
+    c = _as_blas_matrix(rows, columns, result.strides)
     if not (a and b and c) or max(rows, columns, depth, a[1], b[1], c[1]) > _LARGEST_INDEX or not (loaded := load()):
         return None
     # A column-major A B is the row-major B' A'.
     swapped = c[0]
     if swapped:
         rows, columns, left, right, a, b = columns, rows, right, left, (not b[0], b[1]), (not a[0], a[1])
-    dimensions = zip(batch, left.stride(), right.stride(), result.stride(), strict=False)
-    fields = [rows, columns, depth, *a, *b, c[1], len(batch), *(field for each in dimensions for field in each)]
-    shape = struct.pack(f"{len(fields)}q", *fields)
+    dimensions = zip(batch, left.strides, right.strides, result.strides, strict=False)
+    shape = [rows, columns, depth, *a, *b, c[1], len(batch), *(field for each in dimensions for field in each)]
     work = math.prod(batch) * (rows * columns * depth + _READ * (rows + columns) * depth)
     entry, routine = _ROUTINES[result.dtype]
-    multiply, gemm = loaded.splitter[entry], ctypes.cast(loaded.blas[routine], ctypes.c_void_p).value
+    gemm = ctypes.cast(loaded.blas[routine], ctypes.c_void_p).value or 0
+    return NativeStep(loaded.splitter, entry, "MatMul", work >= _WORTH_THREADS, 3, (gemm, swapped, *shape))
 
-    def product(left: Tensor, right: Tensor, result: Tensor) -> None:
-        if swapped:
-            left, right = right, left
-        threads = min(torch.get_num_threads(), _MOST_THREADS) if work >= _WORTH_THREADS else 1
-        multiply(_pack_call(gemm, threads, left.data_ptr(), right.data_ptr(), result.data_ptr()), shape)
 
-    return product
+def prepare(left: Tensor, right: Tensor, result: Tensor) -> Product | None:
+    """`native`, for all CPU tensors that lie as these do."""
+    step = native(*map(Layout.of, (left, right, result)))
+    return step and (lambda *tensors: step([tensor.data_ptr() for tensor in tensors]))

@@ -50,7 +50,9 @@ class KernelStep:
 @dataclasses.dataclass(frozen=True)
 class CallStep:
     kind: str
-    """`library` writes into planned buffers. `torch` is one of PyTorch's operators, which makes its own results."""
+    """`library` writes into planned buffers. The others make their own results: `allocating` is a library call too,
+    `kept` computes from weights alone and only when those have changed, and `torch` is one of PyTorch's operators.
+    """
     name: str
     attributes: str
     inputs: tuple[str, ...]
@@ -59,6 +61,10 @@ class CallStep:
     @property
     def buffers(self) -> tuple[str, ...]:
         return self.inputs + self.outputs
+
+    @property
+    def made(self) -> tuple[str, ...]:
+        return () if self.kind == "library" else self.outputs
 
 
 Step = KernelStep | CallStep

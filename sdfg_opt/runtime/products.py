@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.runtime import openblas
+from sdfg_opt.runtime.layouts import Layout
+from sdfg_opt.runtime.native import NativeStep
 from sdfg_opt.runtime.openblas import Product
 from sdfg_opt.toolchain import cpu
 
@@ -48,7 +50,14 @@ def _prepare(left: Tensor, right: Tensor, result: Tensor) -> Product:
     return through_torch(left, right, result)
 
 
-def _suits_openblas(left: Tensor, result: Tensor) -> bool:
+def native_product(left: Layout, right: Layout, result: Layout) -> NativeStep | None:
+    """On the CPU, the product as a step that needs no tensors, where that is the fastest way."""
+    repeated = any(stride == 0 and extent > 1 for extent, stride in zip(result.shape, result.strides, strict=True))
+    suits = prefers_openblas() and _suits_openblas(left, result) and not repeated
+    return openblas.native(left, right, result) if suits else None
+
+
+def _suits_openblas(left: Tensor | Layout, result: Tensor | Layout) -> bool:
     """It packs its operands in a buffer taken under a lock, which thin and tiny matrices do not repay."""
     sides = (*result.shape[-2:], left.shape[-1])
     return min(sides) >= _THINNEST and math.prod(sides) >= _SMALLEST

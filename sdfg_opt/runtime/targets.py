@@ -4,16 +4,16 @@ import ctypes
 import dataclasses
 import functools
 import re
-import struct
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
-from sdfg_opt.errors import DeviceError, OutOfRangeError, SdfgOptError
+from sdfg_opt.errors import DeviceError
 from sdfg_opt.runtime.cuda_driver import CudaModule
 from sdfg_opt.runtime.cuda_launch import Launch
-from sdfg_opt.runtime.plan import BLOCK, FAULTS, NARROW_REACH, THREADED_FROM
+from sdfg_opt.runtime.native import NativeStep
+from sdfg_opt.runtime.plan import BLOCK, NARROW_REACH, THREADED_FROM
 from sdfg_opt.toolchain import cpu, cuda
 
 
@@ -77,20 +77,7 @@ class CpuTarget:
 
 
 def _cpu_launcher(library: ctypes.CDLL, grid: Grid) -> Launcher:
-    function, sizes = library[grid.kernel], grid.sizes
-    pack = struct.Struct(f"{1 + len(grid.extents) + len(sizes)}q").pack
-    threaded = grid.work >= grid.threaded_from
-
-    def launch(pointers: Sequence[int]) -> None:
-        # A team that shrinks and grows makes OpenMP end and start threads, so it is all of them or one.
-        if fault := function(pack(torch.get_num_threads() if threaded else 1, *pointers, *sizes)):
-            if FAULTS[fault - 1] == "check_index":
-                raise OutOfRangeError(
-                    f"An index is out of range in `{grid.label}`. Check the indices against the size."
-                )
-            raise SdfgOptError(f"ZeroDivisionError: `{grid.label}` divides an integer by zero. Check the divisor.")
-
-    return launch
+    return NativeStep(library, grid.kernel, grid.label, grid.work >= grid.threaded_from, len(grid.extents), grid.sizes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from sdfg_opt.errors import BuildError
+from sdfg_opt.toolchain import processes
 
 HEADERS = Path(__file__).parent.parent / "include"
 
@@ -79,7 +80,7 @@ def compile_library(source: str) -> bytes:
         Path(folder, "kernels.cpp").write_text(source, encoding="utf-8")
         command = [*compiler, *FLAGS, f"-I{HEADERS}", f"-I{_dace_headers()}", "kernels.cpp", "-o", "kernels.so"]
         try:
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+            result = processes.run(command, folder)
             if result.returncode == 0:
                 return Path(folder, "kernels.so").read_bytes()
             cause = f"exit status {result.returncode}\n{result.stderr[:4000]}"

@@ -3,15 +3,17 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <numeric>
 
+#include "../cpu/stepping.h"
 #include "../cpu/threads.h"
 
 namespace so::product {
 
 using Index = std::int64_t;
 
-// The layout of these three is mirrored by runtime/openblas.py. Strides count elements.
+// The layout of these three, and of `Call`, is mirrored by runtime/openblas.py. Strides count elements.
 struct Matrix {
     Index transposed, leading;
     Index offset(Index row, Index column) const { return transposed ? column * leading + row : row * leading + column; }
@@ -39,6 +41,12 @@ constexpr int row_major = 101, not_transposed = 111;
 // Cuts fall on cache lines, and on whole vectors of the library's kernels.
 constexpr Index granule = 16;
 
+// What the wheel is built for. More callers at once could exhaust its table of buffers.
+constexpr Index most_threads = 64;
+
+// The library zeroes a result before it adds to it. In slabs of this many elements, the second visit finds the cache.
+constexpr Index slab = 1 << 15;
+
 inline Index granules(Index extent) { return (extent + granule - 1) / granule; }
 
 inline Index cut(Index extent, Index part, Index parts) {
@@ -60,11 +68,42 @@ inline Index row_parts(const Shape& shape, Index parts) {
     return best;
 }
 
+// A weight's gradient sums over a whole batch. Each thread takes a share of that, and so reads only its own operands.
+template <class T>
+void multiply_deep(Gemm<T> gemm, const Shape& shape, int threads, const T* left, const T* right, T* result) {
+    const Index size = granules(shape.rows * shape.columns) * granule;
+    const std::unique_ptr<T[]> shares(new T[threads * size]);
+    Threads team(threads);
+#pragma omp parallel
+    {
+#pragma omp for schedule(static)
+        for (Index part = 0; part < threads; ++part) {
+            const Index first = cut(shape.depth, part, threads), depth = cut(shape.depth, part + 1, threads) - first;
+            gemm(row_major, not_transposed + shape.left.transposed, not_transposed + shape.right.transposed, shape.rows,
+                 shape.columns, depth, 1, left + shape.left.offset(0, first), shape.left.leading,
+                 right + shape.right.offset(first, 0), shape.right.leading, 0, &shares[part * size], shape.columns);
+        }
+#pragma omp for schedule(static)
+        for (Index row = 0; row < shape.rows; ++row) {
+            T* sums = result + row * shape.result_leading;
+            const T* share = &shares[row * shape.columns];
+            std::copy(share, share + shape.columns, sums);
+            for (Index part = 1; part < threads; ++part) {
+#pragma omp simd
+                for (Index column = 0; column < shape.columns; ++column) sums[column] += share[part * size + column];
+            }
+        }
+    }
+}
+
 // The parts depend only on the shape and on `threads`, so the sums are the same whichever thread takes a part.
 template <class T>
 void multiply(Gemm<T> gemm, const Shape& shape, int threads, const T* left, const T* right, T* result) {
     Index matrices = 1;
     for (Index d = 0; d < shape.rank; ++d) matrices *= shape.batch[d].extent;
+    if (matrices == 1 && threads > 1 && shape.depth >= 2 * threads * std::max({shape.rows, shape.columns, 4 * granule})) {
+        return multiply_deep(gemm, shape, threads, left, right, result);
+    }
     // With many matrices, one more for some threads matters less than the packing that cutting them repeats.
     const Index parts = matrices >= 8 * threads ? 1 : threads / std::gcd(matrices, Index{threads});
     const Index down = row_parts(shape, parts), across = parts / down;
@@ -83,8 +122,13 @@ void multiply(Gemm<T> gemm, const Shape& shape, int threads, const T* left, cons
             b += position * shape.batch[d].right;
             c += position * shape.batch[d].result;
         }
-        gemm(row_major, not_transposed + shape.left.transposed, not_transposed + shape.right.transposed, rows, columns,
-             shape.depth, 1, a, shape.left.leading, b, shape.right.leading, 0, c, shape.result_leading);
+        // Each slab packs the right operand again, so that must be small.
+        const Index height = columns * shape.depth <= slab ? std::max(slab / columns / 96, Index{2}) * 96 : rows;
+        for (Index row = 0; row < rows; row += height) {
+            gemm(row_major, not_transposed + shape.left.transposed, not_transposed + shape.right.transposed,
+                 std::min(height, rows - row), columns, shape.depth, 1, a + shape.left.offset(row, 0),
+                 shape.left.leading, b, shape.right.leading, 0, c + row * shape.result_leading, shape.result_leading);
+        }
     };
 
     if (threads == 1) {
@@ -98,19 +142,20 @@ void multiply(Gemm<T> gemm, const Shape& shape, int threads, const T* left, cons
 
 template <class T>
 struct Call {
-    Gemm<T> gemm;
     Index threads;
     const T *left, *right;
     T* result;
-    void operator()(const Shape& shape) const { multiply(gemm, shape, threads, left, right, result); }
+    Gemm<T> gemm;
+    Index swapped;
+    Shape shape;
+
+    int operator()() const {
+        multiply(gemm, shape, std::min(threads, most_threads), swapped ? right : left, swapped ? left : right, result);
+        return 0;
+    }
 };
 
 }  // namespace so::product
 
-extern "C" void multiply_float32(const so::product::Call<float>* call, const so::product::Shape* shape) {
-    (*call)(*shape);
-}
-
-extern "C" void multiply_float64(const so::product::Call<double>* call, const so::product::Shape* shape) {
-    (*call)(*shape);
-}
+extern "C" int multiply_float32(const so::product::Call<float>* call) { return (*call)(); }
+extern "C" int multiply_float64(const so::product::Call<double>* call) { return (*call)(); }

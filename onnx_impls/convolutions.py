@@ -1,0 +1,214 @@
+"""Convolutions.
+
+A convolution is linear in its input and in its weights. So it and its two gradients are three operators whose
+gradients are each other, to any order. Each runs by one of three methods: `library`, a matrix `product`, or
+`generated` kernels.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from sdfg_opt.core import primitives as p
+from sdfg_opt.core import settings, sizes
+from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.core.operations import Arrays, Call, param
+from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
+from sdfg_opt.onnx_impls.shapes import Shape
+from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply
+from sdfg_opt.onnx_impls.windows import Window, activation_type, is_channels_last, padded, total
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """The attributes that the three operators share. `pads` are the same on both sides."""
+
+    strides: Sequence[int]
+    pads: Sequence[int]
+    dilations: Sequence[int]
+    group: int
+    channels_last: bool = False
+    method: str = "library"
+
+    @classmethod
+    def of(
+        cls,
+        rank: int,
+        strides: Sequence[int] = (),
+        pads: Sequence[int] = (),
+        dilations: Sequence[int] = (),
+        group: int = 1,
+    ) -> "Geometry":
+        """From ONNX's attributes."""
+        pads = pads or [0] * 2 * rank
+        if pads[:rank] != pads[rank:]:
+            raise ValueError("the padding must be the same on both sides")
+        return cls(strides or [1] * rank, pads[:rank], dilations or [1] * rank, group)
+
+    def window(self, weights: Shape) -> Window:
+        return Window(weights[2:], self.strides, self.dilations)
+
+    def suited_to(self, weights: Shape, source: TensorType, result: TensorType) -> "Geometry":
+        """With the layout of the neighbours, and the fastest method."""
+        plain = activation_type(source.dtype, source.shape, False)
+        channels_last = is_channels_last(result) or (is_channels_last(source) and not source.lies_as(plain))
+        pointwise = (*weights[2:], *self.strides, self.group).count(1) == 2 * len(self.pads) + 1 and not any(self.pads)
+        method = "library"
+        if weights[:2] == (self.group, 1) and self.window(weights).is_small:
+            method = settings.choose("depthwise_convolutions", "generated", ["library"])
+        elif pointwise and channels_last and settings.current().device == "cpu":
+            method = settings.choose("pointwise_convolutions", "product", ["library"])
+        return dataclasses.replace(self, channels_last=channels_last, method=method)
+
+    def weight_type(self, dtype: str, shape: Shape) -> TensorType:
+        if self.method == "generated" and self.channels_last:
+            return TensorType(dtype, shape, sizes.dense_strides(shape, [*range(1, len(shape)), 0]))
+        return activation_type(dtype, shape, self.channels_last)
+
+    def _call(self, name: str, operands: Sequence[Tensor], shape: Shape, weights: int, **more: Any) -> Tensor:
+        """`weights` says which of the two operands and the result they are."""
+        builder, dtype = operands[0].builder, operands[0].dtype
+        types = [
+            self.weight_type(dtype, each) if at == weights else activation_type(dtype, each, self.channels_last)
+            for at, each in enumerate([*(operand.shape for operand in operands), shape])
+        ]
+        return builder.call_with_layouts(name, operands, types, **vars(self), **more)
+
+    def convolve(self, x: Tensor, weights: Tensor, shape: Shape, **more: Any) -> Tensor:
+        return self._call("Convolution", [x, weights], shape, 1, **more)
+
+    def to_input(self, y: Tensor, weights: Tensor, shape: Shape) -> Tensor:
+        return self._call("ConvolutionToInput", [y, weights], shape, 1)
+
+    def to_weights(self, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
+        return self._call("ConvolutionToWeights", [x, y], shape, 2)
+
+
+def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.reshape((*bias.shape, *[1] * (y.ndim - 2)))
+
+
+@operator
+def Conv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, *, packed: bool = False, **attributes: Any) -> None:
+    """`packed` says that W comes from `FoldedWeights`, in the library's own format."""
+    geometry = Geometry.of(X.ndim - 2, **attributes).suited_to(W.shape, X.builder.type_of(X), Y.type)
+    Y[:] = _with_bias(geometry.convolve(X, W, Y.shape, **({"packed": True} if packed else {})), B)
+
+
+@operator
+def ConvTranspose(
+    X: Tensor, W: Tensor, B: Tensor | None, Y: Output, *, output_padding: Sequence[int] = (), **attributes: Any
+) -> None:
+    geometry = Geometry.of(X.ndim - 2, **attributes).suited_to(W.shape, X.builder.type_of(X), Y.type)
+    # An output that is longer by a whole stride belongs to a longer input.
+    more = [extra // stride for extra, stride in zip(output_padding, geometry.strides, strict=False)]
+    Y[:] = _with_bias(geometry.to_input(padded(X, [0] * len(more), more), W, Y.shape), B)
+
+
+class _Terms:
+    """One product for each batch, group, output channel, input channel, output position and tap, in that order."""
+
+    def __init__(self, geometry: Geometry, weights: Shape, outputs: Shape) -> None:
+        rank, width = len(weights) - 2, sizes.floor_div(weights[0], geometry.group)
+        self.shape = (outputs[0], geometry.group, width, weights[1], *outputs[2:], *weights[2:])
+        self.positions, self.taps = range(4, 4 + rank), range(4 + rank, 4 + 2 * rank)
+        steps = zip(self.positions, self.taps, geometry.strides, geometry.dilations, strict=True)
+        place = [stride * param(at) + gap * param(tap) for at, tap, stride, gap in steps]
+        self.input = [param(0), sizes.normal(param(1) * weights[1] + param(3)), *place]
+        self.output = [param(0), sizes.normal(param(1) * width + param(2)), *map(param, self.positions)]
+        self.weight = [self.output[1], param(3), *map(param, self.taps)]
+
+
+def _weight_at(W: Tensor, tap: Sequence[int], shape: Shape) -> Tensor:
+    return W.at(shape, [param(1), 0, *tap])
+
+
+@operator
+def Convolution(X: Tensor, W: Tensor, Y: Output, **attributes: Any) -> None:
+    geometry = Geometry(**attributes)
+    x, window = padded(X, geometry.pads, geometry.pads), geometry.window(W.shape)
+    if geometry.method == "generated":
+        Y[:] = total([window.tap_of(x, tap, Y.shape) * _weight_at(W, tap, Y.shape) for tap in window.taps])
+        return
+    terms = _Terms(geometry, W.shape, Y.shape)
+    Y[:] = (x.at(terms.shape, terms.input) * W.at(terms.shape, terms.weight)).sum([3, *terms.taps]).reshape(Y.shape)
+
+
+@operator
+def ConvolutionToInput(Y: Tensor, W: Tensor, X: Output, **attributes: Any) -> None:
+    geometry = Geometry(**attributes)
+    if geometry.method == "generated":
+        window = geometry.window(W.shape)
+        X[:] = window.spread([Y], lambda tap, y: y * _weight_at(W, tap, y.shape), X.shape, geometry.pads)
+        return
+    terms, pads = _Terms(geometry, W.shape, Y.shape), (0, 0, *geometry.pads)
+    products = (Y.at(terms.shape, terms.output) * W.at(terms.shape, terms.weight)).sum(2, True)
+    wider = tuple(sizes.normal(n + 2 * pad) for n, pad in zip(X.shape, pads, strict=True))
+    X[:] = products.scatter(wider, terms.input, "add").at(X.shape, [param(d) + pad for d, pad in enumerate(pads)])
+
+
+@operator
+def ConvolutionToWeights(X: Tensor, Y: Tensor, W: Output, **attributes: Any) -> None:
+    geometry = Geometry(**attributes)
+    terms, x = _Terms(geometry, W.shape, Y.shape), padded(X, geometry.pads, geometry.pads)
+    products = x.at(terms.shape, terms.input) * Y.at(terms.shape, terms.output)
+    W[:] = products.sum([0, *terms.positions]).reshape(W.shape)
+
+
+def _of_convolution(X: Tensor, W: Tensor, gradient: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
+    geometry = Geometry(**attributes)
+    return geometry.to_input(gradient, W, X.shape), geometry.to_weights(X, gradient, W.shape)
+
+
+def _of_to_input(Y: Tensor, W: Tensor, gradient: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
+    geometry = Geometry(**attributes)
+    return geometry.convolve(gradient, W, Y.shape), geometry.to_weights(gradient, Y, W.shape)
+
+
+def _of_to_weights(X: Tensor, Y: Tensor, gradient: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
+    geometry = Geometry(**attributes)
+    return geometry.to_input(Y, gradient, X.shape), geometry.convolve(X, gradient, Y.shape)
+
+
+def _recomputation(call: Call, arrays: Arrays) -> float:
+    """It grows with the multiplications per result."""
+    weights = arrays[call.inputs[1]]
+    return 1.6 + sizes.product(map(settings.typical, weights.shape[1:])) / 128
+
+
+def _runs_as(method: str, **_: Any) -> str:
+    return {"library": "allocating", "product": "library", "generated": "kernels"}[method]
+
+
+for _name, _gradient in (
+    ("Convolution", _of_convolution),
+    ("ConvolutionToInput", _of_to_input),
+    ("ConvolutionToWeights", _of_to_weights),
+):
+    LIBRARY[_name] = Library(_gradient, _recomputation, runs_as=_runs_as, needs_strides=True)
+
+
+@operator
+def FoldedWeights(
+    W: Tensor,
+    B: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weights: Output,
+    bias: Output,
+    *,
+    epsilon: float = 0,
+    **_: Any,
+) -> None:
+    """A convolution's weights and bias with the batch normalization after it, if any, folded in."""
+    if scale is None or shift is None or mean is None or variance is None:
+        weights[:] = W
+        return
+    factor = scale * apply(p.rsqrt, variance + epsilon)
+    weights[:] = W * factor.reshape((*factor.shape, *[1] * (W.ndim - 1)))
+    bias[:] = (-mean if B is None else B - mean) * factor + shift
+
+
+LIBRARY["FoldedWeights"] = Library(lambda *_, **__: (), lambda *_: float("inf"), runs_as=lambda **_: "kept")

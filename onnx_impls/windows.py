@@ -1,0 +1,139 @@
+"""Windows that slide over the dimensions after batch and channel, as in convolution and pooling.
+
+A small window is unrolled: each tap is a read at a fixed distance in a padded array, which needs no check of bounds.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from sdfg_opt.core import expr, sizes
+from sdfg_opt.core.dtypes import TensorType
+from sdfg_opt.core.expr import Access
+from sdfg_opt.core.operations import Loop, Store, dense_like, param
+from sdfg_opt.core.sizes import Size
+from sdfg_opt.onnx_impls.shapes import Shape
+from sdfg_opt.onnx_impls.tensors import Tensor
+
+Tap = tuple[int, ...]
+_MOST_TAPS = 64
+_THICKEST_BORDER = 16
+
+
+def _fill(like: Tensor, name: str, extents: Sequence[Size], indices: Sequence[Sequence[Size]], fill: float) -> None:
+    stores = [Store(Access(name, tuple(map(sizes.normal, at))), expr.constant(fill, like.dtype)) for at in indices]
+    like.builder.operations.append(Loop.over("border", {param(d): n for d, n in enumerate(extents)}, stores))
+
+
+def padded(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0) -> Tensor:
+    """Whatever computes `x` comes to write straight into the result's interior."""
+    if not any((*before, *after)):
+        return x
+    starts, stops = (0, 0, *before), (0, 0, *after)
+    shape = tuple(sizes.normal(a + n + b) for a, n, b in zip(starts, x.shape, stops, strict=True))
+    name = x.builder.temporary(x.builder.layout(x, shape))
+    interior = [sizes.normal(param(d) + start) for d, start in enumerate(starts)]
+    x.builder.emit(x.shape, Store(Access(name, tuple(interior)), x.value))
+    for axis in (axis for axis in range(x.ndim) if starts[axis] + stops[axis]):
+        sides = {0: starts[axis], sizes.normal(starts[axis] + x.shape[axis]): stops[axis]}
+        groups = [([start + step for start, n in sides.items() for step in range(n)], 1)]
+        if starts[axis] + stops[axis] > _THICKEST_BORDER:
+            groups = [([start], n) for start, n in sides.items() if n]
+        for firsts, thickness in groups:
+            indices = [[*interior[:axis], at + param(axis), *map(param, range(axis + 1, x.ndim))] for at in firsts]
+            _fill(x, name, [*x.shape[:axis], thickness, *shape[axis + 1 :]], indices, fill)
+    return x.builder.array(name)
+
+
+def total(terms: Sequence[Tensor]) -> Tensor:
+    """Summed in pairs, so that one addition need not wait for the last."""
+    half = len(terms) // 2
+    return total(terms[:half]) + total(terms[half:]) if half else terms[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    kernel: Sequence[Size]
+    strides: Sequence[Size]
+    dilations: Sequence[int]
+
+    @property
+    def is_small(self) -> bool:
+        fixed = all(isinstance(n, int) for n in (*self.kernel, *self.strides))
+        return fixed and max(math.prod(self.kernel), math.prod(self.strides)) <= _MOST_TAPS
+
+    @property
+    def taps(self) -> list[Tap]:
+        return list(itertools.product(*map(range, self.kernel)))
+
+    def place(self, tap: Sequence[Size]) -> list[Size]:
+        """Where in the padded input the window of each output has this tap."""
+        steps = enumerate(zip(self.strides, self.dilations, tap, strict=True), 2)
+        return [param(0), param(1), *(sizes.normal(s * param(d) + gap * t) for d, (s, gap, t) in steps)]
+
+    def tap_of(self, x: Tensor, tap: Tap, shape: Shape) -> Tensor:
+        return x.at(shape, self.place(tap))
+
+    def all_of(self, x: Tensor, shape: Shape) -> Tensor:
+        """The output's dimensions, and then the window's."""
+        return x.at((*shape, *self.kernel), self.place([param(len(shape) + d) for d in range(len(self.kernel))]))
+
+    def spread(
+        self, sources: Sequence[Tensor], term: Callable[..., Tensor], shape: Shape, before: Sequence[int]
+    ) -> Tensor:
+        """Each input's sum of `term(tap, *sources)` over the windows that it is a tap of. `sources` are per window.
+
+        Inputs that lie a stride apart are the same taps of their windows, so one iteration computes one of each kind.
+        """
+        cells = [sizes.ceil_div(n, stride) for n, stride in zip(shape[2:], self.strides, strict=True)]
+        reached: dict[Tap, list[tuple[Tap, Tap]]] = {
+            phase: [] for phase in itertools.product(*map(range, self.strides))
+        }
+        for tap in self.taps:
+            steps = zip(tap, self.dilations, before, self.strides, strict=True)
+            ahead, phase = zip(*(divmod(t * gap - pad, stride) for t, gap, pad, stride in steps), strict=True)
+            reached[phase].append((tap, ahead))
+        shifts = list(zip(*(ahead for pairs in reached.values() for _, ahead in pairs), strict=True))
+        low = [max(*ahead, 0) for ahead in shifts]
+        high = [
+            max(self._surplus(d, cells[d], sources[0].shape[2 + d]) - min(ahead), 0) for d, ahead in enumerate(shifts)
+        ]
+        sources, grid = [padded(source, low, high) for source in sources], (*shape[:2], *cells)
+
+        def gathered(pairs: Sequence[tuple[Tap, Tap]]) -> Tensor:
+            terms = []
+            for tap, ahead in pairs:
+                place = [sizes.normal(param(d) + a - b) for d, (a, b) in enumerate(zip(low, ahead, strict=True), 2)]
+                terms.append(term(tap, *(source.at(grid, [param(0), param(1), *place]) for source in sources)))
+            return total(terms) if terms else sources[0].builder.known([0], sources[0].dtype).broadcast_to(grid)
+
+        sums = {phase: gathered(pairs) for phase, pairs in reached.items()}
+        return self._interleaved(sums, sources[0], shape) if len(sums) > 1 else sums.popitem()[1]
+
+    def _surplus(self, d: int, cells: Size, windows: Size) -> int:
+        """How many more strides than windows there are along a dimension, at most."""
+        if isinstance(exact := sizes.normal(cells - windows), int):
+            return exact
+        return (self.dilations[d] * (self.kernel[d] - 1) + self.strides[d] - 1) // self.strides[d]
+
+    def _interleaved(self, phases: dict[Tap, Tensor], like: Tensor, shape: Shape) -> Tensor:
+        builder, grid = like.builder, next(iter(phases.values())).shape
+        whole = (*shape[:2], *(sizes.normal(n * stride) for n, stride in zip(grid[2:], self.strides, strict=True)))
+        name = builder.temporary(builder.layout(like, whole))
+        first = self.place([0] * len(self.kernel))
+        stores = [
+            Store(Access(name, tuple(at + step for at, step in zip(first, (0, 0, *phase), strict=True))), part.value)
+            for phase, part in phases.items()
+        ]
+        builder.operations.append(Loop.over(builder.label, {param(d): n for d, n in enumerate(grid)}, stores))
+        return builder.array(name).at(shape, [param(d) for d in range(len(shape))])
+
+
+def activation_type(dtype: str, shape: Shape, channels_last: bool) -> TensorType:
+    order = [0, *range(2, len(shape)), 1] if channels_last else None
+    return TensorType(dtype, shape, sizes.dense_strides(shape, order))
+
+
+def is_channels_last(tensor: TensorType) -> bool:
+    return dense_like(tensor).lies_as(activation_type(tensor.dtype, tensor.shape, True))

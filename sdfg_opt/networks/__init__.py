@@ -1,0 +1,1 @@
+"""Hooks that work on whole operators, before those become maps."""

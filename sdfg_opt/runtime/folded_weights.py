@@ -1,0 +1,78 @@
+"""Keeps a convolution's prepared weights until one of the tensors that they come from changes."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sdfg_opt.runtime.layouts import Layout
+
+_KEPT = WeakIdKeyDictionary()
+"""By the weight and then by the recipe: a stamp, what keeps that stamp unique, and the results."""
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A fused optimizer changes its parameters without counting a new version, and so may one from elsewhere."""
+    if _KEPT:
+        changed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for weights, recipes in list(_KEPT.items()):
+            if any(id(weights) in changed or not changed.isdisjoint(map(id, held)) for _, held, _ in recipes.values()):
+                _KEPT.pop(weights, None)
+
+
+register_optimizer_step_post_hook(_after_step)
+
+
+def _fold(sources: Sequence[Tensor], epsilon: float | None) -> list[Tensor]:
+    if epsilon is None:
+        return [sources[0]]
+    weights, *bias, scale, shift, mean, variance = sources
+    factor = scale * torch.rsqrt(variance + epsilon)
+    return [weights * factor.view(-1, *[1] * (weights.ndim - 1)), (sum(bias) - mean) * factor + shift]
+
+
+def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tensor:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and all(example)):
+        return weights
+    details = (geometry[name] for name in ("pads", "strides", "dilations", "group"))
+    return torch.ops.mkldnn._reorder_convolution_weight(weights, *details, example)
+
+
+def keeper(
+    layouts: Sequence[Layout],
+    epsilon: float | None = None,
+    packed: dict[str, Any] | None = None,
+    example: Sequence[int] = (),
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """The function from the weights, the bias and the normalization's tensors to the prepared weights and bias."""
+    recipe = json.dumps([str(layouts), epsilon, packed])
+
+    def prepare(sources: Sequence[Tensor]) -> list[Tensor]:
+        with torch.no_grad():
+            results = [layout.copy_of(part) for layout, part in zip(layouts, _fold(sources, epsilon), strict=True)]
+            return [_pack(results[0], packed, list(example)), *results[1:]] if packed else results
+
+    def kept(sources: Sequence[Tensor]) -> list[Tensor]:
+        # A CUDA graph must see the preparation in order to repeat it, and another stream might not wait for it.
+        on_gpu = sources[0].is_cuda
+        if on_gpu and torch.cuda.is_current_stream_capturing():
+            return prepare(sources)
+        try:
+            stamp: list[Any] = [(id(tensor), tensor.data_ptr(), tensor._version) for tensor in sources]
+        except RuntimeError:
+            # Tensors made in inference mode count no versions.
+            return prepare(sources)
+        if on_gpu:
+            stamp.append(torch.cuda.current_stream(sources[0].device))
+        recipes = _KEPT.setdefault(sources[0], {})
+        if (entry := recipes.get(recipe)) is None or entry[0] != stamp:
+            # While these are alive, no other tensor gets their identity or their address.
+            held = [*sources[1:], *(tensor.untyped_storage() for tensor in sources)]
+            entry = recipes[recipe] = stamp, held, prepare(sources)
+        return entry[2]
+
+    return kept

@@ -1,0 +1,51 @@
+"""How a buffer lies in memory, once its sizes are known."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sdfg_opt.runtime import memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    @functools.cached_property
+    def bytes(self) -> int:
+        span = 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return span * self.dtype.itemsize if all(self.shape) else 0
+
+    def allocator(self, device: torch.device, varies: bool = False) -> Callable[[], Tensor]:
+        if device.type == "cpu" and self.bytes >= memory.POOLED_FROM:
+            size = memory.size_class(self.bytes) if varies else self.bytes
+            return functools.partial(memory.POOL.tensor, size, self.dtype, self.shape, self.strides)
+        return functools.partial(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def describes(self, tensor: Tensor) -> bool:
+        """Whether a kernel that expects this layout finds the tensor's values at its address."""
+        plain = torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+        if not plain or tensor.dtype != self.dtype or tensor.shape != self.shape:
+            return False
+        strides = tensor.stride()
+        return strides == self.strides or all(
+            extent == 1 or mine == theirs
+            for extent, mine, theirs in zip(self.shape, self.strides, strides, strict=True)
+        )
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        if tensor.shape != self.shape:
+            raise RuntimeError(f"A tensor of shape {self.shape} was expected, but its shape is {tuple(tensor.shape)}.")
+        # Along a broadcast dimension there is only one place to write to.
+        tensor = tensor.to_dense()[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in self.strides)]
+        copy = Layout(self.dtype, tuple(tensor.shape), self.strides).allocator(tensor.device)().copy_(tensor)
+        return copy if copy.shape == self.shape else copy.expand(self.shape)
