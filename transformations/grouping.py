@@ -215,10 +215,11 @@ def group(operations: Sequence[Operation], arrays: Arrays, with_rows: bool) -> l
     for at, reader in enumerate(operations):
         for writer in (writer for name in reader.inputs for writer in writers.get(name, ())):
             first, second = sorted(map(partition.find, (operations.index(writer), at)))
+            readers = groups[partition.find(at)].members if at in loops else [reader]
             if first not in groups or second not in groups:
-                watching.current().kept_apart(writer, reader, why_alone(reader if at not in loops else writer))
+                watching.current().kept_apart(writer, readers, why_alone(reader if at not in loops else writer))
             elif first != second:
                 union = merged(groups[first], groups[second], arrays, counts, with_rows)
-                watching.current().kept_apart(writer, reader, union if isinstance(union, str) else DETOUR)
+                watching.current().kept_apart(writer, readers, union if isinstance(union, str) else DETOUR)
     leaders = [at for at in range(len(operations)) if partition.find(at) == at]
     return [groups[at] if at in groups and len(groups[at].members) > 1 else operations[at] for at in leaders]

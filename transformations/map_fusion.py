@@ -37,7 +37,7 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
         watcher.fusing(graph.sdfg)
         loners = [operation for operation in (first, second) if not grouping.can_join(operation, arrays, counts)]
         for loner in loners:
-            watcher.kept_apart(first, second, grouping.why_alone(loner))
+            watcher.kept_apart(first, [second], grouping.why_alone(loner))
         if not (isinstance(first, Loop) and isinstance(second, Loop)) or first.lanes or second.lanes:
             return None
         others = [operation for operation in graph.operations if operation not in (first, second)]
@@ -46,7 +46,7 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
             union = grouping.merged(next(groups), next(groups), arrays, counts, with_rows=False)
             if not isinstance(union, str) and not grouping.have_detour(graph.operations, first, second):
                 return [*others, single_pass(union, lambda value, name: local(value, name, arrays))]
-            watcher.kept_apart(first, second, union if isinstance(union, str) else grouping.DETOUR)
+            watcher.kept_apart(first, [second], union if isinstance(union, str) else grouping.DETOUR)
 
         # The maps differ in range or order, as around a view or a broadcast: compute the value where it is read.
         name = self.array.data

@@ -26,8 +26,8 @@ class Watcher:
     def not_inlined(self, array: str, reason: str) -> None:
         """An array is stored, not computed where it is read."""
 
-    def kept_apart(self, writer: Any, reader: Any, reason: str) -> None:
-        """Two operations do not share a kernel."""
+    def kept_apart(self, writer: Any, readers: Sequence[Any], reason: str) -> None:
+        """An operation does not join the kernel that `readers` make up."""
 
     def planned(self, sdfg: Any, operation: Any, steps: Sequence[Any]) -> None:
         """An operation has become these steps of a launch plan."""
