@@ -115,7 +115,7 @@ def largest(node: Node, arguments: Sequence[Any], apply: Apply) -> int:
         return math.prod(counts)
     with _unrecorded("meta"):
         results = apply([torch.empty(a.shape, dtype=a.dtype) if isinstance(a, Known) else a for a in arguments])
-    return max(*counts, *(result.numel() for result in results), 0)
+        return max(*counts, *(result.numel() for result in results), 0)
 
 
 def fold(node: Node, inputs: Sequence[Known], arguments: Sequence[Any], apply: Apply) -> list[Known] | None:
