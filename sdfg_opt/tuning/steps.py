@@ -3,39 +3,23 @@
 import collections
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdfg_opt.core import sizes
 from sdfg_opt.profiling import time_funcs
-from sdfg_opt.runtime.artifact import Artifact
-from sdfg_opt.runtime.executor import Action, Bound
-from sdfg_opt.runtime.plan import KernelStep
-from sdfg_opt.runtime.targets import Target
+from sdfg_opt.runtime.executor import Bound, binder
+from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan
 from sdfg_opt.tuning.samples import Sample
 from sdfg_opt.variants import Compiler
 
-Watcher = Callable[[KernelStep, Callable[[], list[Tensor]], Callable[[], None]], None]
-"""Takes a kernel's step, a function that gives its buffers, and one that launches it, which it must call once."""
+_CLONE = json.dumps({"arguments": {"self": {"input": 0}}, "mutates": [], "results": [0]})
 
-
-class _Watched(Bound):
-    def __init__(self, artifact: Artifact, values: tuple[int, ...], target: Target, watcher: Watcher) -> None:
-        self._watcher = watcher
-        prepare: Any = target.load(artifact.code) if artifact.code else None
-        super().__init__(artifact.plan, values, target, prepare)
-
-    def _kernel(self, step: KernelStep) -> list[Action]:
-        actions, views = super()._kernel(step), list(map(self._viewer, step.buffers))
-
-        def launch(tensors: list[Any]) -> None:
-            for action in actions:
-                action(tensors)
-
-        return [lambda tensors: self._watcher(step, lambda: [v(tensors) for v in views], lambda: launch(tensors))]
+Run = Callable[[int, Bound, list[Tensor]], list[Tensor]]
+"""Runs a pass, which is numbered 0 if it is the forward one, and gives its outputs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,34 +38,32 @@ class Steps:
         self.compiler, self._samples = compiler, samples
         self._passes = [compiler.artifacts[role] for role in ("forward", "backward")[: 1 + backward]]
         self._seeds: dict[tuple[tuple[int, ...], str], Tensor] = {}
-        self._plain = [self._bind(sample, lambda step, buffers, launch: launch()) for sample in samples]
-
-    def _bind(self, sample: Sample, watcher: Watcher) -> list[Bound]:
-        return [_Watched(artifact, sample.values, self.compiler.target, watcher) for artifact in self._passes]
+        binders = [binder(artifact.plan, artifact.code, compiler.target) for artifact in self._passes]
+        self._bounds = {sample.values: [bind(sample.values) for bind in binders] for sample in samples}
 
     def _seed(self, sample: Sample, name: str, bound: Bound) -> Tensor:
-        """The same for every build, whose name for it may differ."""
+        """The gradient of an output: the same noise for every build."""
         layout, key = bound.layouts[name], (sample.values, name)
         if key not in self._seeds:
             noise = torch.randn(layout.shape, generator=torch.Generator().manual_seed(0), device="cpu")
             self._seeds[key] = layout.copy_of(noise.to(self.compiler.target.device))
         return self._seeds[key]
 
-    def _run(self, sample: Sample, bounds: Sequence[Bound]) -> dict[str, Tensor]:
-        plan = self._passes[0].plan
-        outputs = bounds[0].run(sample.inputs)
+    def _run(self, sample: Sample, run: Run = lambda _, bound, inputs: bound.run(inputs)) -> dict[str, Tensor]:
+        plan, bounds = self._passes[0].plan, self._bounds[sample.values]
+        outputs = run(0, bounds[0], list(sample.inputs))
         results = {f"output {at}": output for at, output in enumerate(outputs[: self._passes[0].interface.visible])}
         held = dict(zip((*plan.inputs, *plan.outputs), (*sample.inputs, *outputs), strict=True))
         for artifact, bound in zip(self._passes[1:], bounds[1:], strict=True):
             gradient_of = artifact.interface.gradient_of
             inputs = [self._seed(sample, n, bound) if n in gradient_of else held[n] for n in artifact.plan.inputs]
-            gradients = zip(artifact.plan.outputs, bound.run(inputs), strict=True)
+            gradients = zip(artifact.plan.outputs, run(1, bound, inputs), strict=True)
             results |= {f"gradient of {gradient_of[name]}": gradient for name, gradient in gradients}
         return results
 
     def __call__(self) -> None:
-        for sample, bounds in zip(self._samples, self._plain, strict=True):
-            self._run(sample, bounds)
+        for sample in self._samples:
+            self._run(sample)
 
     def results(self) -> dict[str, Tensor]:
         """The outputs and gradients of all samples, with the same random draws each time."""
@@ -91,46 +73,72 @@ class Steps:
         )
         return {
             f"{name} for {sample.values}": tensor
-            for sample, bounds in zip(self._samples, self._plain, strict=True)
-            for name, tensor in self._run(sample, bounds).items()
+            for sample in self._samples
+            for name, tensor in self._run(sample).items()
         }
 
     def shares(self) -> dict[str, float]:
         """For each group of kernels, longest first, its share of the time of a whole step."""
-        rounds: list[collections.Counter[str]] = []
+        times: dict[tuple[object, ...], list[float]] = collections.defaultdict(list)
 
-        def watch(step: KernelStep, _: object, launch: Callable[[], None]) -> None:
-            rounds[-1][step.group] += time_funcs([launch], warmups=0, num_iters=1)[0][0]  # type: ignore[assignment]
+        def run(sample: Sample, number: int, bound: Bound, inputs: list[Tensor]) -> list[Tensor]:
+            outputs = bound.run(inputs)
+            for _ in range(2):
+                launch = functools.partial(next, bound.stepping(inputs))
+                for at, step in enumerate(self._passes[number].plan.steps):
+                    key = (step.group if isinstance(step, KernelStep) else "", sample.values, number, at)
+                    times[key] += time_funcs([launch], warmups=0, num_iters=1)[0]
+            return outputs
 
-        watched = [self._bind(sample, watch) for sample in self._samples]
-        for _ in range(3):
-            rounds.append(collections.Counter())
-            for sample, bounds in zip(self._samples, watched, strict=True):
-                self._run(sample, bounds)
-        whole = min(time_funcs([self], warmups=0, num_iters=2)[0])
-        shares = {group: min(times[group] for times in rounds) / whole for group in rounds[0] if group}
-        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+        for sample in self._samples:
+            self._run(sample, functools.partial(run, sample))
+        totals: dict[str, float] = collections.defaultdict(float)
+        for (group, *_), series in times.items():
+            totals[str(group)] += min(series)
+        whole = sum(totals.values())
+        return {group: totals[group] / whole for group in sorted(totals, key=lambda g: -totals[g]) if group}
 
     def snapshots(self, group: str) -> list[Snapshot]:
         """For each sample, the buffers of the group's first kernel just before it runs."""
-        found: dict[tuple[int, ...], Snapshot] = {}
+        owner, position = next(
+            (number, at)
+            for number, artifact in enumerate(self._passes)
+            for at, step in enumerate(artifact.plan.steps)
+            if isinstance(step, KernelStep) and step.group == group
+        )
+        found: list[Snapshot] = []
 
-        def watch(
-            values: tuple[int, ...], step: KernelStep, buffers: Callable[[], list[Tensor]], launch: Callable[[], None]
-        ) -> None:
-            if step.group == group and values not in found:
-                symbols = dict(zip(self._passes[0].plan.symbols, values, strict=True))
-                starts = (sizes.evaluate(start, symbols) for start in step.starts)
-                found[values] = Snapshot(values, list(map(_flat_copy, buffers(), starts)))
-            launch()
+        def run(values: tuple[int, ...], number: int, bound: Bound, inputs: list[Tensor]) -> list[Tensor]:
+            if number != owner:
+                return bound.run(inputs)
+            artifact = self._passes[number]
+            plan = _with_copies(artifact.plan, position, bound, values)
+            outputs, count = (
+                binder(plan, artifact.code, self.compiler.target)(values).run(inputs),
+                len(artifact.plan.outputs),
+            )
+            found.append(Snapshot(values, outputs[count:]))
+            return outputs[:count]
 
         for sample in self._samples:
-            self._run(sample, self._bind(sample, functools.partial(watch, sample.values)))
-        return list(found.values())
+            self._run(sample, functools.partial(run, sample.values))
+        return found
 
 
-def _flat_copy(tensor: Tensor, start: int) -> Tensor:
-    span = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if not tensor.numel() or span <= start:
-        return tensor.new_empty(0)
-    return tensor.as_strided((span - start,), (1,), tensor.storage_offset() + start).clone()
+def _with_copies(plan: Plan, position: int, bound: Bound, values: tuple[int, ...]) -> Plan:
+    """The plan with further outputs: flat copies of the buffers of a kernel, taken before it runs."""
+    step = plan.steps[position]
+    assert isinstance(step, KernelStep)
+    buffers, copies = list(plan.buffers), []
+    for at, (name, start) in enumerate(zip(step.buffers, step.starts, strict=True)):
+        layout, skipped = bound.layouts[name], sizes.evaluate(start, dict(zip(plan.symbols, values, strict=True)))
+        length = max(layout.bytes // layout.dtype.itemsize - skipped, 0)
+        flat = Buffer(f"copy {at}", str(layout.dtype).removeprefix("torch."), (str(length),), ("1",), None, None)
+        buffers += [flat, dataclasses.replace(flat, name=f"view {at}", inside=(name, start if length else "0"))]
+        copies.append(CallStep("torch", "aten.clone.default", _CLONE, (f"view {at}",), (flat.name,)))
+    return dataclasses.replace(
+        plan,
+        outputs=(*plan.outputs, *(copy.outputs[0] for copy in copies)),
+        buffers=tuple(buffers),
+        steps=(*plan.steps[:position], *copies, *plan.steps[position:]),
+    )
