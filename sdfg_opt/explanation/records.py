@@ -1,0 +1,133 @@
+"""The facts in a report, as plain values."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+Sources = dict[str, list[str]]
+"""For each source line, as `file:number: text`, the operators that come from it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """Why a kernel is not fused with an earlier one whose result it reads."""
+
+    neighbour: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    id: str
+    """`F1`, `F2`, ... in the order of the forward pass, and `B1`, ... in that of the backward pass."""
+    name: str
+    kind: str
+    """`generated`, `library`, or `pytorch` for one of PyTorch's own operators."""
+    sources: Sources
+    bytes_moved: int
+    """What it must read and write, each element counted once."""
+    flops: int
+    """An estimate. A function such as `exp` counts as the instructions that it takes."""
+    seconds: float
+    floor_share: float
+    """The time that copying as many bytes in main memory takes, over `seconds`."""
+    launches: int
+    """A long reduction takes further launches for its partial results. 0 if it does not run at each call."""
+    unfused: list[Boundary]
+    code: str = dataclasses.field(repr=False)
+
+    @property
+    def operators(self) -> list[str]:
+        return [name for names in self.sources.values() for name in names]
+
+    @property
+    def lines(self) -> list[str]:
+        return [line for line in self.sources if line]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A tensor that the forward pass keeps for the backward pass."""
+
+    name: str
+    kind: str
+    """`parameter` (buffers too), `input`, `output` or `intermediate`."""
+    type: str
+    bytes: int
+    kernel: str
+    """The id of the kernel that writes it, if any."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recomputed:
+    """Work of the forward pass that the backward pass does again."""
+
+    work: list[str]
+    sources: Sources
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphNode:
+    name: str
+    kind: str
+    """`map`, `rows`, `library`, `view` or `other`."""
+    parents: tuple[int, ...]
+    reads: str
+    """The graph's own inputs among those of the node."""
+    writes: str
+    lines: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawing:
+    """A graph as a stage has left it, with each node after those that it reads from."""
+
+    module: str
+    stage: str
+    direction: str
+    nodes: tuple[GraphNode, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    name: str
+    device: str
+    forward_kernels: list[Kernel]
+    backward_kernels: list[Kernel]
+    saved: list[Saved]
+    recomputed: list[Recomputed]
+    fallbacks: list[str]
+    stages: dict[str, float]
+    """The seconds that each stage of compiling took."""
+    bandwidth: float
+    """In bytes per second, read plus written, of a copy that is too large for the caches."""
+    peak_flops: float
+    """Per second, of a float32 matrix product."""
+    drawings: list[Drawing]
+
+    @property
+    def saved_bytes(self) -> int:
+        """Without parameters and buffers, which stay in memory anyway."""
+        return sum(tensor.bytes for tensor in self.saved if tensor.kind != "parameter")
+
+
+Item = TypeVar("Item")
+
+
+def alike(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def alike_kernels(kernels: Iterable[Kernel]) -> list[list[Kernel]]:
+    """The same work from the same lines, as in the layers of a deep model."""
+    return alike(kernels, lambda kernel: (kernel.name, str(kernel.sources), kernel.bytes_moved, kernel.flops))
+
+
+def alike_saved(tensors: Iterable[Saved]) -> list[list[Saved]]:
+    """The largest first. Parameters are left out."""
+    held = (tensor for tensor in tensors if tensor.kind != "parameter")
+    groups = alike(held, lambda tensor: (tensor.name, tensor.kind, tensor.type))
+    return sorted(groups, key=lambda group: -group[0].bytes * len(group))
