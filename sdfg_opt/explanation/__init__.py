@@ -18,9 +18,10 @@ from sdfg_opt.explanation import page, text, timing
 from sdfg_opt.explanation.drawings import drawings_of
 from sdfg_opt.explanation.kernels import PassKernels
 from sdfg_opt.explanation.observer import BuildNotes, Observer
-from sdfg_opt.explanation.records import Facts
+from sdfg_opt.explanation.records import Facts, Machine
 from sdfg_opt.explanation.saving import recomputed_work, saved_tensors
-from sdfg_opt.export.replicas import keeping_random_state, replicate
+from sdfg_opt.export.replicas import Replica, keeping_random_state, replicate
+from sdfg_opt.export.structure import OWN_ATTRIBUTE
 from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.variants import Variant, listening
 
@@ -56,29 +57,27 @@ class _Run:
     inputs: Sequence[Tensor]
 
 
-def _watch(module: nn.Module, args: Any, kwargs: Any) -> tuple[Observer, list[_Run], list[str]]:
-    """Builds and calls a copy. The last result is what it warned of falling back."""
-    replica, runs = replicate(module, args, kwargs), []
+def _watch(replica: Replica) -> tuple[Observer, list[_Run]]:
     subject = replica.module if replica.is_optimized else optimized_module(replica.module)
-    observer = Observer()
+    observer, runs = Observer(), []
 
     def listen(variant: Variant, values: tuple[int, ...], inputs: Sequence[Tensor]) -> None:
-        held = [tensor.detach() for tensor in inputs]
-        runs.append(_Run(variant, values, held))
+        runs.append(_Run(variant, values, [tensor.detach() for tensor in inputs]))
         observer.restart_clock()
 
-    with warnings.catch_warnings(record=True) as caught, watched_by(observer), listening(listen):
-        warnings.simplefilter("always", FallbackWarning)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning), watched_by(observer), listening(listen):
         subject(*replica.args, **replica.kwargs)
-    for other in (each for each in caught if each.category is not FallbackWarning):
-        warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-    return observer, runs, [str(each.message) for each in caught if each.category is FallbackWarning]
+    return observer, runs
 
 
-def _fallbacks(builds: Sequence[BuildNotes], warned: Sequence[str]) -> list[str]:
-    operators = [f"{name} at {location}" for build in builds for name, location in build.model.fallbacks]
-    modules = [message for message in warned if not any(operator in message for operator in operators)]
-    return list(dict.fromkeys([*modules, *operators]))
+def _fallbacks(module: nn.Module, builds: Sequence[BuildNotes]) -> list[str]:
+    found = []
+    for path, part in module.named_modules():
+        if (dispatcher := vars(part).get(OWN_ATTRIBUTE)) and dispatcher.refusal:
+            name = f"{path} ({type(part).__name__})" if path else type(part).__name__
+            found.append(f"{name} runs in eager PyTorch. {dispatcher.refusal}")
+    found += [f"{name} at {location}" for build in builds for name, location in build.model.fallbacks]
+    return list(dict.fromkeys(found))
 
 
 def _some_gradient(layout: Layout, device: torch.device) -> Tensor:
@@ -93,11 +92,13 @@ def _add_run(report: Report, run: _Run, build: BuildNotes, share: float) -> None
     def measure(direction: str, bound: Bound, inputs: Sequence[Tensor]) -> PassKernels:
         known = report.forward_kernels if direction == "forward" else report.backward_kernels
         kernels = PassKernels(build, direction, len(known) + 1)
-        known += kernels.kernels(bound.layouts, timing.step_seconds(bound, inputs, device, share), report.bandwidth)
+        seconds = timing.step_seconds(bound, inputs, device, share)
+        known += kernels.kernels(bound.layouts, seconds, report.machine.bandwidth)
         return kernels
 
     plan, bound = build.artifacts["forward"].plan, run.variant.stage.bind(run.values)
-    with settings.using(dataclasses.replace(compiler.settings, examples=dict(zip(plan.symbols, run.values, strict=True)))):
+    sizes = dict(zip(plan.symbols, run.values, strict=True))
+    with torch.no_grad(), settings.using(dataclasses.replace(compiler.settings, examples=sizes)):
         forward = measure("forward", bound, run.inputs)
         if backward := build.artifacts.get("backward"):
             report.saved.extend(saved_tensors(build, forward, bound.layouts))
@@ -119,38 +120,17 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"explain takes an instance of nn.Module, not {module!r}.")
+    replica = replicate(module, args, kwargs)
     with keeping_random_state():
-        observer, runs, warned = _watch(module, args, kwargs)
-        builds = [build for build in observer.builds if build.artifacts]
-        device = runs[0].variant.compiler.target.device if runs else None
-        with torch.no_grad():
-            with torch.autocast(device.type if device else "cpu", enabled=False):
-                bandwidth, peak = timing.limits(device, torch.get_num_threads()) if device else (0.0, 0.0)
-            report = Report(
-                name=type(module).__name__,
-                device=_describe(device),
-                forward_kernels=[],
-                backward_kernels=[],
-                saved=[],
-                recomputed=[],
-                fallbacks=_fallbacks(builds, warned),
-                stages=dict(observer.stages),
-                bandwidth=bandwidth,
-                peak_flops=peak,
-                drawings=[],
-            )
-            for run in runs:
-                own = run.variant.compiler.artifacts["forward"]
-                if build := next((build for build in builds if build.artifacts["forward"] is own), None):
-                    _add_run(report, run, build, 1 / len(runs))
-    for at, build in enumerate(builds, 1):
-        report.drawings.extend(drawings_of(build, f"{at}: {build.model.name}" if builds[1:] else build.model.name))
+        observer, runs = _watch(replica)
+        builds = {build.artifacts["forward"]: build for build in observer.builds if build.artifacts}
+        machine = timing.machine(runs[0].variant.compiler.target.device) if runs else Machine("eager PyTorch", 0, 0)
+        fallbacks = _fallbacks(replica.module, list(builds.values()))
+        report = Report(type(module).__name__, machine, fallbacks, dict(observer.stages))
+        for run in runs:
+            # A module that is only in a closure is not copied, and may have been built before.
+            if build := builds.get(run.variant.compiler.artifacts["forward"]):
+                _add_run(report, run, build, 1 / len(runs))
+    for at, build in enumerate(builds.values(), 1):
+        report.drawings.extend(drawings_of(build, f"{at}: {build.model.name}" if len(builds) > 1 else build.model.name))
     return report
-
-
-def _describe(device: torch.device | None) -> str:
-    if device is None:
-        return "eager PyTorch"
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"the CPU, with {torch.get_num_threads()} thread{'s' if torch.get_num_threads() > 1 else ''}"

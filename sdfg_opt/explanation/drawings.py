@@ -16,7 +16,9 @@ def _kind(operation: Operation) -> str:
 def _nodes(build: BuildNotes, snapshot: Snapshot) -> Iterator[GraphNode]:
     writers = by_array(snapshot.operations, "outputs")
     before = {
-        operation: list(dict.fromkeys(w for name in operation.inputs for w in writers.get(name, ()) if w is not operation))
+        operation: list(
+            dict.fromkeys(w for name in operation.inputs for w in writers.get(name, ()) if w is not operation)
+        )
         for operation in snapshot.operations
     }
     depth: dict[Operation, int] = {}
@@ -38,7 +40,7 @@ def _nodes(build: BuildNotes, snapshot: Snapshot) -> Iterator[GraphNode]:
             parents=tuple(position[other] for other in before[operation]),
             reads=", ".join(name.rpartition("_")[0] or name for name in operation.inputs if name not in writers),
             writes=writes,
-            lines="\n".join(line for line in build.sources([operation.label]) if line),
+            lines="\n".join(line for line in build.sources(operation.label) if line),
         )
 
 

@@ -1,6 +1,6 @@
 // A graph is drawn one node to a row, with each result running down a lane to its readers. That stays legible at any size.
 
-const ROW = 24, LANE = 12;
+const ROW = 24, LANE = 18;
 
 function lanesOf(nodes) {
     const lastReader = nodes.map((_, at) => at);

@@ -59,7 +59,9 @@ def _flops(operation: Operation, arrays: Arrays) -> int:
             parts = operation.operator.expand(operation, arrays) or []
         except (UnsupportedError, KeyError):
             return 0
-        return sum(_flops(part, arrays) for part in parts if not isinstance(part, Call) or part.label != operation.label)
+        return sum(
+            _flops(part, arrays) for part in parts if not isinstance(part, Call) or part.label != operation.label
+        )
     total = 0
     for loop in loops_in(operation):
         extents, used = _extents(operation, loop), expr.symbols_used(loop.roots)
@@ -77,6 +79,10 @@ def _kind(steps: Sequence[Step]) -> str:
     return "pytorch" if steps[0].kind == "torch" else "library"
 
 
+def _is_reduced(writer: Operation, array: str) -> bool:
+    return any(store.combine and store.array == array for loop in loops_in(writer) for store in loop.stores)
+
+
 def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], notes: PassNotes) -> str:
     """`arrays` lead from the writer to the reader: the first, and views of it."""
     for operation in (writer, reader):
@@ -88,8 +94,8 @@ def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], note
     for array in arrays:
         for written, reason in reversed(notes.kept_apart.get(array, ())):
             if written.intersection(reader.outputs):
-                stored = notes.not_inlined.get(array)
-                return f"{reason}; and the value is not computed where it is read, as {stored}" if stored else reason
+                stored = None if _is_reduced(writer, array) else notes.not_inlined.get(array)
+                return f"{reason}; the value is stored since {stored}" if stored else reason
     return "no hook tried to fuse them"
 
 
@@ -138,7 +144,7 @@ class PassKernels:
                 id=self._ids[operation],
                 name=str(operation.label),
                 kind=_kind(steps),
-                sources=self._build.sources([operation.label], self._in_backward),
+                sources=self._build.sources(operation.label, self._in_backward, " recomputed" * self._in_backward),
                 bytes_moved=moved,
                 flops=_flops(operation, self._arrays),
                 seconds=sum(times),

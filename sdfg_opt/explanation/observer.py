@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sdfg_opt.core.graph import Graph
@@ -50,13 +51,26 @@ class BuildNotes:
         self.model, self.forward, self.backward = model, PassNotes(), PassNotes()
         self.artifacts: Mapping[str, Artifact] = {}
 
-    def sources(self, labels: Iterable[str], in_backward: bool = False) -> Sources:
+    @functools.cached_property
+    def _behind_gradients(self) -> set[int]:
+        """The nodes that lead to an output with a gradient, unlike those that update running statistics."""
+        needed, found = set(self.model.differentiable), set()
+        for position, node in reversed(list(enumerate(self.model.nodes))):
+            if needed.intersection(node.outputs):
+                needed.update(filter(None, node.inputs))
+                found.add(position)
+        return found
+
+    def sources(self, label: str, only_behind_gradients: bool = False, again: str = "") -> Sources:
+        """A map keeps its whole label when the backward pass takes part of it, so what cannot matter there is left
+        out. `again` is what to say of a forward operator.
+        """
         found: Sources = {}
-        for position, is_gradient in sorted(frozenset().union(*map(origins_of, labels))):
-            node = self.model.nodes[position]
-            name = node.attributes["target"] if node.op == "Call" else node.op
-            suffix = " gradient" if is_gradient else " recomputed" if in_backward else ""
-            found.setdefault(node.location, []).append(name + suffix)
+        for position, is_gradient in sorted(origins_of(label)):
+            if not only_behind_gradients or position in self._behind_gradients:
+                node = self.model.nodes[position]
+                name = node.attributes["target"] if node.op == "Call" else node.op
+                found.setdefault(node.location, []).append(name + (" gradient" if is_gradient else again))
         return found
 
 

@@ -12,7 +12,7 @@ function kernelDetails(kernel) {
         ...part("Source lines and their operators", sourceLines(kernel.sources)),
         ...part("Why it is not fused with what it reads", kernel.unfused.map(([id, why]) => tag("div", {}, tag("b", {}, id), `: ${why}`))),
         ...part("The same work", kernel.ids.length > 1 ? [kernel.ids.join(", ")] : []),
-        ...part(`Generated code, ${plural(kernel.launches, "launch").replace("chs", "ches")}`, code ? [tag("pre", {}, code)] : []),
+        ...part(kernel.launches > 1 ? `Generated code, in ${kernel.launches} launches` : "Generated code", code ? [tag("pre", {}, code)] : []),
     ];
 }
 
@@ -22,7 +22,7 @@ function kernelTable(kernels, total) {
         {title: "Kernel", width: "84px", rank: (k) => Number(k.ids[0].slice(1)), cell: (k) => [k.ids[0], times(k.ids.length)]},
         {title: "Operators", cell: (k) => [
             tag("span", {class: `clipped ${k.kind}`, title: k.operators}, k.operators || k.name),
-            tag("code", {class: "clipped faint"}, k.sources.map(([line]) => line).join("   ")),
+            tag("code", {class: "clipped faint"}, k.sources.map(([line]) => line).join("  |  ")),
         ]},
         numeric("Moved", "76px", (k) => k.bytes * k.ids.length, (k) => size(k.bytes * k.ids.length)),
         numeric("Time", "90px", (k) => k.seconds, (k) => k.launches ? [time(k.seconds), bar(k.seconds / total, k.kind)] : "once"),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdfg_opt.explanation.records import Facts, Kernel, Sources, alike, alike_kernels, alike_saved
-from sdfg_opt.explanation.text import counted, short_line, to_text
+from sdfg_opt.explanation.text import listed, short_line, to_text
 
 
 def _asset(name: str) -> str:
@@ -17,7 +17,7 @@ def _asset(name: str) -> str:
 
 
 def _sources(sources: Sources) -> list[tuple[str, str, str]]:
-    return [(short_line(line), line, counted(names)) for line, names in sources.items()]
+    return [(short_line(line), line, listed(names)) for line, names in sources.items()]
 
 
 def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[dict[str, Any]]:
@@ -26,7 +26,7 @@ def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[di
             "ids": [each.id for each in group],
             "name": group[0].name,
             "kind": group[0].kind,
-            "operators": counted(group[0].operators),
+            "operators": listed(group[0].operators),
             "sources": _sources(group[0].sources),
             "bytes": group[0].bytes_moved,
             "flops": group[0].flops,
@@ -57,15 +57,15 @@ def _data(facts: Facts) -> dict[str, Any]:
     ]
     return {
         "name": facts.name,
-        "device": facts.device,
-        "bandwidth": facts.bandwidth,
-        "peak": facts.peak_flops,
+        "device": facts.machine.name,
+        "bandwidth": facts.machine.bandwidth,
+        "peak": facts.machine.peak_flops,
         "forward": _kernels(facts.forward_kernels, number),
         "backward": _kernels(facts.backward_kernels, number),
         "savedBytes": facts.saved_bytes,
         "saved": [vars(group[0]) | {"count": len(group)} for group in alike_saved(facts.saved)],
         "recomputed": [
-            {"work": ", ".join(group[0].work), "sources": _sources(group[0].sources), "count": len(group)}
+            {"work": listed(group[0].work), "sources": _sources(group[0].sources), "count": len(group)}
             for group in alike(facts.recomputed, str)
         ],
         "fallbacks": facts.fallbacks,

@@ -1,5 +1,6 @@
 """The facts in a report, as plain values."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
@@ -89,21 +90,26 @@ class Drawing:
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts:
+class Machine:
     name: str
-    device: str
-    forward_kernels: list[Kernel]
-    backward_kernels: list[Kernel]
-    saved: list[Saved]
-    recomputed: list[Recomputed]
-    fallbacks: list[str]
-    stages: dict[str, float]
-    """The seconds that each stage of compiling took."""
     bandwidth: float
     """In bytes per second, read plus written, of a copy that is too large for the caches."""
     peak_flops: float
     """Per second, of a float32 matrix product."""
-    drawings: list[Drawing]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Facts:
+    name: str
+    machine: Machine
+    fallbacks: list[str]
+    stages: dict[str, float]
+    """The seconds that each stage of compiling took."""
+    forward_kernels: list[Kernel] = dataclasses.field(default_factory=list)
+    backward_kernels: list[Kernel] = dataclasses.field(default_factory=list)
+    saved: list[Saved] = dataclasses.field(default_factory=list)
+    recomputed: list[Recomputed] = dataclasses.field(default_factory=list)
+    drawings: list[Drawing] = dataclasses.field(default_factory=list)
 
     @property
     def saved_bytes(self) -> int:
@@ -119,6 +125,10 @@ def alike(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[I
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def counted(names: Iterable[str]) -> list[str]:
+    return [name if count == 1 else f"{count} {name}" for name, count in collections.Counter(names).items()]
 
 
 def alike_kernels(kernels: Iterable[Kernel]) -> list[list[Kernel]]:

@@ -1,11 +1,10 @@
 """What the backward pass gets from the forward pass, and what it computes again."""
 
-import collections
 from collections.abc import Iterator, Mapping
 
 from sdfg_opt.core import expr
 from sdfg_opt.core.graph import plain_loops
-from sdfg_opt.core.labels import origins_of
+from sdfg_opt.core.labels import Origin, origins_of
 from sdfg_opt.core.operations import Arrays, Call, Loop, Operation
 from sdfg_opt.core.primitives import PRIMITIVES
 from sdfg_opt.explanation.kernels import PassKernels, held_bytes
@@ -39,11 +38,7 @@ def _is_copy(operation: Operation) -> bool:
     return any(not is_gradient for _, is_gradient in origins_of(operation.label))
 
 
-def _counted(names: list[str]) -> list[str]:
-    return [name if count == 1 else f"{count} {name}" for name, count in collections.Counter(names).items()]
-
-
-def recomputed_work(build: BuildNotes) -> Iterator[Recomputed]:
+def recomputed_work(build: BuildNotes) -> list[Recomputed]:
     """A value is computed again if the backward graph has the same expression over the same range."""
     forward, backward = _when_decided(build.forward), _when_decided(build.backward)
     first, second = plain_loops(forward.operations), plain_loops(backward.operations)
@@ -51,6 +46,7 @@ def recomputed_work(build: BuildNotes) -> Iterator[Recomputed]:
     rewritten = {name for operation in second if _is_copy(operation) for name in operation.outputs}
     # With loads in place of the saved values, as the backward graph has them.
     saved = build.artifacts["forward"].interface.saved
+    found: dict[frozenset[Origin], Recomputed] = {}
     for operation in recomputing(first, first, saved, Arrays(forward.arrays)):
         work = []
         if isinstance(operation, Loop):
@@ -62,4 +58,6 @@ def recomputed_work(build: BuildNotes) -> Iterator[Recomputed]:
         elif isinstance(operation, Call) and rewritten.intersection(operation.outputs):
             work = [str(operation.label)]
         if work:
-            yield Recomputed(_counted(work), build.sources([operation.label]))
+            sources = build.sources(operation.label, only_behind_gradients=True)
+            found.setdefault(origins_of(operation.label), Recomputed([], sources)).work.extend(work)
+    return list(found.values())

@@ -1,13 +1,12 @@
 """A report as text."""
 
-import collections
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
-from sdfg_opt.explanation.records import Facts, Kernel, Sources, alike, alike_kernels, alike_saved
+from sdfg_opt.explanation.records import Facts, Kernel, Sources, alike, alike_kernels, alike_saved, counted
 
 _WIDTH = 120
 
@@ -27,8 +26,8 @@ def short_line(location: str) -> str:
     return re.sub(r"^.*?([^/\\]+?:\d+: )", r"\1", location) or "(no source line)"
 
 
-def counted(names: Sequence[str]) -> str:
-    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in collections.Counter(names).items())
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(counted(names))
 
 
 def _plural(count: int, noun: str) -> str:
@@ -41,7 +40,7 @@ def _wrapped(text: str, indent: int) -> str:
 
 def _sources(sources: Sources, indent: int) -> Iterator[str]:
     for line, names in sources.items():
-        yield _wrapped(f"{short_line(line)}  ->  {counted(names)}", indent)
+        yield _wrapped(f"{short_line(line)}  ->  {listed(names)}", indent)
 
 
 def _rest(items: Sequence[object], limit: int | None) -> list[str]:
@@ -86,15 +85,15 @@ def _saving(facts: Facts, limit: int | None) -> Iterator[str]:
     yield f"\nRecomputed in the backward pass:{'' if facts.recomputed else ' nothing'}"
     repeats = alike(facts.recomputed, str)
     for same in repeats[:limit]:
-        yield _wrapped(", ".join(same[0].work) + (f" (in {len(same)} places)" if len(same) > 1 else ""), 2)
+        yield _wrapped(listed(same[0].work) + (f" (in {len(same)} places)" if len(same) > 1 else ""), 2)
         yield from _sources(same[0].sources, 6)
     yield from _rest(repeats, limit)
 
 
 def to_text(facts: Facts, limit: int | None) -> str:
-    lines = [f"{facts.name} on {facts.device}"]
-    if facts.bandwidth:
-        lines += [f"The memory floor is a copy at {size_text(facts.bandwidth)}/s."]
+    lines = [f"{facts.name} on {facts.machine.name}"]
+    if facts.machine.bandwidth:
+        lines += [f"The memory floor is a copy at {size_text(facts.machine.bandwidth)}/s."]
     lines += _pass("Forward", facts.forward_kernels, limit)
     if facts.backward_kernels:
         lines += [*_pass("Backward", facts.backward_kernels, limit), *_saving(facts, limit)]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt.explanation.records import Machine
 from sdfg_opt.profiling import time_funcs
 from sdfg_opt.runtime.executor import Bound
 
@@ -52,7 +53,7 @@ def step_seconds(bound: Bound, inputs: Sequence[Tensor], device: torch.device, s
 
 
 @functools.cache
-def limits(device: torch.device, threads: int) -> tuple[float, float]:
+def _limits(device: torch.device, threads: int) -> tuple[float, float]:
     """Bytes and float32 operations per second. They depend on `threads`, which is PyTorch's present number."""
     side = 4096 if device.type == "cuda" else 768
     source, destination = (torch.ones(_COPIED_BYTES, dtype=torch.uint8, device=device) for _ in range(2))
@@ -60,3 +61,9 @@ def limits(device: torch.device, threads: int) -> tuple[float, float]:
     functions = [lambda: destination.copy_(source), lambda: torch.mm(factor, factor, out=product)]
     copying, multiplying = (min(times) / 1e3 for times in time_funcs(functions, warmups=1, num_iters=5))
     return 2 * _COPIED_BYTES / copying, 2 * side**3 / multiplying
+
+
+def machine(device: torch.device) -> Machine:
+    threads = torch.get_num_threads()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the CPU, with {threads} threads"
+    return Machine(name.replace(" 1 threads", " 1 thread"), *_limits(device, threads))

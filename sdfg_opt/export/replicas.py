@@ -101,8 +101,10 @@ def replicate(
     copier = Copier(replace)
     copies = copier.copy((module, args, kwargs))
     for _, each in copier.modules:
-        if OWN_ATTRIBUTE in vars(each):
-            vars(each)[OWN_ATTRIBUTE] = copy.deepcopy(vars(each)[OWN_ATTRIBUTE])
+        if original := vars(each).get(OWN_ATTRIBUTE):
+            own = vars(each)[OWN_ATTRIBUTE] = copy.deepcopy(original)
+            # A hook may reach its graph through the user's module, not through its argument.
+            own.editing = original.editing
     named = ({name: leaves[id(tensor)] for name, tensor in part.items()} for part in (owned, given))
     return Replica(copies[0], copies[1], copies[2], next(named), next(named))
 

@@ -107,18 +107,26 @@ class _Verifier:
             found = compare(ours, eager, self._exact, self._others)
         return found
 
+    def _faults_without(self, hooks: Sequence[str], builds: int) -> list[Comparison] | None:
+        """None if that does not compile. An eager run in its place would prove nothing."""
+        trial = Trial(hooks)
+        try:
+            found = _faults(self.judge(trial))
+        except (HookError, BuildError):
+            return None
+        return found if found or len(trial.plans) >= builds else None
+
     def blame(self, trial: Trial, faults: Sequence[Comparison]) -> VerificationError:
         """Bisects the hooks. A graph that only a later hook makes fit to compile is passed over."""
         names = [hook.name for hook in trial.hooks]
         right, wrong, counts = -1, len(names), list(range(len(names)))
         while between := [count for count in counts if right < count < wrong]:
             count = between[len(between) // 2]
-            try:
-                found = _faults(self.judge(Trial(names[count:])))
-            except (HookError, BuildError):
+            found = self._faults_without(names[count:], len(trial.plans))
+            if found is None:
                 counts.remove(count)
-                continue
-            right, wrong, faults = (right, count, found) if found else (count, wrong, faults)
+            else:
+                right, wrong, faults = (right, count, found) if found else (count, wrong, faults)
         if not wrong:
             return self._blame_first_stages(trial, faults)
         hook = trial.hooks[wrong - 1]
@@ -172,12 +180,12 @@ def verify(module: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     with keeping_random_state():
         verifier, trial = _Verifier(module, args, kwargs), Trial()
         comparisons = verifier.judge(trial)
-        if (faults := _faults(comparisons)) and not trial.models:
+        if (faults := _faults(comparisons)) and not trial.plans:
             cause = "Nothing was compiled, yet two eager runs of the module differ."
             raise _error("export", cause, faults, "Make it repeatable: it must keep no state outside itself.")
         if faults:
             with warnings.catch_warnings(action="ignore", category=FallbackWarning):
                 raise verifier.blame(trial, faults)
-    if not trial.models:
+    if not trial.plans:
         verifier.notes.append("Nothing was compiled: the whole call ran in eager PyTorch.")
     return Verification(comparisons, verifier.notes)

@@ -23,6 +23,8 @@ class Trial(Watcher):
         self._left_out = left_out
         self._hooks: dict[str, Hook] = {}
         self.models: list[Model] = []
+        self.plans: list[tuple[Plan, Model]] = []
+        """Of the models that did compile."""
 
     @property
     def hooks(self) -> list[Hook]:
@@ -40,6 +42,9 @@ class Trial(Watcher):
     def admits(self, hook: Hook) -> bool:
         self._hooks.setdefault(hook.name, hook)
         return hook.name not in self._left_out
+
+    def generated(self, artifacts: Mapping[str, Artifact]) -> None:
+        self.plans.append((artifacts["forward"].plan, self.models[-1]))
 
 
 class UncheckedError(Exception):
@@ -82,15 +87,8 @@ def _run_in_onnx_runtime(model: Model, inputs: Sequence[Tensor]) -> list[Tensor]
 class OnnxRuntimeTrial(Trial):
     """The module gets its results from ONNX Runtime, which sees the export and nothing after it."""
 
-    def __init__(self, left_out: Collection[str]) -> None:
-        super().__init__(left_out)
-        self._model_of: list[tuple[Plan, Model]] = []
-
-    def generated(self, artifacts: Mapping[str, Artifact]) -> None:
-        self._model_of.append((artifacts["forward"].plan, self.models[-1]))
-
     def bound(self, plan: Plan, bound: Any) -> None:
-        model, ours = next((model for known, model in self._model_of if known is plan), None), bound.run
+        model, ours = next((model for known, model in self.plans if known is plan), None), bound.run
 
         def run(inputs: Sequence[Tensor]) -> list[Tensor]:
             assert model is not None

@@ -49,7 +49,7 @@ def test_it_names_a_wrong_hook_among_correct_ones():
     module, x = optimized(gated), leaf(4, 8)
     module.prepend_post_onnx_hook("expand", lambda m: expand_pure(m.sdfg))
     module.append_post_onnx_hook("look", lambda m: m.sdfg.validate())
-    module.append_post_onnx_hook("approximate", lambda m: slightly_off(m.sdfg))
+    module.append_post_onnx_hook("approximate", lambda _: slightly_off(module.sdfg))
     module.append_post_onnx_hook("commute", lambda m: rewriting("mul", lambda n: p.mul(*n.args[::-1]))(m.sdfg))
     module.append_post_autodiff_hook("nothing", lambda *graphs: None)
     error = failure(module, x)
@@ -143,7 +143,7 @@ def test_it_says_when_nothing_was_compiled():
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match="instance of nn.Module"):
+    with pytest.raises(TypeError, match=r"instance of nn\.Module"):
         verify(nn.ReLU, torch.randn(3))
     with pytest.raises(sdfg_opt.SdfgOptError, match="Call it once first"):
         verify(nn.LazyLinear(2), torch.randn(3))
