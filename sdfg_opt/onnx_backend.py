@@ -38,9 +38,9 @@ class PreparedModel(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes arrays in a sequence or by name, or one array. The results can be indexed by position and by name."""
         if isinstance(inputs, Mapping):
-            arguments = self.module.arguments(**inputs)
+            arguments = self.module._sdfg_opt_arguments(**inputs)
         else:
-            arguments = self.module.arguments(*(inputs if isinstance(inputs, Sequence) else [inputs]))
+            arguments = self.module._sdfg_opt_arguments(*(inputs if isinstance(inputs, Sequence) else [inputs]))
         with torch.no_grad():
             results = self.module(*(a.to(self._device) if isinstance(a, torch.Tensor) else a for a in arguments))
         return self._outputs(*map(_arrays, results if isinstance(results, tuple) else [results]))

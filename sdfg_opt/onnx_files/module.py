@@ -55,21 +55,22 @@ def _known(value: Any) -> Value:
     return Known.of(value) if isinstance(value, np.ndarray) else value
 
 
-def _result(value: Value, foreign: set[int]) -> Any:
-    """Contiguous, and sharing memory with no input, weight or other result."""
+def _memory(tensor: Tensor) -> int:
+    return id(tensor if tensor._base is None else tensor._base)
+
+
+def _result(value: Value, taken: set[int]) -> Any:
+    """Contiguous, and sharing no memory with what is `taken`: the inputs, the weights and the other results."""
     if isinstance(value, list):
-        return [_result(item, foreign) for item in value]
+        return [_result(item, taken) for item in value]
     if isinstance(value, Known):
-        value = value.tensor() if value.dtype else value.array
+        return value.tensor().contiguous() if value.dtype else value.array
     if not isinstance(value, Tensor):
         return value
     # In inference mode a view does not know its base.
-    shared = id(value) in foreign or value._base is not None or torch.is_inference_mode_enabled()
-    if shared and value._base is not None and id(value._base) not in foreign and id(value) not in foreign:
-        shared = False
-    result = value.clone(memory_format=torch.contiguous_format) if shared else value.contiguous()
-    foreign.update((id(value), id(value._base if value._base is not None else value)))
-    return result
+    shared = _memory(value) in taken or torch.is_inference_mode_enabled()
+    taken.add(_memory(value))
+    return value.clone(memory_format=torch.contiguous_format) if shared else value.contiguous()
 
 
 class OnnxModule(nn.Module):
@@ -95,7 +96,7 @@ class OnnxModule(nn.Module):
         """The parameters and buffers, by their names in the file."""
         return types.MappingProxyType({name: getattr(self, slot) for name, slot in self._program.slots.items()})
 
-    def arguments(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def _sdfg_opt_arguments(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """A call's arguments as `forward` takes them: checked, in order, and as NumPy arrays if taken by value."""
         inputs, given = self._program.inputs, dict(enumerate(args))
         positions = {entry.name: position for position, entry in enumerate(inputs)} if kwargs else {}
@@ -112,12 +113,17 @@ class OnnxModule(nn.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().__call__(*self.arguments(*args, **kwargs))
+            result = super().__call__(*self._sdfg_opt_arguments(*args, **kwargs))
         except UnsupportedError as error:
             # The tracer wraps what it meets, but our errors already name the node.
             if isinstance(error.__cause__, SdfgOptError):
                 raise error.__cause__ from None
             raise
+        if self._program.stand_ins and not self._program.warned:
+            listed = "".join(f"\n  {node}" for node in self._program.stand_ins)
+            warnings.warn(f"These nodes run on ONNX Runtime, without gradients:{listed}", FallbackWarning, stacklevel=2)
+            self._program.warned = True
+        return result
 
     def forward(self, *inputs: Any) -> Any:
         program, values = self._program, list(map(_known, inputs))
@@ -133,8 +139,8 @@ class OnnxModule(nn.Module):
                 results = self._interpret(values, fold_sizes=False)
             except UntraceableError:
                 results = self._interpret(values, fold_sizes=True)
-            foreign = {id(part) for tensor in tensors for part in (tensor, tensor._base) if part is not None}
-            outputs = [_result(result, foreign) for result in results]
+            taken = set(map(_memory, tensors))
+            outputs = [_result(result, taken) for result in results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _interpret(self, inputs: list[Value], fold_sizes: bool) -> list[Value]:
@@ -142,8 +148,6 @@ class OnnxModule(nn.Module):
         interpreter = Interpreter(self.__getattr__, bool(options and options.strict), fold_sizes)
         results = interpreter.run(program.graph, inputs)
         # An eager run has had its warning from the dispatcher.
-        if interpreter.stand_ins and interpreter.tracing and not program.warned:
-            listed = "".join(f"\n  {node}" for node in interpreter.stand_ins)
-            warnings.warn(f"These nodes run on ONNX Runtime, without gradients:{listed}", FallbackWarning, stacklevel=1)
-            program.warned = True
+        if interpreter.tracing and not program.stand_ins:
+            program.stand_ins = tuple(interpreter.stand_ins)
         return results

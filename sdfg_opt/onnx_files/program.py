@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from torch import Tensor, nn
@@ -51,6 +52,8 @@ class Program(Leaf):
     required: int
     slots: dict[str, str]
     """For each initializer that is a parameter or a buffer, the module's name for it."""
+    stand_ins: tuple[str, ...] = ()
+    """The nodes that a trace has left to ONNX Runtime."""
     warned: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
@@ -88,6 +91,23 @@ def _take_tensors(model: ModelProto, folders: Sequence[Path]) -> list[Known]:
         del graph.initializer[:], graph.sparse_initializer[:]
         graph.initializer.extend(left)
     return stored
+
+
+def _widen_quantized(graph: Graph) -> None:
+    """Constants of a narrow type that are only ever dequantized get a wider one that has kernels."""
+    nodes = list(graph.all_nodes())
+    others = {name for node in nodes if node.op != "DequantizeLinear" for name in node.inputs}
+    wanted = {name for node in nodes if node.op == "DequantizeLinear" for name in node.inputs[::2]} - others
+    for inner in graph.graphs():
+        for name in wanted.intersection(inner.initializers).difference(inner.outputs):
+            known = inner.initializers[name]
+            if isinstance(known, Known) and known.dtype is None:
+                wide = (
+                    np.int8
+                    if "int" in known.array.dtype.name
+                    else helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+                )
+                inner.initializers[name] = Known.of(known.array.astype(np.float32).astype(wide))
 
 
 def _is_float(dtype: torch.dtype | None) -> bool:
@@ -139,6 +159,7 @@ def load(source: Any) -> tuple[Program, dict[str, Tensor]]:
     declared = sorted(map(Input.declared, model.graph.input), key=lambda entry: entry.name in graph.initializers)
     required = sum(entry.name not in graph.initializers for entry in declared)
     graph = dataclasses.replace(graph, inputs=tuple(entry.name for entry in declared))
+    _widen_quantized(graph)
     roles = Roles(graph)
     steering = _steering(graph, declared[:required], roles)
     weights: dict[str, Tensor] = {}

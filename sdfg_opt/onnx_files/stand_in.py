@@ -1,7 +1,9 @@
 """Runs a node that we lack on ONNX Runtime: as one step among the kernels, or directly when running eagerly."""
 
 import base64
+import ctypes
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,11 +87,27 @@ def _received(value: Any) -> Value:
     return to_tensor(value) if Known.of(value).dtype else Known.of(value)
 
 
+def _run_for_narrow_types(session: Any, names: list[str], feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """ONNX Runtime makes no arrays of these, but it keeps them as a file does."""
+    from onnxruntime import OrtValue
+
+    results = session.run_with_ort_values(names, {name: OrtValue.ortvalue_from_numpy(x) for name, x in feed.items()})
+    contents = (ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()) for value in results)
+    return [
+        numpy_helper.to_array(TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=data))
+        for value, data in zip(results, contents, strict=True)
+    ]
+
+
 def _evaluate(model: str, fed: Sequence[Value]) -> list[Any]:
     session = _session(model)
     names = [entry.name for entry in session.get_outputs() if not entry.name.endswith("_shape")]
     feed = dict(zip((entry.name for entry in session.get_inputs()), map(_fed, fed), strict=False))
     try:
+        if any(
+            re.fullmatch(r"tensor\((u?int[24]|float[468]e.*|bfloat16)\)", out.type) for out in session.get_outputs()
+        ):
+            return _run_for_narrow_types(session, names, feed)
         return session.run(names, feed)
     except Exception as error:
         raise RejectedError(f"ONNX Runtime failed on it ({str(error).strip()!a})") from None

@@ -44,7 +44,7 @@ def quantize(
     return _saturated(quotient, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
-@operator("DequantizeLinear", fixed="scale", folds=False)
+@operator("DequantizeLinear", fixed="x scale zero", folds=False)
 def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
