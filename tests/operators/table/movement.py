@@ -66,7 +66,9 @@ IMAGE = normal("2abc")
 
 def resized(mode, axes, **options):
     name = f"{mode} of {len(axes) - 2} axes, " + ", ".join(f"{key}={value}" for key, value in options.items())
-    return Row(name, lambda x: F.interpolate(x, mode=mode, **options), normal(axes), scale=2)
+    # PyTorch's own shape function for these fails on an empty batch, so the module runs eagerly.
+    skip = ("no rows",) if mode.startswith("nearest") and len(axes) != 4 else ()
+    return Row(name, lambda x: F.interpolate(x, mode=mode, **options), normal(axes), scale=2, skip=skip)
 
 
 def folded(x):
