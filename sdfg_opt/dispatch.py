@@ -282,7 +282,9 @@ class Dispatcher:
                 raise UnsupportedError(
                     f"{model.name} uses operators that have no implementation:{listed}\n{remedy}, or drop strict=True."
                 )
-            self._warn(listed, f"{model.name} runs these operators as PyTorch's own, unfused:{listed}\n{remedy}.")
+            # `from_onnx` gives the warning for ONNX Runtime, with the nodes' names.
+            if any(not name.startswith("sdfg_opt.onnxruntime") for name, _ in model.fallbacks):
+                self._warn(listed, f"{model.name} runs these operators as PyTorch's own, unfused:{listed}\n{remedy}.")
 
         @contextlib.contextmanager
         def show(sdfg: Any) -> Iterator[nn.Module]:

@@ -14,6 +14,7 @@ from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.export import signature
 from sdfg_opt.export.capture import Capture, Invocation, capture
 from sdfg_opt.export.equivalence import Expressions
+from sdfg_opt.export.specimen import Specimen
 from sdfg_opt.export.traversal import Rewriter
 
 REMEMBERED_SIZES = 1024
@@ -27,6 +28,7 @@ class Recording:
         self._captured, self._whole = captured, whole
         self._count = len(found.tensors)
         self.trace = captured.trace
+        self.specimen = Specimen.of(call.forward, call.module, call.args, call.kwargs)
         self.examples: dict[str, int] = dict(
             zip(self.trace.symbols, captured.read_sizes(found.tensors, False) or (), strict=False)
         )

@@ -195,6 +195,8 @@ class Symbols:
         body = "".join(f"\n        {line}" for line in lines)
         scope: dict[str, Any] = {**SYMPY_INTERP, "math": math, "torch": torch, "differ": strides_differ}
         exec(f"def read(tensors, guarded):\n    try:{body}\n    except ArithmeticError:\n        return None", scope)
+        # `save` translates these statements to data.
+        scope["read"].lines = lines
         return scope["read"]
 
 
