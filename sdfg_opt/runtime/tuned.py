@@ -21,6 +21,10 @@ Record = dict[str, Any]
 """Its `choices` are by subject and then by name. The tuner keeps its own notes beside them."""
 
 
+def folder() -> Path:
+    return cache.folder() / "tuning"
+
+
 def digest(*ingredients: object) -> str:
     """Unlike a key of the cache, it outlives a new version of this package."""
     return hashlib.sha256(repr(ingredients).encode()).hexdigest()[:24]
@@ -35,7 +39,7 @@ def _hardware(target: Target) -> str:
 class Records:
     def __init__(self, target: Target) -> None:
         self._hardware = _hardware(target)
-        self.folder = cache.folder() / "tuning" / digest(self._hardware)
+        self.folder = folder() / digest(self._hardware)
 
     def read(self, name: str) -> Record | None:
         """None if it is missing or damaged, so that it is measured again."""

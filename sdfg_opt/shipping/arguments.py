@@ -52,8 +52,8 @@ class Arguments:
             parts = [*structure.items(value), *structure.attributes(value).items()]
             return ["container", cls.__name__, [self._form(part, name) for part in parts]]
         raise UnsupportedError(
-            f"its argument `{name}` holds an object of type {cls.__name__}, which a file cannot describe. Pass tensors, numbers and "
-            "strings, alone or in tuples, lists, dicts and dataclasses."
+            f"its argument `{name}` holds an object of type {cls.__name__}, which a file cannot describe. "
+            "Pass tensors, numbers and strings, alone or in tuples, lists, dicts and dataclasses."
         )
 
 

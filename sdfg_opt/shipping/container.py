@@ -11,6 +11,7 @@ from sdfg_opt.errors import FormatError
 from sdfg_opt.runtime.targets import Files
 
 VERSION = 1
+"""It covers the manifest, launch plans and how kernels are called. A change to any of them needs a new one."""
 _HEADER = f"sdfg-opt module {VERSION}\n".encode()
 _DIGEST_BYTES = 32
 

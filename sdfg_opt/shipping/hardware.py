@@ -63,7 +63,8 @@ def target_with(needed: dict[str, Any]) -> Target:
 
 def _splitter_entry() -> str:
     """Only a splitter from the same source takes the arguments that this runtime passes."""
-    return f"splitter/{hashlib.sha256((cpu.HEADERS / 'libraries' / 'split_product.h').read_bytes()).hexdigest()}"
+    headers = b"".join(path.read_bytes() for path in sorted(cpu.HEADERS.rglob("*.h")))
+    return f"splitter/{hashlib.sha256(headers).hexdigest()}"
 
 
 def helpers() -> Files:

@@ -60,8 +60,8 @@ def _encode(value: Any) -> Any:
         attributes = structure.attributes(value).items()
         return ["fields", _pairs(structure.items(value) if isinstance(value, dict) else attributes), _pairs(attributes)]
     raise UnsupportedError(
-        f"it returns an object of type {cls.__name__}, which cannot be made without its class. Return tensors, numbers and strings, "
-        "alone or in tuples, lists, dicts and dataclasses."
+        f"it returns an object of type {cls.__name__}, which cannot be made without its class. "
+        "Return tensors, numbers and strings, alone or in tuples, lists, dicts and dataclasses."
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sdfg_opt.errors import DeviceError, FormatError, UnsupportedError
 from sdfg_opt.export.recording import _overlap as overlap
+from sdfg_opt.runtime import convolutions
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.libraries import LIBRARY_CALLS
@@ -23,7 +24,7 @@ _REMEMBERED_SIZES = 256
 
 def _check_calls(artifact: Artifact) -> None:
     for step in (step for step in artifact.plan.steps if isinstance(step, CallStep)):
-        if step.kind == "library" and step.name not in LIBRARY_CALLS:
+        if step.kind in ("library", "allocating") and step.name not in {*LIBRARY_CALLS, *convolutions.MAKERS}:
             raise FormatError(
                 f"The module calls the library routine `{step.name}`, which is unknown. Upgrade sdfg-opt."
             )
