@@ -158,7 +158,7 @@ class _Packer:
         held = [*tensors, *captured.extras]
         used = {*captured.positions, *(write.input for write in captured.epilogue.writes)}
         used |= {step.index for step in captured.epilogue.tensors if getattr(step, "is_input", False)}
-        trained = [*specimen.tensors, *captured.extras]
+        trained: list[Any] = [*specimen.tensors, *captured.extras]
         example = tuple((blank.shape, blank.strides) for blank in specimen.tensors[specimen.owned :])
         known = dict.fromkeys([example, *(layouts for layouts, served in recording._verdicts.items() if served)])
         return {

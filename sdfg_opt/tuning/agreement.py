@@ -6,14 +6,18 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from sdfg_opt.runtime.layouts import Layout
+
 Results = Mapping[str, Tensor]
 
 _KERNEL = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 """For each element, as a share of the array's largest."""
 _SHAKES = 16
 """Or this many times what the rounding of the inputs does to the array."""
-_MODEL = {torch.float64: 1e-7, torch.float32: 1e-2, torch.float16: 5e-2, torch.bfloat16: 1e-1}
+_MODEL = {torch.float64: 1e-7, torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 1e-1}
 """As a share of the array's norm. Rounding takes a few values across a kink, which changes their gradients whole."""
+_MODEL_SHAKES, _SOUND = 4, 0.05
+"""Or this many times what the rounding of the inputs does. An array that it moves by more than `_SOUND` is noise."""
 _VANISHING = 1e-4
 """A gradient that is zero on paper is all rounding, so an array counts as at least this share of the largest."""
 
@@ -37,10 +41,10 @@ def _agree(actual: Tensor, expected: Tensor, order: float, allowed: Callable[[],
     return special and _size(_finite(actual) - _finite(expected), order) <= allowed()
 
 
-def shake(tensor: Tensor) -> None:
-    """Move each float by about a unit in its last place."""
-    if tensor.is_floating_point():
-        tensor.mul_(torch.randn_like(tensor).mul_(torch.finfo(tensor.dtype).eps).add_(1))
+def shake(tensor: Tensor) -> Tensor:
+    """A copy in which each float has moved by about a unit in its last place."""
+    factor = 1 + torch.randn_like(tensor) * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else None
+    return Layout.of(tensor).copy_of(tensor if factor is None else tensor * factor)
 
 
 def kernels_agree(actual: Results, expected: Results, shaken: Callable[[], Results]) -> bool:
@@ -58,12 +62,19 @@ def kernels_agree(actual: Results, expected: Results, shaken: Callable[[], Resul
     return all(agree(name, tensor) for name, tensor in expected.items())
 
 
-def models_agree(actual: Results, expected: Results) -> bool:
+def models_agree(actual: Results, expected: Results, shaken: Callable[[], Results]) -> bool:
     norms = {name: _size(_finite(tensor), 2) for name, tensor in expected.items() if tensor.is_floating_point()}
+    norms = {name: max(norm, _VANISHING * max(norms.values())) for name, norm in norms.items()}
 
-    def allowed(name: str) -> float:
-        return _MODEL[expected[name].dtype] * max(norms[name], _VANISHING * max(norms.values()))
+    @functools.cache
+    def rounding() -> dict[str, float]:
+        """Which values cross a kink is chance, so each array may move by the largest share that any sound one has."""
+        moved = {name: _size(_finite(t) - _finite(expected[name]), 2) for name, t in shaken().items() if name in norms}
+        share = max((moved[name] / norm for name, norm in norms.items() if moved[name] < _SOUND * norm), default=0)
+        return {name: _MODEL_SHAKES * max(moved[name], share * norm) for name, norm in norms.items()}
 
-    return actual.keys() == expected.keys() and all(
-        _agree(actual[name], tensor, 2, functools.partial(allowed, name)) for name, tensor in expected.items()
-    )
+    def agree(name: str, tensor: Tensor) -> bool:
+        bounds = (lambda: _MODEL[tensor.dtype] * norms[name], lambda: rounding()[name])
+        return any(_agree(actual[name], tensor, 2, allowed) for allowed in bounds)
+
+    return actual.keys() == expected.keys() and all(agree(name, tensor) for name, tensor in expected.items())

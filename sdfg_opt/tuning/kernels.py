@@ -90,8 +90,8 @@ class GroupTuner:
 
     def _results(self, candidate: Candidate) -> dict[str, Tensor]:
         written = {
-            f"{name} for {values}": buffer
-            for values, buffers in self._data
+            f"{name} in run {number}": buffer
+            for number, (_, buffers) in enumerate(candidate.runs)
             for name, buffer in zip(self._arrays, buffers, strict=True)
             if name in self._written
         }
@@ -102,17 +102,8 @@ class GroupTuner:
 
     @functools.cached_property
     def _shaken(self) -> dict[str, Tensor]:
-        results = {}
-        for (values, buffers), (bound, _) in zip(self._data, self._default.runs, strict=True):
-            copies = {
-                n: b.new_zeros(len(b)) if n in self._written else b.clone()
-                for n, b in zip(self._arrays, buffers, strict=True)
-            }
-            for copy in copies.values():
-                shake(copy)
-            bound.run(list(copies.values()))
-            results |= {f"{name} for {values}": copy for name, copy in copies.items() if name in self._written}
-        return results
+        runs = [(bound, list(map(shake, buffers))) for bound, buffers in self._default.runs]
+        return self._results(dataclasses.replace(self._default, runs=runs))
 
     def _build(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Those that compile and give the default's values. The default is the very first to come here."""

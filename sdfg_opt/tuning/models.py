@@ -8,7 +8,6 @@ from sdfg_opt.core.settings import GRAPH, Choices
 from sdfg_opt.errors import BuildError, UnsupportedError
 from sdfg_opt.runtime.tuned import Records, digest
 from sdfg_opt.tuning import timing
-from sdfg_opt.tuning.agreement import models_agree
 from sdfg_opt.tuning.progress import Progress
 from sdfg_opt.tuning.samples import Sample
 from sdfg_opt.tuning.steps import Steps
@@ -93,7 +92,7 @@ class ModelTuner:
         except (BuildError, UnsupportedError):
             self._progress.reject(name, choices, "does not compile")
             return holder
-        if not models_agree(challenger.results(), holder.results()):
+        if not challenger.agrees_with(holder):
             self._progress.reject(name, choices, "gives other values")
             return holder
         self._progress.measured += 1
@@ -156,7 +155,7 @@ class ModelTuner:
         if self._choices == self._graph_alone():
             return
         tuned, fault = self._steps(self._choices), ""
-        if not models_agree(tuned.results(), plain.results()):
+        if not tuned.agrees_with(plain):
             fault = "gives other values"
         else:
             self._progress.measured += 1

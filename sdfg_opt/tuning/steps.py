@@ -13,6 +13,7 @@ from sdfg_opt.core import sizes
 from sdfg_opt.profiling import time_funcs
 from sdfg_opt.runtime.executor import Bound, binder
 from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan
+from sdfg_opt.tuning.agreement import models_agree, shake
 from sdfg_opt.tuning.samples import Sample
 from sdfg_opt.variants import Compiler
 
@@ -65,17 +66,18 @@ class Steps:
         for sample in self._samples:
             self._run(sample)
 
-    def results(self) -> dict[str, Tensor]:
-        """The outputs and gradients of all samples, with the same random draws each time."""
+    def _results(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        """The outputs and gradients, with the same random draws each time."""
         device = self.compiler.target.device
-        (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
-            0
-        )
-        return {
-            f"{name} for {sample.values}": tensor
-            for sample in self._samples
-            for name, tensor in self._run(sample).items()
-        }
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(0)
+        return {f"{name} for {each.values}": tensor for each in samples for name, tensor in self._run(each).items()}
+
+    def agrees_with(self, other: "Steps") -> bool:
+        def shaken() -> dict[str, Tensor]:
+            return other._results([Sample(each.values, list(map(shake, each.inputs))) for each in self._samples])
+
+        return models_agree(self._results(self._samples), other._results(self._samples), shaken)
 
     def shares(self) -> dict[str, float]:
         """For each group of kernels, longest first, its share of the time of a whole step."""

@@ -127,7 +127,9 @@ class Outcome:
 def structured(inputs, counter, *, power):
     counter.add_(1)
     y = inputs["a"] ** power + inputs["b"][0]
-    return Outcome(Pair(y[:, : y.shape[1] // 2], y.t()), {"shape": y.shape, "n": y.shape[0], 3: [inputs["a"], None, 0.5]})
+    return Outcome(
+        Pair(y[:, : y.shape[1] // 2], y.t()), {"shape": y.shape, "n": y.shape[0], 3: [inputs["a"], None, 0.5]}
+    )
 
 
 def test_structures_views_sizes_and_writes_to_arguments(round_trip):

@@ -47,14 +47,17 @@ def test_contenders_are_warmed_up_and_take_turns():
 )
 def test_values_agree_up_to_rounding(values, agree):
     actual, expected = {"y": torch.tensor(values)}, {"y": torch.tensor([1, 0, torch.inf, torch.nan])}
-    assert kernels_agree(actual, expected, lambda: expected) == models_agree(actual, expected) == agree
+    assert (
+        kernels_agree(actual, expected, lambda: expected) == models_agree(actual, expected, lambda: expected) == agree
+    )
 
 
 def test_a_sum_that_is_all_rounding_may_differ_but_an_integer_may_not():
     actual, expected = {"y": torch.tensor([3e-8])}, {"y": torch.tensor([-1e-8])}
     assert kernels_agree(actual, expected, lambda: {"y": torch.tensor([2e-8])})
     assert not kernels_agree(actual, expected, lambda: expected)
-    assert not models_agree({"y": torch.tensor([10**6])}, {"y": torch.tensor([10**6 + 1])})
+    assert models_agree(actual, expected, lambda: {"y": torch.tensor([2e-8])})
+    assert not models_agree({"y": torch.tensor([10**6])}, {"y": torch.tensor([10**6 + 1])}, dict)
 
 
 def test_only_an_offered_value_can_be_chosen():
