@@ -37,6 +37,7 @@ def with_no_grad_block(x):
     ],
     ids=["detach", "data", "no_grad", "straight through", "a result without gradient", "zero, not none"],
 )
+@pytest.mark.in_ci(emulated=1)
 def test_stopped_gradients(function, device):
     assert_matches_eager(function, leaf(19), device=device)
 
@@ -183,6 +184,7 @@ def derivatives(module, x, orders):
 
 
 @pytest.mark.parametrize("auto_optimize", [True, False], ids=["recomputed", "saved intermediates"])
+@pytest.mark.in_ci(emulated=1)
 def test_third_order(auto_optimize, device):
     x = leaf(11, dtype=torch.float64).to(device)
     both_ways(Mish(), lambda module: derivatives(module, x, 3), auto_optimize=auto_optimize)
@@ -195,6 +197,7 @@ def test_a_second_derivative_that_is_zero_exists(function):
 
 
 @pytest.mark.parametrize("budget", [1, 0])
+@pytest.mark.in_ci(cpu=1, emulated=0)
 def test_gradient_penalty_on_an_mlp_with_normalization(budget, device):
     layers = [nn.Linear(6, 9), nn.LayerNorm(9), nn.GELU(), nn.Linear(9, 8), nn.BatchNorm1d(8), nn.ReLU()]
     model, x = nn.Sequential(*layers, nn.Linear(8, 1)).double().to(device), leaf(20, 6, dtype=torch.float64).to(device)

@@ -166,6 +166,7 @@ def test_a_branch_on_a_dynamic_size_is_guarded():
 
 
 @pytest.mark.parametrize("rank", range(9))
+@pytest.mark.in_ci(cpu=4, emulated=2)
 def test_ranks(rank, device):
     shape = [2, 3, 1, 2, 2, 3, 2, 5][8 - rank :]
     gain = leaf(*[extent if at % 2 else 1 for at, extent in enumerate(shape)])
@@ -185,6 +186,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.in_ci(emulated=2)
 def test_any_strides_and_eagers_layout_in_the_result(name, device):
     x = LAYOUTS[name]()
     module = assert_matches_eager(Mish(), x, device=device)

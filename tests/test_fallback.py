@@ -63,6 +63,7 @@ def test_strict_lists_them_all_with_their_lines():
     ],
     ids=["view", "overlapping view", "custom gradient", "random", "several results", "convolution"],
 )
+@pytest.mark.in_ci(cpu=5)
 def test_steps_of_pytorchs_own(subject, dynamic):
     module = assert_matches_eager(subject, leaf(2, 3, 5, 5), strict=False, dynamic=dynamic)
     assert_matches_eager(module, leaf(3, 3, 6, 6))

@@ -1,5 +1,6 @@
 """Runs `forward` once, on a copy of the module that holds fake tensors."""
 
+import collections
 import dataclasses
 import gc
 from collections.abc import Callable, Hashable, Mapping
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from sdfg_opt.core.sizes import Size
-from sdfg_opt.export import cleanup, isolation, refusals, signature
+from sdfg_opt.export import cleanup, isolation, module_hooks, refusals, signature
 from sdfg_opt.export.aliases import Alias
 from sdfg_opt.export.epilogue import Epilogue, Planner
 from sdfg_opt.export.history import argument_names
@@ -73,6 +74,10 @@ def _state(call: Invocation) -> tuple[list[Hashable], list[signature.Identity]]:
     return found.tokens, list(map(signature.Identity, found.tensors))
 
 
+def _refuse_recursion(*_: Any) -> None:
+    raise Refusal("it has hooks and calls itself", "Remove them.")
+
+
 class _Session:
     def __init__(
         self, call: Invocation, whole: Callable[[str], bool], dynamic: bool, symbolic: Symbolic | None
@@ -127,13 +132,17 @@ class _Session:
                 vars(entry.fake).update(copier.copy(vars(leaf), path))
             return entry.fake
 
-        call, copier = self._call, Copier(stand_in)
+        call, copier = self._call, Copier(stand_in, module_hooks.TABLES)
         module = copier.copy(call.module)
         names = argument_names(call.forward, len(call.args))
         args = tuple(copier.copy(value, (name,)) for name, value in zip(names, call.args, strict=True))
         kwargs = {name: copier.copy(value, (name,)) for name, value in call.kwargs.items()}
         refusals.check_submodules([(".".join(map(str, path)), copy) for path, copy in copier.modules[1:]])
+        if signature.has_hooks(module):
+            vars(module)["_forward_pre_hooks"] = collections.OrderedDict({None: _refuse_recursion})
         for _, copy in copier.modules:
+            # A hook that `forward` adds must not reach the original.
+            vars(copy).update({name: vars(copy)[name].copy() for name in module_hooks.TABLES})
             if isinstance(copy, nn.RNNBase):
                 # Packing the weights for cuDNN needs their memory, and our decomposition gains nothing from it.
                 vars(copy)["flatten_parameters"] = lambda: None

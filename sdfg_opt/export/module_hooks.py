@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_TABLES = ("_backward_pre_hooks", "_backward_hooks")
+TABLES = FORWARD_TABLES + BACKWARD_TABLES
 
 _EFFECTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF", "DELETE_ATTR", "IMPORT_NAME")
 _BUILT_INS = (abs, bool, dict, enumerate, float, int, isinstance, len, list, max, min, range, sum, tuple, zip)

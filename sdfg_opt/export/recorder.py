@@ -138,6 +138,7 @@ class Recorder(TorchDispatchMode):
         if not torch.is_grad_enabled():
             return self.draft.without_gradient(value)
         if not self.draft.carries_gradient(value):
+            refusals.check_autograd_graph([tensor], self.whole_nodes)
             raise unrecorded_gradient()
         return value
 

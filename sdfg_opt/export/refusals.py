@@ -144,6 +144,8 @@ def check_autograd_graph(tensors: Iterable[Tensor], recorded: set[Any]) -> None:
         visited.add(node)
         if isinstance(node, torch.autograd.function.BackwardCFunction) and node not in recorded:
             function = node._forward_cls  # type: ignore[attr-defined]
+            if function.__module__ == "torch.utils.checkpoint":
+                raise Refusal("it uses reentrant checkpointing", "Pass use_reentrant=False.")
             raise Refusal(
                 f"it uses the custom autograd.Function {function.__name__}",
                 "Register it with torch.library.custom_op, or decorate only the submodules around it.",

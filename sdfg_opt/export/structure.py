@@ -8,7 +8,7 @@ import io
 import logging
 import pathlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
@@ -154,8 +154,9 @@ class Copier:
     Unlike `copy.deepcopy` it runs none of the user's code, and opens exactly the objects that a signature covers.
     """
 
-    def __init__(self, replace: Callable[[Any, Path], Any]) -> None:
-        self._replace = replace
+    def __init__(self, replace: Callable[[Any, Path], Any], unopened: Collection[str] = ()) -> None:
+        """The attributes that `unopened` names are shared with the original."""
+        self._replace, self._unopened = replace, {OWN_ATTRIBUTE, *unopened}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self.modules: list[tuple[Path, nn.Module]] = []
 
@@ -197,7 +198,7 @@ class Copier:
             self.modules.append((path, copy))
         slots = _slots(cls)
         for name, item in attributes(value).items():
-            if name != OWN_ATTRIBUTE and not is_foreign_state(name):
+            if name not in self._unopened and not is_foreign_state(name):
                 item = self.copy(item, path if name in MODULE_TABLES else (*path, name))
             if name in slots:
                 object.__setattr__(copy, name, item)

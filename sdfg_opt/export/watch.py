@@ -50,7 +50,7 @@ class _Walk(Outline):
 
     def add_hooks(self, module: nn.Module) -> None:
         state = vars(module)
-        self.opened += [state[name] for name in (*module_hooks.FORWARD_TABLES, *module_hooks.BACKWARD_TABLES)]
+        self.opened += [state[name] for name in module_hooks.TABLES]
         self.hooks += [hook for name in module_hooks.FORWARD_TABLES for hook in state[name].values()]
         super().add_hooks(module)
 

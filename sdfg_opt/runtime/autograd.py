@@ -17,6 +17,9 @@ from sdfg_opt.runtime.targets import Target
 _WORTH_A_VARIANT = 1 << 18
 """A smaller gradient in another layout is copied; for a larger one, a backward pass is built that takes it as it is."""
 
+_SEED_TYPES = (("int64", ("2",)), ("int64", ()), ("uint32", ()))
+"""A random mask's seed, whole or word by word."""
+
 Order = tuple[int, ...] | None
 """The dimensions of a dense gradient from outermost to innermost, without those that it is broadcast along. None if
 it lies as the result does."""
@@ -50,13 +53,9 @@ class Stage:
         shielded = [position for position in self.saved if position in editable]
         self._shielded_inputs = [position for position in shielded if position < len(plan.inputs)]
         self._shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
-        buffers = {buffer.name: buffer for buffer in plan.buffers}
-        self.seeds = [
-            at
-            for at, name in enumerate(interface.saved)
-            if name in interface.intermediates and (buffers[name].dtype, buffers[name].shape) == ("int64", ("2",))
-        ]
-        """Eager saves a mask in their place, so a pack hook may round whatever it gets."""
+        words = {buffer.name for buffer in plan.buffers if (buffer.dtype, buffer.shape) in _SEED_TYPES}
+        self.seeds = [at for at, name in enumerate(interface.saved) if name in words and name not in plan.inputs]
+        """Kept aside too. Eager saves a mask in their place, which a pack hook may round without harm."""
         self.is_backward = bool(interface.gradient_of)
         self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)

@@ -45,6 +45,7 @@ def test_changing_sizes_cost_two_builds(caplog):
     assert sum(message.startswith("Building") for message in caplog.messages) == 2
 
 
+@pytest.mark.sweep
 def test_a_float_that_changes():
     plain = Pair()
     ours = compiled(plain)

@@ -171,6 +171,18 @@ def test_a_module_in_parts_can_be_copied_saved_and_changed():
     assert not is_compiled(ours.first)
 
 
+def test_the_hooks_of_a_module_that_calls_itself_see_every_call():
+    class Twice(Scale):
+        def forward(self, x, again=True):
+            return self(x * 2, False) if again else x * self.weight
+
+    ours, calls = optimized(Twice(), strict=False), []
+    ours.register_forward_hook(lambda m, i, o: calls.append(type(o)))
+    with fallbacks() as warned:
+        assert_close(ours(X), X * 2 * ours.weight)
+    assert calls == [torch.Tensor] * 2 and len(warned) == 1
+
+
 def test_a_mistake_in_the_call_gives_eagers_error_and_nothing_else():
     ours, plain = twins(Pair(), strict=False)
     with fallbacks() as warned:

@@ -47,6 +47,7 @@ def test_a_residual_added_in_place_to_any_order(function):
 @pytest.mark.parametrize(
     "view", [lambda h: h.t(), lambda h: h[:1].expand(5, 4), lambda h: h.view(-1).unfold(0, 4, 2), lambda h: h[:, ::2]]
 )
+@pytest.mark.in_ci(cpu=2)
 def test_a_view_of_what_is_edited_later(view):
     def experiment(module):
         x = X.clone().requires_grad_()

@@ -19,7 +19,7 @@ def test_a_hugging_face_trainer_follows_eager_saves_and_resumes(tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    config = transformers.BertConfig(50, **sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    config = transformers.BertConfig(vocab_size=50, **sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     start = transformers.BertForSequenceClassification(config)
     texts = [torch.randint(1, 50, (int(length),)) for length in torch.randint(4, 20, (46,))]
     data = [{"input_ids": text, "labels": int(text[0] % 2)} for text in texts]

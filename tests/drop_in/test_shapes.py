@@ -14,7 +14,10 @@ def symbols(module):
     return [len(variant.recording.trace.symbols) for variant in module._sdfg_opt.variants()]
 
 
-@pytest.mark.parametrize("sizes", [range(1, 41), range(40, -1, -1), [8, 1, *range(2, 41)]], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [range(1, 41), range(40, -1, -1), [8, 1, *range(2, 41)]], ids=["up", "down", "then one"]
+)
+@pytest.mark.in_ci(cpu=1)
 def test_forty_batch_sizes_cost_two_builds(sizes):
     ours, plain = twins(Scale())
     for size in sizes:
