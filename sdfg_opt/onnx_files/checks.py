@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 
 import onnx
 import onnx.inliner
+from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto, NodeProto, defs, helper
 
 from sdfg_opt.errors import FormatError
@@ -14,6 +15,7 @@ from sdfg_opt.onnx_files import limits
 from sdfg_opt.onnx_files.protos import all_graphs, all_nodes, given, label, quoted, reads, subgraphs
 
 OLDEST_OPSET = 7
+_COMMENTS = ("doc_string", "metadata_props", "producer_name", "producer_version", "value_info")
 _REMEDY = "Export the model again."
 _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError)
 
@@ -68,6 +70,23 @@ def check_size(model: ModelProto) -> None:
     measure(model.graph.node, 0)
 
 
+def check_text(message: Message, node: NodeProto | None = None) -> None:
+    """Protobuf hands out a name that is not UTF-8 as bytes, and takes none back."""
+    node = message if isinstance(message, NodeProto) else node
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in _COMMENTS:
+            continue
+        value = getattr(message, field.name)
+        if isinstance(value, Message) and not message.HasField(field.name):
+            continue
+        for item in [value] if isinstance(value, str | bytes | Message) else value:
+            if isinstance(item, Message):
+                check_text(item, node)
+            elif isinstance(item, bytes):
+                problem = f"the name {quoted(item)} is not UTF-8"
+                raise ill_formed(node, problem) if node else FormatError(f"In the ONNX model, {problem}. {_REMEDY}")
+
+
 def _check_opsets(model: ModelProto) -> None:
     opsets, newest = opsets_of(model.opset_import), defs.onnx_opset_version()
     if opsets.get("", 0) > newest:
@@ -75,8 +94,6 @@ def _check_opsets(model: ModelProto) -> None:
             f"The ONNX model has opset {opsets['']}, and onnx {onnx.__version__} knows {newest}. Upgrade it."
         )
     for node in all_nodes(model.graph.node):
-        if not isinstance(node.op_type, str) or not isinstance(node.domain, str):
-            raise ill_formed(node, "its operator's name is not UTF-8")
         if node.domain not in opsets:
             raise ill_formed(node, "the model imports no opset for it, as when a file is truncated")
         if not node.domain and opsets[""] < OLDEST_OPSET:

@@ -150,6 +150,7 @@ def load(source: Any) -> tuple[Program, dict[str, Tensor]]:
             "The ONNX model has no graph with outputs, so it is empty, truncated or no model. Export it again."
         )
     checks.check_size(model)
+    checks.check_text(model)
     stored = _take_tensors(model, folders)
     # The first copy holds on to the memory of the weights.
     model = checks.normalize(ModelProto.FromString(model.SerializeToString()))

@@ -4,6 +4,7 @@ import base64
 import ctypes
 import functools
 import re
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,15 +15,28 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.onnx_files.checks import OLDEST_OPSET, opsets_of, schema_of
 from sdfg_opt.onnx_files.functions import type_proto
 from sdfg_opt.onnx_files.graph import Node
 from sdfg_opt.onnx_files.values import CODES, TYPES, Known, UnknownValueError, Value, to_array, to_tensor
 
+_COMMON_OPSET = 21
 _BY_NAME = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in TYPES.items()}
 
 
 class RejectedError(Exception):
     """ONNX Runtime cannot run the node either."""
+
+
+def _seeded(data: bytes) -> bytes:
+    """ONNX Runtime gives the first node of every session the same seed."""
+    model = onnx.ModelProto.FromString(data)
+    node = model.graph.node[0]
+    schema = schema_of(node, opsets_of(model.opset_import))
+    if schema and "seed" in schema.attributes and all(attribute.name != "seed" for attribute in node.attribute):
+        kind = float if schema.attributes["seed"].type == onnx.AttributeProto.FLOAT else int
+        node.attribute.append(helper.make_attribute("seed", kind(secrets.randbits(24))))
+    return model.SerializeToString()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,7 +50,9 @@ def _session(model: str) -> Any:
     # Its threads would otherwise keep the cores from our kernels.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
-        return onnxruntime.InferenceSession(base64.b64decode(model), options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(
+            _seeded(base64.b64decode(model)), options, providers=["CPUExecutionProvider"]
+        )
     except Exception as error:
         raise RejectedError(f"ONNX Runtime refuses it too ({str(error).strip()!a})") from None
 
@@ -64,9 +80,12 @@ def _model(node: Node, inputs: Sequence[Value], serial: int, sized: bool) -> str
         [numpy_helper.from_array(value.array, name) for name, value in named if name and not _is_fed(value)],
     )
     # The oldest opset that has this version of the operator, since ONNX Runtime lags behind ONNX.
-    schema = onnx.defs.get_schema if onnx.defs.has(proto.op_type, node.opsets[proto.domain], proto.domain) else None
-    version = schema(proto.op_type, node.opsets[proto.domain], proto.domain).since_version if schema else None
-    opsets = {"": 21, proto.domain: max(version, 1 if proto.domain else 7) if version else node.opsets[proto.domain]}
+    schema = schema_of(proto, node.opsets)
+    opsets = {proto.domain: node.opsets[proto.domain]}
+    if schema and not proto.domain:
+        opsets[""] = max(schema.since_version, OLDEST_OPSET)
+    else:
+        opsets[""] = min(node.opsets.get("", _COMMON_OPSET), _COMMON_OPSET)
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 8)
     model = helper.make_model(graph, opset_imports=imports, ir_version=version)

@@ -14,7 +14,14 @@ defined_by_onnx("CausalConvWithState GroupedMatMul LinearAttention MeanVarianceN
 defined_by_onnx("Attention", fixed=(3,))
 defined_by_onnx("RotaryEmbedding", fixed=(1, 2))
 defined_by_onnx("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", fixed=(2,))
-operator("MatMul", folds=False)(lambda a, b: torch.matmul(a, b))
+
+
+@operator("MatMul", folds=False)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype is torch.float16 and a.device.type == "cpu":
+        # A CPU multiplies in float32 anyway, and this spares the factors a rounding.
+        return (a.float() @ b.float()).half()
+    return a @ b
 
 
 @operator("Einsum", folds=False)
