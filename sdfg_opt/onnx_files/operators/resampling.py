@@ -125,8 +125,9 @@ def resize(
         sources = _sources(extent, size, scale or 1, transformation, region)
         if mode == "nearest":
             rounding = nearest_mode if opset >= 11 else "floor" if scale >= 1 else "ceil"
-            # A source that is a tie or a whole number but for rounding counts as one.
-            snapped = np.where(np.abs(sources * 2 - np.round(sources * 2)) < 1e-9, np.round(sources * 2) / 2, sources)
+            # A source that is a tie or a whole number but for rounding counts as one: 1/3 is no float32.
+            halves, error = np.round(sources * 2) / 2, (np.abs(sources) + 1) * (2**-24 if scales else 2**-48)
+            snapped = np.where(np.abs(sources - halves) <= error, halves, sources)
             y = y.index_select(axis, to_tensor(_NEAREST[rounding](snapped).clip(0, extent - 1).astype(np.int64)))
         else:
             squeeze = min(scale or 1, 1) if antialias else 1
