@@ -8,6 +8,7 @@ from sdfg_opt.codegen import scaffold
 from sdfg_opt.codegen.nests import Nest, Pass
 from sdfg_opt.codegen.scaffold import Range, Scaffold
 from sdfg_opt.codegen.sources import Kernel
+from sdfg_opt.codegen.stash import Stash
 from sdfg_opt.codegen.statements import Statements, combiner, ctype, neutral, size_code, vector_type
 from sdfg_opt.codegen.tiling import Tiling, extent_of, kept_by, tile_count
 from sdfg_opt.core import expr, sizes
@@ -61,6 +62,7 @@ class _Schedule:
         reread = {node.detail.array for step in nest.passes for node in step.reads}
         self.registers = {store.array: store.value.dtype for store in per_row if store.array in reread}
         self.arrays = {name: dtype for name, dtype in nest.dtypes if name not in nest.private}
+        self.stash = Stash.of(nest) if device == "cpu" else None
         self.written = {store.array for store in nest.stores}
         # An element that a single pass stores may take the place of an input.
         self.restrict = bool(nest.reductions) and (nest.rows is not None or all(s.combine for s in nest.stores))
@@ -136,6 +138,8 @@ class _Schedule:
 
     def _element_stores(self, step: Pass) -> Statements:
         statements = self._vectors()
+        if self.stash:
+            self.stash.serve(statements, step)
         for store in step.stores:
             if store.array in self.nest.scattered:
                 statements.combine_anywhere(store, shared=self.device == "cuda")
@@ -247,6 +251,8 @@ class _Schedule:
                     self._start_columns(store)
             for name, dtype in self.registers.items():
                 self.build.register(f"row_{name}", vector_type(dtype, 1))
+            for name, kind in self.stash.declarations().items() if self.stash else ():
+                self.build.register(name, kind)
             for step in self.nest.passes:
                 (self._element_pass if step.per_element else self._row_pass)(step)
         for store in running if self.in_registers else ():

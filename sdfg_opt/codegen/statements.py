@@ -54,6 +54,8 @@ class Statements:
         self.device, self.along, self.width = device, along, width
         self.pointers: dict[Access, str] = {}
         """Each is a connector of the tasklet."""
+        self.given: dict[Expr, str] = {}
+        """Code for values that need not be computed."""
         self._registers = registers
         self._reads: list[str] = []
         self._writes: list[str] = []
@@ -86,9 +88,12 @@ class Statements:
             wide = node.dtype == "int64" and node.op not in ("constant", "index")
             if self.along not in used[node] and (wide or not single.isdisjoint(node.args)):
                 single.add(node)
-        for node in expr.walk([root], lambda node: () if node in single or node.op == "read" else node.args):
+        leaves = single.union(self.given if width == self.width else ())
+        for node in expr.walk([root], lambda node: () if node in leaves or node.op == "read" else node.args):
             if (node, width) not in self._names:
-                if node in single:
+                if node in leaves and node not in single:
+                    code = self.given[node]
+                elif node in single:
                     code = f"so::spread<{ctype(node.dtype)}, {width}>({self.value(node, 1)})"
                 else:
                     code = self._code(node, width)

@@ -35,9 +35,14 @@ SO_INLINE V scaled(V x, V n) {
 #endif
 }
 
+// At this exponent both of `scaled`'s factors are zero. A product that underflows to zero takes three times as long,
+// and masked attention scores are all of that kind.
 template <class V>
-SO_INLINE V within_exponent_limit(V x) {
-    return at_least(at_most(x, exponent_limit<V>), -exponent_limit<V>);
+constexpr Lane<V> vanishing_exponent = -2 * exponent_bias<V>;
+
+template <class V>
+SO_INLINE V within_exponent_limit(V x, Lane<V> lowest = -exponent_limit<V>) {
+    return at_least(at_most(x, exponent_limit<V>), lowest);
 }
 
 // The argument n log(2) + r, with |r| at most about log(2) / 2.
@@ -69,13 +74,13 @@ SO_INLINE V exp2_near_zero(V r) {
 
 template <class V>
 SO_INLINE V exp(V x) {
-    const auto [n, r] = octaves_of(within_exponent_limit(x));
+    const auto [n, r] = octaves_of(within_exponent_limit(x, vanishing_exponent<V> * ln_2<V>));
     return scaled(exp_near_zero(r), n);
 }
 
 template <class V>
 SO_INLINE V exp2(V x) {
-    x = within_exponent_limit(x);
+    x = within_exponent_limit(x, vanishing_exponent<V>);
     const V n = (x + rounding_shift<V>)-rounding_shift<V>;
     return scaled(exp2_near_zero(x - n), n);
 }

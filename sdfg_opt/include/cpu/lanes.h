@@ -33,6 +33,11 @@ template <class Op, class T, class V> SO_INLINE void combine_atomically(T* p, V 
     } while (!__atomic_compare_exchange(p, &seen, &combined, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 }
 
+// What one pass over a row leaves for a later one.
+template <class T, int N> struct Stash {
+    alignas(64) T values[N];
+};
+
 // Notes a fault in the int at `address`, which the kernel returns when it has finished.
 SO_INLINE void fail(int64_t address, int fault) {
     __atomic_store_n(reinterpret_cast<int*>(address), fault, __ATOMIC_RELAXED);

@@ -1,0 +1,56 @@
+"""Keeps costly values from one pass over a row for the next, on the stack of a CPU thread."""
+
+import dataclasses
+
+from sdfg_opt.codegen.nests import Nest, Pass
+from sdfg_opt.codegen.statements import Statements, ctype, size_code
+from sdfg_opt.core import dtypes, expr, sizes
+from sdfg_opt.core import primitives as p
+from sdfg_opt.core.expr import Expr
+from sdfg_opt.core.sizes import Size
+
+_COSTLY = 12
+_MOST_BYTES = 256 << 10
+"""What stays in the second-level cache beside the row itself."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stash:
+    makers: dict[Expr, Pass]
+    """For each value, the pass that computes it first."""
+    elements: int
+    offset: Size
+
+    @classmethod
+    def of(cls, nest: Nest) -> "Stash | None":
+        if nest.rows is None or not nest.columns or not all(isinstance(n, int) for _, n in nest.columns):
+            return None
+        names, (*outer, length) = zip(*nest.columns, strict=True)
+        # With room for a whole last vector, no access needs a mask.
+        shape = (*outer, sizes.ceil_div(length, nest.width) * nest.width)
+        first: dict[Expr, Pass] = {}
+        shared: list[Expr] = []
+        for step in (step for step in nest.passes if step.per_element):
+            roots = [store.value for store in step.stores]
+            nodes = expr.walk(roots, lambda node: () if node in first and node.dtype in dtypes.FLOATS else node.args)
+            used = expr.symbols_used(roots)
+            shared += [n for n in nodes if n in first and n.dtype in dtypes.FLOATS and names[-1] in used[n]]
+            first = dict.fromkeys(used, step) | first
+        costly = sorted(
+            (node for node in dict.fromkeys(shared) if p.cost([node]) >= _COSTLY), key=lambda n: -p.cost([n])
+        )
+        room, makers = _MOST_BYTES, {}
+        for node in costly:
+            if (room := room - sizes.product(shape) * dtypes.itemsize(node.dtype)) >= 0:
+                makers[node] = first[node]
+        return cls(makers, sizes.product(shape), sizes.dot(names, sizes.dense_strides(shape))) if makers else None
+
+    def declarations(self) -> dict[str, str]:
+        return {f"stash{at}": f"so::Stash<{ctype(node.dtype)}, {self.elements}>" for at, node in enumerate(self.makers)}
+
+    def serve(self, statements: Statements, step: Pass) -> None:
+        places = {node: f"stash{at}.values + {size_code(self.offset)}" for at, node in enumerate(self.makers)}
+        for node in (node for node, maker in self.makers.items() if maker is not step):
+            statements.given[node] = f"so::load<{statements.width}>({places[node]}, so::Full{{}})"
+        for node in (node for node, maker in self.makers.items() if maker is step):
+            statements.write(f"so::store({places[node]}, {statements.value(node)}, so::Full{{}});")
