@@ -59,7 +59,7 @@ def identity() -> str:
     return " ".join((sys.platform, platform.machine(), os.environ.get("CXX", ""), *FLAGS, *sorted(features())))
 
 
-def _compiler() -> list[str]:
+def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
         if shutil.which(command[0]):
@@ -75,7 +75,7 @@ def _dace_headers() -> str:
 
 
 def compile_library(source: str) -> bytes:
-    compiler = _compiler()
+    compiler = find_compiler()
     with tempfile.TemporaryDirectory(prefix="sdfg-opt-") as folder:
         Path(folder, "kernels.cpp").write_text(source, encoding="utf-8")
         command = [*compiler, *FLAGS, f"-I{HEADERS}", f"-I{_dace_headers()}", "kernels.cpp", "-o", "kernels.so"]
