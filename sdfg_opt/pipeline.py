@@ -60,7 +60,7 @@ def _run(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any
 
 def _run_all(hooks: Iterable[Hook], arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
     def is_unseen(hook: Hook) -> bool:
-        return hook.is_built_in and not hook.chooses_what_is_saved and not watching.is_watched()
+        return hook.is_built_in and not hook.chooses_what_is_saved and not watching.current().sees_graphs
 
     for unseen, group in itertools.groupby(hooks, is_unseen):
         with writing_once() if unseen else contextlib.nullcontext():

@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 class Watcher:
     """Is told what happens, and by default does nothing. The types are those of layers above this one."""
 
+    sees_graphs = False
+    """Otherwise the graphs that `passed` gets may lag behind the default hooks, which saves writing them."""
+
     def exported(self, model: Any) -> Any:
         """The pipeline begins. It compiles the model that this returns."""
         return model

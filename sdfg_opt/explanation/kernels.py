@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from sdfg_opt.core import expr, primitives
+from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.operations import Alias, Arrays, Call, Foreign, Loop, Operation, Rows, by_array, loops_in
 from sdfg_opt.core.settings import typical
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.explanation.observer import BuildNotes, PassNotes
 from sdfg_opt.explanation.records import Boundary, Kernel
+from sdfg_opt.export.refusals import dtype_name
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.runtime.plan import CallStep, KernelStep, Step
@@ -57,7 +59,7 @@ def _flops(operation: Operation, arrays: Arrays) -> int:
     if isinstance(operation, Call):
         try:
             parts = operation.operator.expand(operation, arrays) or []
-        except (UnsupportedError, KeyError):
+        except UnsupportedError:
             return 0
         return sum(
             _flops(part, arrays) for part in parts if not isinstance(part, Call) or part.label != operation.label
@@ -106,10 +108,10 @@ class PassKernels:
         self._build, self._in_backward = build, direction == "backward"
         self._notes = notes = build.backward if self._in_backward else build.forward
         self._artifact: Artifact = build.artifacts[direction]
-        last = notes.snapshots[-1]
         # Where the graph has lost our form, all of it is one kernel.
-        planned = notes.planned or [(operation, self._artifact.plan.steps) for operation in last.operations]
-        self._arrays = Arrays(last.arrays)
+        planned = notes.planned or [
+            (operation, self._artifact.plan.steps) for operation in notes.snapshots[-1].operations
+        ]
         self._steps = {operation: steps for operation, steps in planned if steps}
         self._writers = by_array((operation for operation, _ in planned), "outputs")
         self._ids = {operation: f"{direction[0].upper()}{at}" for at, operation in enumerate(self._steps, first)}
@@ -137,8 +139,10 @@ class PassKernels:
 
     def kernels(self, layouts: Mapping[str, Layout], seconds: Mapping[int, float], bandwidth: float) -> list[Kernel]:
         code, found = _code_by_kernel(self._artifact.source), []
+        arrays = Arrays({name: TensorType(dtype_name(at.dtype), at.shape, at.strides) for name, at in layouts.items()})
         for operation, steps in self._steps.items():
-            moved, times = _bytes_moved(operation, steps, layouts), [seconds[id(s)] for s in steps if id(s) in seconds]
+            moved, taken = _bytes_moved(operation, steps, layouts), sum(seconds[id(step)] for step in steps)
+            launches = sum(isinstance(step, KernelStep) or step.kind != "kept" for step in steps)
             functions = dict.fromkeys(step.kernel for step in steps if isinstance(step, KernelStep))
             kernel = Kernel(
                 id=self._ids[operation],
@@ -146,10 +150,10 @@ class PassKernels:
                 kind=_kind(steps),
                 sources=self._build.sources(operation.label, self._in_backward, " recomputed" * self._in_backward),
                 bytes_moved=moved,
-                flops=_flops(operation, self._arrays),
-                seconds=sum(times),
-                floor_share=moved / bandwidth / sum(times) if sum(times) else 0.0,
-                launches=len(times),
+                flops=_flops(operation, arrays),
+                seconds=taken,
+                floor_share=moved / bandwidth / taken if launches and taken else 0.0,
+                launches=launches,
                 unfused=self._boundaries(operation),
                 code="\n\n".join(code.get(name, self._artifact.source) for name in functions),
             )

@@ -77,6 +77,8 @@ class BuildNotes:
 class Observer(Watcher):
     """The time that it takes itself is charged to no stage."""
 
+    sees_graphs = True
+
     def __init__(self) -> None:
         self.builds: list[BuildNotes] = []
         self.stages: dict[str, float] = collections.defaultdict(float)

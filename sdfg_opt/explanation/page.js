@@ -3,7 +3,7 @@ const count = (kernels) => sum(kernels, (kernel) => kernel.ids.length);
 const floorShare = (kernel) => kernel.seconds && kernel.bytes * kernel.ids.length / report.bandwidth / kernel.seconds;
 const times = (number) => number > 1 ? tag("span", {class: "faint"}, ` \u00d7${number}`) : "";
 const sourceLines = (sources) => sources.map(([line, whole, operators]) =>
-    tag("div", {title: whole}, tag("code", {}, line), tag("span", {class: "faint"}, ` \u2192 ${operators}`)));
+    tag("div", {title: whole}, tag("code", {}, line), tag("span", {class: "faint"}, line ? ` \u2192 ${operators}` : operators)));
 
 function kernelDetails(kernel) {
     const code = report.strings[kernel.code];

@@ -33,7 +33,7 @@ class Kernel:
     floor_share: float
     """The time that copying as many bytes in main memory takes, over `seconds`."""
     launches: int
-    """A long reduction takes further launches for its partial results. 0 if it does not run at each call."""
+    """A long reduction takes further launches for its partial results. 0 if it runs only when the weights change."""
     unfused: list[Boundary]
     code: str = dataclasses.field(repr=False)
 

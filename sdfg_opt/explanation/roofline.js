@@ -1,6 +1,6 @@
 function roofline() {
     const points = ["forward", "backward"].flatMap((direction) =>
-        report[direction].filter((kernel) => kernel.flops && kernel.bytes && kernel.seconds).map((kernel) => (
+        report[direction].filter((kernel) => kernel.launches && kernel.flops && kernel.bytes && kernel.seconds).map((kernel) => (
             {kernel, direction, x: kernel.flops / kernel.bytes, y: kernel.flops * kernel.ids.length / kernel.seconds}
         )));
     if (!points.length) return [faint("No kernel does floating-point arithmetic.")];

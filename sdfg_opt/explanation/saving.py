@@ -10,6 +10,7 @@ from sdfg_opt.core.primitives import PRIMITIVES
 from sdfg_opt.explanation.kernels import PassKernels, held_bytes
 from sdfg_opt.explanation.observer import BuildNotes, PassNotes, Snapshot
 from sdfg_opt.explanation.records import Recomputed, Saved
+from sdfg_opt.export.refusals import dtype_name
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.transformations.recomputation import recomputing, value_keys
 
@@ -25,8 +26,7 @@ def saved_tensors(build: BuildNotes, kernels: PassKernels, layouts: Mapping[str,
             name, kind = inputs[array], "parameter" if inputs[array] in build.model.parameters else "input"
         else:
             name, kind = f"result of {name}", "intermediate" if array in artifact.interface.intermediates else "output"
-        dtype = str(layout.dtype).removeprefix("torch.")
-        yield Saved(name, kind, f"{dtype}{list(layout.shape)}", held_bytes(layout), kernel)
+        yield Saved(name, kind, f"{dtype_name(layout.dtype)}{list(layout.shape)}", held_bytes(layout), kernel)
 
 
 def _when_decided(notes: PassNotes) -> Snapshot:

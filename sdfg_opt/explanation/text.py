@@ -23,7 +23,7 @@ def time_text(seconds: float) -> str:
 
 def short_line(location: str) -> str:
     """Without the folders of its file."""
-    return re.sub(r"^.*?([^/\\]+?:\d+: )", r"\1", location) or "(no source line)"
+    return re.sub(r"^.*?([^/\\]+?:\d+: )", r"\1", location)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -40,7 +40,7 @@ def _wrapped(text: str, indent: int) -> str:
 
 def _sources(sources: Sources, indent: int) -> Iterator[str]:
     for line, names in sources.items():
-        yield _wrapped(f"{short_line(line)}  ->  {listed(names)}", indent)
+        yield _wrapped(f"{short_line(line)}  ->  {listed(names)}" if line else listed(names), indent)
 
 
 def _rest(items: Sequence[object], limit: int | None) -> list[str]:
@@ -52,7 +52,7 @@ def _kernel(group: Sequence[Kernel], total: float) -> Iterator[str]:
     facts = [kernel.kind, f"{size_text(kernel.bytes_moved)} moved"]
     if kernel.launches:
         facts += [time_text(seconds / len(group)), f"{sum(k.floor_share for k in group) / len(group):.0%} of the floor"]
-    facts += {0: ["computed once"], 1: []}.get(kernel.launches, [f"{kernel.launches} launches"])
+    facts += {0: ["runs only when the weights change"], 1: []}.get(kernel.launches, [f"{kernel.launches} launches"])
     times = f" and {len(group) - 1} like it" if len(group) > 1 else ""
     yield f"  {kernel.id}{times}: {kernel.name}"
     yield _wrapped(f"{', '.join(facts)}; {seconds / total if total else 0:.0%} of the pass", 6)

@@ -1,13 +1,14 @@
 """What `explain` says is what was built."""
 
 import inspect
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sdfg_opt import explain
+from sdfg_opt import build, explain
 from sdfg_opt.transformations import MapFusion, Vectorization, expand_pure
 from tests.harness import Function, leaf, optimized, saved_by
 
@@ -183,3 +184,38 @@ def test_symbolic_sizes_and_a_lookup_count_only_what_is_touched(device):
 def test_it_takes_only_a_module():
     with pytest.raises(TypeError, match=r"instance of nn\.Module"):
         explain(torch.tanh, torch.randn(3))
+
+
+def convolutions():
+    layers = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1, groups=8)]
+    return nn.Sequential(*layers, nn.Hardswish(), nn.Conv2d(8, 4, 1))
+
+
+def test_weights_that_are_folded_once():
+    with torch.no_grad():
+        report = explain(convolutions().eval(), torch.randn(2, 3, 8, 8))
+    once = [kernel for kernel in report.forward_kernels if not kernel.launches]
+    assert any("BatchNormalization" in kernel.operators for kernel in once)
+    assert "runs only when the weights change" in str(report)
+    first = next(kernel for kernel in report.forward_kernels if kernel.launches and kernel.kind == "library")
+    assert "Conv" in first.operators and first.flops == pytest.approx(2 * 2 * 8 * 8 * 8 * 3 * 9, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (Block, (8, 16)),
+        pytest.param(convolutions, (2, 3, 8, 8), marks=pytest.mark.sweep),
+        pytest.param(lambda: nn.TransformerEncoderLayer(16, 2, 32), (5, 2, 16), marks=pytest.mark.sweep),
+    ],
+)
+def test_it_explains_the_very_kernels_of_an_ordinary_build(make, shape):
+    module, x = make(), torch.randn(shape)
+    report, ordinary = explain(module, x), build(module, x, target="cpu")
+
+    def bodies(code):
+        return {re.sub(r"kernel_\d+", "", part).strip() for part in re.split(r"(?m)^(?=namespace )", code)[1:]}
+
+    for kernels, compiled in ((report.forward_kernels, ordinary.forward), (report.backward_kernels, ordinary.backward)):
+        assert bodies("\n".join(kernel.code for kernel in kernels)) == bodies(compiled.source) != set()
+        assert all(kernel.operators or kernel.name in ("gradient", "saved") for kernel in kernels)
