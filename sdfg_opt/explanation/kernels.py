@@ -1,5 +1,6 @@
 """What each kernel of a pass moves and computes, and why it is apart from its neighbours."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -57,8 +58,11 @@ def _bytes_moved(operation: Operation, steps: Sequence[Step], layouts: Mapping[s
 def _flops(operation: Operation, arrays: Arrays) -> int:
     """A library call counts as its pure implementation."""
     if isinstance(operation, Call):
+        # Packed weights have none, but the work is the same.
+        attributes = {name: value for name, value in operation.operator.attributes.items() if name != "packed"}
+        plain = dataclasses.replace(operation, operator=operation.operator.of(operation.label, **attributes))
         try:
-            parts = operation.operator.expand(operation, arrays) or []
+            parts = plain.operator.expand(plain, arrays) or []
         except UnsupportedError:
             return 0
         return sum(
@@ -81,8 +85,10 @@ def _kind(steps: Sequence[Step]) -> str:
     return "pytorch" if steps[0].kind == "torch" else "library"
 
 
-def _is_reduced(writer: Operation, array: str) -> bool:
-    return any(store.combine and store.array == array for loop in loops_in(writer) for store in loop.stores)
+def _is_assembled(writer: Operation, array: str) -> bool:
+    """From terms or pieces. It goes without saying that such an array is stored."""
+    stores = [store for loop in loops_in(writer) for store in loop.stores if store.array == array]
+    return len(stores) > 1 or any(store.combine for store in stores)
 
 
 def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], notes: PassNotes) -> str:
@@ -96,7 +102,7 @@ def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], note
     for array in arrays:
         for written, reason in reversed(notes.kept_apart.get(array, ())):
             if written.intersection(reader.outputs):
-                stored = None if _is_reduced(writer, array) else notes.not_inlined.get(array)
+                stored = None if _is_assembled(writer, array) else notes.not_inlined.get(array)
                 return f"{reason}; the value is stored since {stored}" if stored else reason
     return "no hook tried to fuse them"
 

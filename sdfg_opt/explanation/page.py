@@ -79,7 +79,7 @@ def to_html(facts: Facts) -> str:
     """Only ASCII, so that it survives being written in any encoding."""
     page = string.Template(_asset("page.html")).substitute(
         title=html.escape(facts.name),
-        text=html.escape(to_text(facts, 20)),
+        text=html.escape(to_text(facts, 12)),
         style=_asset("page.css"),
         data=json.dumps(_data(facts), separators=(",", ":")).replace("<", "\\u003c"),
         script="\n".join(map(_asset, ("elements.js", "roofline.js", "graphs.js", "page.js"))),

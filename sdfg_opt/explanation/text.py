@@ -9,6 +9,7 @@ from tabulate import tabulate
 from sdfg_opt.explanation.records import Facts, Kernel, Sources, alike, alike_kernels, alike_saved, counted
 
 _WIDTH = 120
+_FEW_LINES = 5
 
 
 def size_text(count: float) -> str:
@@ -38,16 +39,20 @@ def _wrapped(text: str, indent: int) -> str:
     return textwrap.fill(text, _WIDTH, initial_indent=" " * indent, subsequent_indent=" " * (indent + 4))
 
 
-def _sources(sources: Sources, indent: int) -> Iterator[str]:
-    for line, names in sources.items():
-        yield _wrapped(f"{short_line(line)}  ->  {listed(names)}" if line else listed(names), indent)
+def _sources(sources: Sources, is_brief: bool) -> Iterator[str]:
+    shown = _FEW_LINES if is_brief and len(sources) > _FEW_LINES + 1 else len(sources)
+    for line, names in list(sources.items())[:shown]:
+        text = textwrap.shorten(short_line(line), 80, placeholder=" ...") if is_brief else short_line(line)
+        yield _wrapped(f"{text}  ->  {listed(names)}" if line else listed(names), 6)
+    if rest := list(sources.values())[shown:]:
+        yield _wrapped(f"{len(rest)} more lines  ->  {listed([name for names in rest for name in names])}", 6)
 
 
 def _rest(items: Sequence[object], limit: int | None) -> list[str]:
     return [f"  and {len(items) - limit} more"] if limit is not None and len(items) > limit else []
 
 
-def _kernel(group: Sequence[Kernel], total: float) -> Iterator[str]:
+def _kernel(group: Sequence[Kernel], total: float, is_brief: bool) -> Iterator[str]:
     kernel, seconds = group[0], sum(each.seconds for each in group)
     facts = [kernel.kind, f"{size_text(kernel.bytes_moved)} moved"]
     if kernel.launches:
@@ -56,7 +61,7 @@ def _kernel(group: Sequence[Kernel], total: float) -> Iterator[str]:
     times = f" and {len(group) - 1} like it" if len(group) > 1 else ""
     yield f"  {kernel.id}{times}: {kernel.name}"
     yield _wrapped(f"{', '.join(facts)}; {seconds / total if total else 0:.0%} of the pass", 6)
-    yield from _sources(kernel.sources, 6)
+    yield from _sources(kernel.sources, is_brief)
     for same in alike(kernel.unfused, lambda boundary: boundary.reason):
         yield _wrapped(f"not fused with {', '.join(each.neighbour for each in same)}: {same[0].reason}", 6)
 
@@ -67,7 +72,7 @@ def _pass(title: str, kernels: Sequence[Kernel], limit: int | None) -> Iterator[
     groups = alike_kernels(kernels)
     slowest = {group[0].id for group in sorted(groups, key=lambda g: -sum(kernel.seconds for kernel in g))[:limit]}
     for group in groups:
-        yield from _kernel(group, total) if group[0].id in slowest else ()
+        yield from _kernel(group, total, limit is not None) if group[0].id in slowest else ()
     if rest := [kernel for group in groups if group[0].id not in slowest for kernel in group]:
         yield f"  and {_plural(len(rest), 'faster kernel')}, {time_text(sum(kernel.seconds for kernel in rest))} in all"
 
@@ -86,7 +91,7 @@ def _saving(facts: Facts, limit: int | None) -> Iterator[str]:
     repeats = alike(facts.recomputed, str)
     for same in repeats[:limit]:
         yield _wrapped(listed(same[0].work) + (f" (in {len(same)} places)" if len(same) > 1 else ""), 2)
-        yield from _sources(same[0].sources, 6)
+        yield from _sources(same[0].sources, limit is not None)
     yield from _rest(repeats, limit)
 
 

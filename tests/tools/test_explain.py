@@ -214,7 +214,8 @@ def test_it_explains_the_very_kernels_of_an_ordinary_build(make, shape):
     report, ordinary = explain(module, x), build(module, x, target="cpu")
 
     def bodies(code):
-        return {re.sub(r"kernel_\d+", "", part).strip() for part in re.split(r"(?m)^(?=namespace )", code)[1:]}
+        """Up to the numbers of kernels and temporaries."""
+        return {re.sub(r"\b(kernel_|t)\d+", "", part).strip() for part in re.split(r"(?m)^(?=namespace )", code)[1:]}
 
     for kernels, compiled in ((report.forward_kernels, ordinary.forward), (report.backward_kernels, ordinary.backward)):
         assert bodies("\n".join(kernel.code for kernel in kernels)) == bodies(compiled.source) != set()

@@ -106,7 +106,7 @@ def deep(report):
 def test_a_large_report_stays_short_as_text(report):
     text = str(deep(report))
     assert len(text.splitlines()) < 150
-    assert "F500 and 3 like it: work499." in text and "and 1920 faster kernels" in text
+    assert "F500 and 3 like it: work499." in text and "and 1952 faster kernels" in text
 
 
 @needs_browser
