@@ -5,6 +5,12 @@ const times = (number) => number > 1 ? tag("span", {class: "faint"}, ` \u00d7${n
 const sourceLines = (sources) => sources.map(([line, whole, operators]) =>
     tag("div", {title: whole}, tag("code", {}, line), tag("span", {class: "faint"}, line ? ` \u2192 ${operators}` : operators)));
 
+function headline(kernel) {
+    if (!kernel.operators) return kernel.name;
+    const isCall = kernel.kind === "library" && !kernel.operators.startsWith(`${kernel.name} `) && kernel.operators !== kernel.name;
+    return isCall ? `${kernel.name}, for ${kernel.operators}` : kernel.operators;
+}
+
 function kernelDetails(kernel) {
     const code = report.strings[kernel.code];
     const part = (title, content) => content.length ? [tag("h3", {}, title), ...content] : [];
@@ -21,7 +27,7 @@ function kernelTable(kernels, total) {
     const columns = [
         {title: "Kernel", width: "84px", rank: (k) => Number(k.ids[0].slice(1)), cell: (k) => [k.ids[0], times(k.ids.length)]},
         {title: "Operators", cell: (k) => [
-            tag("span", {class: `clipped ${k.kind}`, title: k.operators}, k.operators || k.name),
+            tag("span", {class: `clipped ${k.kind}`, title: k.operators}, headline(k)),
             tag("code", {class: "clipped faint"}, k.sources.map(([line]) => line).join("  |  ")),
         ]},
         numeric("Moved", "76px", (k) => k.bytes * k.ids.length, (k) => size(k.bytes * k.ids.length)),

@@ -6,10 +6,11 @@ function roofline() {
     if (!points.length) return [faint("No kernel does floating-point arithmetic.")];
 
     const [left, right, top, bottom] = [96, 880, 20, 440];
-    const ridge = report.peak / report.bandwidth;
+    const peak = Math.max(report.peak, ...points.filter(({kernel}) => kernel.kind === "library").map(({y}) => y));
+    const ridge = peak / report.bandwidth;
     const decades = (values) => [Math.floor(Math.log10(Math.min(...values) / 1.2)), Math.ceil(Math.log10(Math.max(...values) * 1.2))];
     const [x0, x1] = decades([ridge, ...points.map((point) => point.x)]);
-    const [y0, y1] = decades([report.peak, report.bandwidth * 10 ** x0, ...points.map((point) => point.y)]);
+    const [y0, y1] = decades([peak, report.bandwidth * 10 ** x0, ...points.map((point) => point.y)]);
     const across = (x) => left + (Math.log10(x) - x0) / (x1 - x0) * (right - left);
     const up = (y) => bottom - (Math.log10(y) - y0) / (y1 - y0) * (bottom - top);
     const powers = (low, high) => Array.from({length: high - low + 1}, (_, at) => Number(`1e${low + at}`));
@@ -25,7 +26,7 @@ function roofline() {
             label(left - 8, up(y) + 4, "end", rate(y)),
         ]),
     ];
-    const roof = `M${left} ${up(report.bandwidth * 10 ** x0)}L${across(ridge)} ${up(report.peak)}H${right}`;
+    const roof = `M${left} ${up(report.bandwidth * 10 ** x0)}L${across(ridge)} ${up(peak)}H${right}`;
     points.sort((a, b) => b.kernel.seconds - a.kernel.seconds);
     const radius = (kernel) => 3 + 11 * Math.sqrt(kernel.seconds / points[0].kernel.seconds);
     const dots = points.map(({kernel, direction, x, y}) =>
@@ -38,8 +39,8 @@ function roofline() {
         if (named.length < 10 && !named.some(near)) named.push(point);
     }
     return [
-        faint(`The roof is what this machine reaches: a copy at ${size(report.bandwidth)}/s, and a float32 matrix ` +
-            `product at ${rate(report.peak)}. A kernel lies above the slope if its data stay in the caches.`),
+        faint(`The roof is what this machine reaches: a copy at ${size(report.bandwidth)}/s, and its fastest matrix ` +
+            `product at ${rate(peak)}. A kernel lies above the slope if its data stay in the caches.`),
         shape("svg", {class: "roofline", viewBox: "0 0 900 484", role: "img", "aria-label": "Roofline plot"},
             grid, shape("path", {class: "roof", d: roof}), dots,
             named.map(({kernel, x, y}) => label(across(x) + radius(kernel) + 4, up(y) + 4, "start", kernel.ids[0])),
