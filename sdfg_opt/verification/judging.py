@@ -44,7 +44,7 @@ def _described(value: Any) -> str:
 
 def _wide(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    tensor = (tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()).cpu()  # type: ignore[attr-defined]
+    tensor = (tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()).cpu()
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj()).double()
     return tensor.double() if tensor.is_floating_point() else tensor
