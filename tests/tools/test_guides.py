@@ -20,7 +20,7 @@ from tests.operators.runner import Case, assert_rows_match
 from tests.operators.table import reductions
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["explain", "hooks", "transformations", "verify"]
+PAGES = ["explain", "hooks", "saving", "transformations", "tuning", "verify"]
 """Those whose Python blocks, one after another, are a program."""
 
 
@@ -31,7 +31,10 @@ def blocks(page, language="python"):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_program_runs(page, tmp_path, monkeypatch):
+def test_the_program_runs(page, tmp_path, monkeypatch, request):
+    if page == "tuning":
+        # What it finds would steer the builds of other tests.
+        request.getfixturevalue("empty_cache_folder")
     monkeypatch.chdir(tmp_path)
     Path("guide.py").write_text("\n\n".join(blocks(page)))
     runpy.run_path(str(tmp_path / "guide.py"), run_name="__main__")
