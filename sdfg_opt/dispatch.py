@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sdfg_opt.errors import DeviceError, FallbackWarning, SdfgOptError, UnsupportedError
-from sdfg_opt.export import history, refusals
+from sdfg_opt.export import first_calls, history, refusals
 from sdfg_opt.export.capture import Invocation
 from sdfg_opt.export.tracer import Recording, record
 from sdfg_opt.export.translate import translate
@@ -32,7 +32,6 @@ MOST_VARIANTS = 128
 MOST_REBUILDS = 8
 """How many values of one Python object, or how many sizes that no symbol can stand for, get builds of their own."""
 _REMEMBERED_CALLS = 4096
-_LAZY = "lazy"
 
 log = logging.getLogger("sdfg_opt")
 os.register_at_fork(after_in_child=BUILDING._at_fork_reinit)  # type: ignore[attr-defined]
@@ -78,11 +77,11 @@ class _Family:
         return layouts in self.refused or len(self.refused) > 1
 
 
-class _DoubtError(Exception):
-    """The trace failed, and only an eager run can tell whether the call itself is at fault."""
+@dataclasses.dataclass(frozen=True)
+class _Once:
+    """This call runs as the plain module would, and the next one is looked at afresh."""
 
-    def __init__(self, refuse: Callable[[], None]) -> None:
-        self.refuse = refuse
+    if_it_succeeds: Callable[[], None] = lambda: None
 
 
 class Dispatcher:
@@ -101,6 +100,7 @@ class Dispatcher:
         """Why the module last had to run eagerly."""
         self.sizes = history.Sizes()
         self._values = history.Values(MOST_REBUILDS)
+        self._first_calls = first_calls.FirstCalls()
         self._watch, self._split_at = Watch(), 0
         self._families: dict[Hashable, _Family] = {}
         self._known: dict[Hashable, Found | None] = {}
@@ -125,41 +125,38 @@ class Dispatcher:
         return found[0](tensors, found[1])
 
     def _call_slowly(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Any:
-        known, found, refuse = self._known, None, None
+        known, found = self._known, None
         if known.get((call.forward, key, layouts), True) is not None:
-            if self._needs_initializing(call, key, tensors):
-                return call.run()
-            try:
-                found = self._find(call, (call.forward, key), layouts, tensors)
-            except _DoubtError as doubt:
-                refuse = doubt.refuse
-            if refuse:
+            found = self._find(call, (call.forward, key), layouts, tensors)
+            if isinstance(found, _Once):
                 result = call.run()
-                refuse()
+                found.if_it_succeeds()
                 return result
             if len(known) >= _REMEMBERED_CALLS:
                 known.clear()
-            if found or (call.forward, key) in self._families:
+            if (call.forward, key) in self._families:
                 known[call.forward, key, layouts] = found
         if found:
             self.last = found[0]
             return found[0](tensors, found[1])
         # A call that checkpointing repeats must run as it did the first time.
-        if self._split_at != self._watch.walks and torch._C._current_graph_task_id() == -1:
+        if self._split_at != self._watch.walks and not first_calls.in_backward():
             with BUILDING:
                 call.module._sdfg_opt_compile_children()  # type: ignore[operator]
             self._split_at = self._watch.walks
         return call.run()
 
-    def _needs_initializing(self, call: Invocation, key: Hashable, tensors: Sequence[Tensor]) -> bool:
-        """Lazy layers learn their sizes in an eager call. If one is still lazy afterwards, tracing refuses it."""
-        if not any(map(nn.parameter.is_lazy, tensors)) or (_LAZY, key) in self._known:
-            return False
-        log.info("%s runs eagerly once, to initialize its lazy layers.", type(call.module).__name__)
-        self._known[_LAZY, key] = None
-        return True
+    def _initializes(self, call: Invocation) -> bool:
+        admitted = self._first_calls.admit()
+        if admitted:
+            log.info("%s runs eagerly once, because this call completes it.", type(call.module).__name__)
+        return admitted
 
-    def _find(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Found | None:
+    def _find(
+        self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]
+    ) -> Found | _Once | None:
+        if self._first_calls.must_stay_eager() or (any(map(nn.parameter.is_lazy, tensors)) and self._initializes(call)):
+            return _Once()
         family = self._families.get(key)
         if family and (found := family.serving(tensors)):
             return found
@@ -206,7 +203,7 @@ class Dispatcher:
 
     def _add(
         self, call: Invocation, key: Hashable, family: _Family, layouts: Layouts, tensors: Sequence[Tensor], why: str
-    ) -> Found | None:
+    ) -> Found | _Once | None:
         name, dynamic = type(call.module).__name__, self.options.dynamic
         log.info("Building %s, because %s.", name, why)
         axes = self.sizes.varying(family.first, layouts) if dynamic is None else dynamic or {}
@@ -225,11 +222,14 @@ class Dispatcher:
                 model = translate(recording.trace, name)
             except UnsupportedError as error:
                 _refuse_mixed_devices(tensors)
+                if isinstance(error, refusals.InitializingError) and self._initializes(call):
+                    return _Once()
                 if self.options.strict:
                     raise
                 reason = str(error)
                 if refusals.may_be_a_mistake(error):
-                    raise _DoubtError(lambda: refuse(reason)) from None
+                    # Only an eager run can tell. If that raises too, there is nothing to warn of.
+                    return _Once(lambda: refuse(reason))
                 refuse(reason)
                 return None
             try:
@@ -240,6 +240,7 @@ class Dispatcher:
                 refuse(f"Compiling it failed with {error!r}, which is a fault in sdfg-opt. strict=True shows where.")
                 return None
         variant = Variant(recording, compiler, tensors, home)
+        self._first_calls.end()
         family.variants += (variant,)
         self._keep(key, family)
         return variant, tuple(recording.examples.values())

@@ -1,6 +1,7 @@
 """Runs `forward` once, on a copy of the module that holds fake tensors."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 from collections.abc import Callable, Hashable, Mapping
@@ -26,6 +27,8 @@ from sdfg_opt.export.traversal import Rewriter, values_in
 
 Symbolic = Mapping[int, tuple[int, ...]]
 """For the tensors at some positions, the dimensions to make symbols of. One of size 0 or 1 is traced as if larger."""
+
+_NO_MODULE = nn.Module()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +75,22 @@ def capture(
 def _state(call: Invocation) -> tuple[list[Hashable], list[signature.Identity]]:
     found, _ = signature.outline(call.module, call.args, call.kwargs)
     return found.tokens, list(map(signature.Identity, found.tensors))
+
+
+def _state_of_arguments(call: Invocation) -> tuple[list[Hashable], list[signature.Identity]]:
+    return _state(dataclasses.replace(call, module=_NO_MODULE))
+
+
+def _has_settled(call: Invocation, arguments: tuple[list[Hashable], list[signature.Identity]]) -> bool:
+    """Whether a call has only filled in the module, as with a table that is computed at first use."""
+    kept = _state(dataclasses.replace(call, args=(), kwargs={}))[1]
+    if _state_of_arguments(call) != arguments or not set(kept).isdisjoint(arguments[1]):
+        return False
+    before = _state(call)
+    with contextlib.suppress(Exception):
+        call.run()
+        return _state(call) == before
+    return False
 
 
 def _refuse_recursion(*_: Any) -> None:
@@ -151,7 +170,7 @@ class _Session:
 
     def _record(self) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:
         stand_ins, call = self._stand_ins, self._copy()
-        before = _state(call)
+        before, arguments = _state(call), _state_of_arguments(call)
         recorder = Recorder(stand_ins, self._randomness.check_seed)
         saving = torch.autograd.graph.saved_tensors_hooks(stand_ins.note_saved, lambda packed: packed)
         grad_enabled = torch.is_grad_enabled()
@@ -163,7 +182,9 @@ class _Session:
             if torch.is_grad_enabled() != grad_enabled:
                 raise Refusal("it leaves gradients switched on or off", "Switch them in a `with` block.")
             if _state(call) != before:
-                raise Refusal(
+                with saving, recorder, Interceptor(recorder, self._whole):
+                    kind = refusals.Initializing if _has_settled(call, arguments) else Refusal
+                raise kind(
                     "it changes an attribute of a module or a container among its arguments",
                     "Return the value instead, or update a buffer in place with copy_.",
                 )

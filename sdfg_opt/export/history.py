@@ -25,7 +25,7 @@ _MOST_NAMED = 3
 class _Fact:
     tokens: tuple[Hashable, ...]
     text: str = dataclasses.field(compare=False)
-    is_tensor: bool = dataclasses.field(compare=False)
+    is_given_tensor: bool = dataclasses.field(compare=False)
 
 
 class Facts(Outline):
@@ -72,7 +72,9 @@ class Facts(Outline):
         name = f"`{self._path}`"
         # The items of a list share its name.
         earlier = self.named[name].tokens if name in self.named else ()
-        self.named[name] = _Fact((*earlier, *self.tokens), _text(value), isinstance(value, Tensor))
+        self.named[name] = _Fact(
+            (*earlier, *self.tokens), _text(value), self._in_arguments and isinstance(value, Tensor)
+        )
 
     def differences(self, earlier: "Facts") -> list[str]:
         found = []
@@ -117,7 +119,7 @@ class Values:
 
     def restless(self, facts: Facts) -> str | None:
         """The name of a value that is new, and one too many. If there is none, the values are remembered."""
-        values = {name: fact for name, fact in facts.named.items() if not fact.is_tensor}
+        values = {name: fact for name, fact in facts.named.items() if not fact.is_given_tensor}
         for name, fact in values.items():
             if len(self._seen[name]) >= self._most and fact not in self._seen[name]:
                 return name

@@ -73,6 +73,14 @@ class Refusal(Exception):
         self.cause, self.remedy, self.location = cause, remedy, location
 
 
+class Initializing(Refusal):
+    """The call changes the module, but the same call again would not."""
+
+
+class InitializingError(UnsupportedError):
+    """After one eager call, the module can probably be traced."""
+
+
 def explain(error: Exception, forward: Any) -> UnsupportedError:
     if isinstance(error, Refusal):
         refusal = error
@@ -86,7 +94,8 @@ def explain(error: Exception, forward: Any) -> UnsupportedError:
         )
     raised_at = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
     location = refusal.location or raised_at or definition_line(forward)
-    return UnsupportedError(f"Cannot trace the module: {refusal.cause}. {refusal.remedy}\n  at {location}")
+    kind = InitializingError if isinstance(error, Initializing) else UnsupportedError
+    return kind(f"Cannot trace the module: {refusal.cause}. {refusal.remedy}\n  at {location}")
 
 
 def may_be_a_mistake(error: UnsupportedError) -> bool:

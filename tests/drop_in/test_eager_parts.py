@@ -209,3 +209,34 @@ def test_lazy_submodules_are_compiled_from_the_second_call_on():
     assert_close(*first)
     assert_twins_agree(ours, plain, X)
     assert is_compiled(ours)
+
+
+class Filling(Scale):
+    table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(4.0)
+        return (x + self.table).exp().tanh() * self.weight
+
+
+@pytest.mark.parametrize("run", [lambda m, x: m(x), lambda m, x: checkpoint(m, x, use_reentrant=False)])
+def test_a_module_that_fills_in_an_attribute_is_compiled_from_the_next_step_on(run):
+    def experiment(module):
+        inputs = [(X * gain).requires_grad_() for gain in (1, 2)]
+        return torch.autograd.grad(sum(run(module, x).sum() for x in inputs), [module.weight, *inputs])
+
+    ours, plain = twins(Filling())
+    for _ in range(2):
+        assert_same(experiment(ours), experiment(plain))
+    assert is_compiled(ours)
+
+
+def test_a_module_that_keeps_its_input_is_refused_at_once():
+    class Keeping(Scale):
+        def forward(self, x):
+            self.last = x
+            return x * self.weight
+
+    with pytest.raises(UnsupportedError, match="changes an attribute"):
+        optimized(Keeping())(X)

@@ -1,0 +1,40 @@
+"""Calls that run eagerly because they complete the module: they size its lazy layers, or fill in an attribute."""
+
+import torch
+
+_MOST_IN_A_ROW = 2
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _in_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+class FirstCalls:
+    def __init__(self) -> None:
+        self._in_a_row = 0
+        self._awaits_repeat = self._was_repeated = False
+
+    def admit(self) -> bool:
+        """Whether one more may run eagerly. A module that is still not complete then is refused."""
+        self._in_a_row += 1
+        if self._in_a_row > _MOST_IN_A_ROW:
+            return False
+        self._awaits_repeat, self._was_repeated = _in_checkpoint(), False
+        return True
+
+    def end(self) -> None:
+        self._in_a_row = 0
+
+    def must_stay_eager(self) -> bool:
+        """Checkpointing repeats a call, which must save what it saved before. So the whole step stays eager."""
+        if self._was_repeated and not in_backward():
+            self._awaits_repeat = self._was_repeated = False
+        if not (self._awaits_repeat and _in_checkpoint()):
+            return False
+        self._was_repeated = in_backward()
+        return True
