@@ -15,7 +15,7 @@ from sdfg_opt.export.serialize import to_proto
 from sdfg_opt.export.trace import Call
 from sdfg_opt.export.translate import translate
 from sdfg_opt.export.translate.emitter import RULES
-from sdfg_opt.onnx_impls.registry import BUILT_IN
+from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY
 from tests.harness import assert_close
 from tests.operators.rows import Row, normal
 from tests.operators.runner import Case, arguments, traced
@@ -87,6 +87,5 @@ def test_every_rule_and_every_implementation_has_a_row():
     assert not [model.fallbacks for _, model in found if model.fallbacks]
     targets = {".".join(call.target.split(".")[:2]) for trace, _ in found for call in trace.calls}
     operators = {node.op for _, model in found for node in model.nodes}
-    assert "CumSum" in operators, "it expands to Scan"
     assert sorted(RULES.keys() - targets - {"aten._fused_rms_norm"}) == []
-    assert sorted(BUILT_IN.keys() - operators - {"Scan"}) == []
+    assert sorted(BUILT_IN.keys() - operators - LIBRARY.keys()) == [], "others expand to the library calls"

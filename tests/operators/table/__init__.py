@@ -1,6 +1,6 @@
 """One row per operator, a file per family."""
 
-from tests.operators.table import elementwise, layers, lookups, movement, reductions, unusual
+from tests.operators.table import convolutions, elementwise, layers, lookups, movement, reductions, unusual
 
 FAMILIES = {
     "unary": elementwise.UNARY,
@@ -14,6 +14,7 @@ FAMILIES = {
     "lookups": lookups.LOOKUPS,
     "movement": movement.MOVEMENT,
     "images": movement.IMAGES,
+    "convolutions": convolutions.CONVOLUTIONS,
     "factories": movement.FACTORIES,
     "gpu_operators": unusual.CHOSEN_ON_A_GPU,
     "onnx_names": unusual.BY_ONNX_NAME,
