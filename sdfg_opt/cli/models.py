@@ -42,7 +42,7 @@ def _load(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...]]:
     module = from_onnx(options.model).to(options.device)
     try:
         if options.inputs:
-            args = module.arguments(**_read_inputs(options.inputs))
+            args = module._sdfg_opt_arguments(**_read_inputs(options.inputs))
         else:
             args = example_inputs(module, dict(options.dim))
     except (TypeError, ValueError) as error:
