@@ -223,7 +223,9 @@ FAVOURITES = [
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("faster", "dynamic"), zip(FAVOURITES, [None, True], strict=True), ids=["fixed", "dynamic"])
+@pytest.mark.parametrize(
+    ("faster", "dynamic"), [(FAVOURITES[0], None), (FAVOURITES[1], True)], ids=["fixed", "dynamic"]
+)
 def test_every_candidate_is_right(clock, device, faster, dynamic):
     def function(x, weight, bias, table, indices):
         y = nn.functional.layer_norm(x, weight.shape, weight, bias)
