@@ -1,8 +1,8 @@
 """Convolutions.
 
 A convolution is linear in its input and in its weights. So it and its two gradients are three operators whose
-gradients are each other, to any order. Each runs by one of three methods: `library`, a matrix `product`, or
-`generated` kernels.
+gradients are each other, to any order. Each runs by one of four methods: `library`, a matrix `product`, `generated`
+kernels, or `winograd`, which is kernels around matrix products.
 """
 
 import dataclasses
@@ -10,13 +10,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from sdfg_opt.core import primitives as p
-from sdfg_opt.core import settings, sizes
+from sdfg_opt.core import dtypes, settings, sizes
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.operations import Arrays, Call, param
+from sdfg_opt.onnx_impls import winograd
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
 from sdfg_opt.onnx_impls.shapes import Shape
 from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply
 from sdfg_opt.onnx_impls.windows import Window, activation_type, is_channels_last, padded, total
+
+_FEWEST_CHANNELS, _FEWEST_PIXELS = 48, 128
+"""Below these, Winograd's transforms cost more than the multiplications that they save."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +62,22 @@ class Geometry:
             method = settings.choose("depthwise_convolutions", "generated", ["library"])
         elif pointwise and channels_last and settings.current().device == "cpu":
             method = settings.choose("pointwise_convolutions", "product", ["library"])
+        elif channels_last and self._suits_winograd(weights, result):
+            method = settings.choose("dense_convolutions", "winograd", ["library"])
         return dataclasses.replace(self, channels_last=channels_last, method=method)
+
+    def _suits_winograd(self, weights: Shape, result: TensorType) -> bool:
+        plain = (weights[2:], {*self.strides, *self.dilations, self.group}) == ((3, 3), {1}) and max(self.pads) <= 2
+        if not plain or result.dtype in dtypes.HALVES or settings.current().device != "cpu":
+            return False
+        batch, _, height, width = map(settings.typical, result.shape)
+        return min(weights[:2]) >= _FEWEST_CHANNELS and batch * height * width >= _FEWEST_PIXELS
 
     def weight_type(self, dtype: str, shape: Shape) -> TensorType:
         if self.method == "generated" and self.channels_last:
             return TensorType(dtype, shape, sizes.dense_strides(shape, [*range(1, len(shape)), 0]))
+        if self.method == "winograd" and shape[2] == 4:
+            return TensorType(dtype, shape, sizes.dense_strides(shape, [2, 3, 0, 1]))
         return activation_type(dtype, shape, self.channels_last)
 
     def _call(self, name: str, operands: Sequence[Tensor], shape: Shape, weights: int, **more: Any) -> Tensor:
@@ -89,10 +104,15 @@ def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @operator
-def Conv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, *, packed: bool = False, **attributes: Any) -> None:
-    """`packed` says that W comes from `FoldedWeights`, in the library's own format."""
+def Conv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, **attributes: Any) -> None:
     geometry = Geometry.of(X.ndim - 2, **attributes).suited_to(W.shape, X.builder.type_of(X), Y.type)
-    Y[:] = _with_bias(geometry.convolve(X, W, Y.shape, **({"packed": True} if packed else {})), B)
+    Y[:] = _with_bias(geometry.convolve(X, W, Y.shape), B)
+
+
+@operator
+def FoldedConv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, *, packed: bool, **attributes: Any) -> None:
+    """W comes from `FoldedWeights`, as the geometry's method wants it. With `packed`, that is in the library's format."""
+    Y[:] = _with_bias(Geometry(**attributes).convolve(X, W, Y.shape, **({"packed": True} if packed else {})), B)
 
 
 @operator
@@ -126,6 +146,9 @@ def _weight_at(W: Tensor, tap: Sequence[int], shape: Shape) -> Tensor:
 @operator
 def Convolution(X: Tensor, W: Tensor, Y: Output, **attributes: Any) -> None:
     geometry = Geometry(**attributes)
+    if geometry.method == "winograd":
+        Y[:] = winograd.convolve(X, W, Y.shape, geometry.pads)
+        return
     x, window = padded(X, geometry.pads, geometry.pads), geometry.window(W.shape)
     if geometry.method == "generated":
         Y[:] = total([window.tap_of(x, tap, Y.shape) * _weight_at(W, tap, Y.shape) for tap in window.taps])
@@ -141,6 +164,9 @@ def ConvolutionToInput(Y: Tensor, W: Tensor, X: Output, **attributes: Any) -> No
         window = geometry.window(W.shape)
         X[:] = window.spread([Y], lambda tap, y: y * _weight_at(W, tap, y.shape), X.shape, geometry.pads)
         return
+    if geometry.method == "winograd":
+        X[:] = winograd.to_input(Y, W, X.shape, geometry.pads)
+        return
     terms, pads = _Terms(geometry, W.shape, Y.shape), (0, 0, *geometry.pads)
     products = (Y.at(terms.shape, terms.output) * W.at(terms.shape, terms.weight)).sum(2, True)
     wider = tuple(sizes.normal(n + 2 * pad) for n, pad in zip(X.shape, pads, strict=True))
@@ -150,6 +176,9 @@ def ConvolutionToInput(Y: Tensor, W: Tensor, X: Output, **attributes: Any) -> No
 @operator
 def ConvolutionToWeights(X: Tensor, Y: Tensor, W: Output, **attributes: Any) -> None:
     geometry = Geometry(**attributes)
+    if geometry.method == "winograd":
+        winograd.to_weights(X, Y, W, geometry.pads)
+        return
     terms, x = _Terms(geometry, W.shape, Y.shape), padded(X, geometry.pads, geometry.pads)
     products = x.at(terms.shape, terms.input) * Y.at(terms.shape, terms.output)
     W[:] = products.sum([0, *terms.positions]).reshape(W.shape)
@@ -177,7 +206,7 @@ def _recomputation(call: Call, arrays: Arrays) -> float:
 
 
 def _runs_as(method: str, **_: Any) -> str:
-    return {"library": "allocating", "product": "library", "generated": "kernels"}[method]
+    return {"library": "allocating", "product": "library"}.get(method, "kernels")
 
 
 for _name, _gradient in (
@@ -203,12 +232,15 @@ def FoldedWeights(
     **_: Any,
 ) -> None:
     """A convolution's weights and bias with the batch normalization after it, if any, folded in."""
-    if scale is None or shift is None or mean is None or variance is None:
+    if not (scale is None or shift is None or mean is None or variance is None):
+        factor = scale * apply(p.rsqrt, variance + epsilon)
+        W = W * factor.reshape((*factor.shape, *[1] * (W.ndim - 1)))
+        bias[:] = (-mean if B is None else B - mean) * factor + shift
+    if weights.shape == W.shape:
         weights[:] = W
         return
-    factor = scale * apply(p.rsqrt, variance + epsilon)
-    weights[:] = W * factor.reshape((*factor.shape, *[1] * (W.ndim - 1)))
-    bias[:] = (-mean if B is None else B - mean) * factor + shift
+    for (row, column), point in winograd.transformed_weights(W).items():
+        weights[:, :, row, column] = point
 
 
 LIBRARY["FoldedWeights"] = Library(lambda *_, **__: (), lambda *_: float("inf"), runs_as=lambda **_: "kept")

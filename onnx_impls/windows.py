@@ -109,7 +109,7 @@ class Window:
             return total(terms) if terms else sources[0].builder.known([0], sources[0].dtype).broadcast_to(grid)
 
         sums = {phase: gathered(pairs) for phase, pairs in reached.items()}
-        return self._interleaved(sums, sources[0], shape) if len(sums) > 1 else sums.popitem()[1]
+        return self.interleaved(sums, sources[0], shape) if len(sums) > 1 else sums.popitem()[1]
 
     def _surplus(self, d: int, cells: Size, windows: Size) -> int:
         """How many more strides than windows there are along a dimension, at most."""
@@ -117,7 +117,8 @@ class Window:
             return exact
         return (self.dilations[d] * (self.kernel[d] - 1) + self.strides[d] - 1) // self.strides[d]
 
-    def _interleaved(self, phases: dict[Tap, Tensor], like: Tensor, shape: Shape) -> Tensor:
+    def interleaved(self, phases: dict[Tap, Tensor], like: Tensor, shape: Shape) -> Tensor:
+        """Each phase gives the elements at that distance from the multiples of the strides. It lies as `like` does."""
         builder, grid = like.builder, next(iter(phases.values())).shape
         whole = (*shape[:2], *(sizes.normal(n * stride) for n, stride in zip(grid[2:], self.strides, strict=True)))
         name = builder.temporary(builder.layout(like, whole))

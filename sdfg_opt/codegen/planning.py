@@ -54,7 +54,9 @@ def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
         depth[operation] = 1 + max((depth[other] for other in before[operation]), default=0)
     awaited = {other for others in before.values() for other in others}
     ends = sorted((operation for operation in operations if operation not in awaited), key=depth.__getitem__)
-    return postorder(ends, lambda operation: sorted(before[operation], key=lambda other: -depth[other]))
+    # These hold their results anyway, and further on each would interrupt a stretch of native steps.
+    kept = [op for op in operations if isinstance(op, Call) and op.operator.runs_as == "kept"]
+    return postorder([*kept, *ends], lambda operation: sorted(before[operation], key=lambda other: -depth[other]))
 
 
 def _is_last_stage(finisher: Nest, level: int) -> bool:

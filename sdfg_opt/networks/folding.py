@@ -30,6 +30,7 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
     geometry = Geometry.of(len(shape) - 2, **attributes).suited_to(shape, arrays[source], arrays[result])
     packable = geometry.method == "library" and geometry.channels_last and len(shape) == 4
     packed = packable and settings.current().device == "cpu" and arrays[weights].dtype == "float32"
+    shape = (*shape[:2], 4, 4) if geometry.method == "winograd" else shape
     prepared = [arrays.declare("folded", geometry.weight_type(arrays[weights].dtype, shape))]
     statistics: Sequence[str] = ()
     details = {"packed": vars(geometry), "example": list(map(settings.typical, arrays[source].shape))} if packed else {}
@@ -37,12 +38,12 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
         statistics = normalization.inputs[1:]
         prepared.append(arrays.declare("folded", dense_like(arrays[statistics[0]])))
         details["epsilon"] = _public(normalization).get("epsilon", 1e-5)
-    elif not packed and arrays[weights].lies_as(arrays[prepared[0]]):
+    elif not packed and shape == arrays[weights].shape and arrays[weights].lies_as(arrays[prepared[0]]):
         return [convolution]
     origins = origins_of(convolution.label) | origins_of((normalization or convolution).label)
     inputs = ["array", "array" if bias else None, *["array"] * len(statistics)]
     fold = OnnxOperator.of(labelled("FoldedWeights", origins), _inputs=inputs, _arity=2, **details)
-    convolve = OnnxOperator.of(labelled("Conv", origins), **attributes, packed=packed)
+    convolve = OnnxOperator.of(labelled("FoldedConv", origins), **vars(geometry), packed=packed)
     return [
         Call(fold, (weights, *bias, *statistics), tuple(prepared)),
         Call(convolve, (source, prepared[0], *(prepared[1:] or bias)), (result,)),

@@ -35,6 +35,13 @@ def _fold(sources: Sequence[Tensor], epsilon: float | None) -> list[Tensor]:
     return [weights * factor.view(-1, *[1] * (weights.ndim - 1)), (sum(bias) - mean) * factor + shift]
 
 
+def _for_winograd(weights: Tensor) -> Tensor:
+    for axis in (3, 2):
+        a, b, c = weights.unbind(axis)
+        weights = torch.stack([a, (a + c + b) * 0.5, (a + c - b) * 0.5, c], axis)
+    return weights
+
+
 def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tensor:
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and all(example)):
         return weights
@@ -53,7 +60,10 @@ def keeper(
 
     def prepare(sources: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad():
-            results = [layout.copy_of(part) for layout, part in zip(layouts, _fold(sources, epsilon), strict=True)]
+            parts = _fold(sources, epsilon)
+            if parts[0].shape != layouts[0].shape:
+                parts[0] = _for_winograd(parts[0])
+            results = [layout.copy_of(part) for layout, part in zip(layouts, parts, strict=True)]
             return [_pack(results[0], packed, list(example)), *results[1:]] if packed else results
 
     def kept(sources: Sequence[Tensor]) -> list[Tensor]:
