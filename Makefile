@@ -10,7 +10,7 @@ BIN := .venv/bin
 # Named after what it was installed from, so that a change to either installs again.
 INSTALLED := .venv/installed-$(firstword $(shell { cat pyproject.toml; echo '$(TORCH)'; } | cksum))
 
-.PHONY: demo test lint format sweep bench wheels gpu venv
+.PHONY: demo test lint format sweep onnx-tests bench wheels gpu venv
 
 demo: venv
 	$(BIN)/python examples/mish.py $(ARGS)
@@ -31,6 +31,10 @@ format: venv
 # The tests that take too long for CI.
 sweep: venv
 	$(BIN)/python -m pytest -n $(WORKERS) -m sweep $(ARGS)
+
+# Runs all of ONNX's node tests, and writes docs/onnx_operators.md.
+onnx-tests: venv
+	$(BIN)/python -m tools.onnx_node_tests $(ARGS)
 
 bench: venv
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from sdfg_opt.core import expr, sizes
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.expr import Access
+from sdfg_opt.core.labels import labelled, origins_of
 from sdfg_opt.core.operations import Loop, Store, dense_like, param
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.onnx_impls.shapes import Shape
@@ -23,7 +24,8 @@ _THICKEST_BORDER = 16
 
 def _fill(like: Tensor, name: str, extents: Sequence[Size], indices: Sequence[Sequence[Size]], fill: float) -> None:
     stores = [Store(Access(name, tuple(map(sizes.normal, at))), expr.constant(fill, like.dtype)) for at in indices]
-    like.builder.operations.append(Loop.over("border", {param(d): n for d, n in enumerate(extents)}, stores))
+    label = labelled("border", origins_of(like.builder.label))
+    like.builder.operations.append(Loop.over(label, {param(d): n for d, n in enumerate(extents)}, stores))
 
 
 def padded(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0) -> Tensor:

@@ -227,3 +227,16 @@ def test_one_exponential_serves_the_whole_logistic_family():
         )
         for source in (built.forward.source, built.backward.source):
             assert (source.count("so::exp("), source.count("so::log1p("), source.count("so::tanh(")) == (1, 0, 0)
+
+
+def test_a_piece_of_a_concatenation_is_no_view_of_it_where_another_piece_is_made_from_it():
+    class Dense(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 3, 1)), nn.BatchNorm2d(11)
+
+        def forward(self, x):
+            x = torch.max_pool2d(x, 2)
+            return self.norm(torch.cat([x, self.layer(x)], 1))
+
+    assert_matches_eager(Dense(), leaf(2, 8, 6, 6), scale=10)

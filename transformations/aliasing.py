@@ -13,6 +13,7 @@ from sdfg_opt.core.operations import (
     Operation,
     Rows,
     Store,
+    by_array,
     loops_in,
     map_loops,
     store_counts,
@@ -24,6 +25,7 @@ class _Aliaser:
     def __init__(self, graph: Graph) -> None:
         self.arrays, self.external = graph.arrays, graph.external
         self.counts = store_counts(graph.operations)
+        self.writers = by_array(graph.operations, "outputs")
         self.aliases: dict[Store, Call] = {}
         # Their strides are relied on: by a caller, by code that we cannot rewrite, or by an alias.
         self.fixed = set(graph.external)
@@ -91,6 +93,8 @@ class _Aliaser:
             stores = [store for store in loop.stores if self._is_plain(store) and self.counts[store.array] == 1]
             # The interior of a padded array serves those who want the same values without the padding.
             pieces = [s for s in loop.stores if self._is_plain(s) and self.counts[s.array] > 1 and not s.positions]
+            # A view waits for all of the array, so no other piece may be made from anything, which could be that view.
+            pieces = [s for s in pieces if all(w is operation or not w.inputs for w in self.writers[s.array])]
             sources = {store.value: store.target for store in pieces if store.array not in self.external}
             sources.update({node: node.detail for node in loop.reads if node.detail.array not in operation.outputs})
             for store in sorted(stores, key=lambda store: store.array not in self.fixed | reread):
