@@ -29,7 +29,8 @@ def compare(name: str, device: str, budget: float, seconds: float) -> list[objec
     default, tuned = (
         Step(sdfg_opt.optimized_module(copy.deepcopy(module), strict=True), args, eager.seeds) for _ in range(2)
     )
-    # A variant that exists keeps its schedules when another module is tuned.
+    # Both are built first: a variant that exists keeps its schedules when another module is tuned.
+    tuned()
     default()
     start = time.monotonic()
     found = sdfg_opt.tune(tuned.module, [args], tune_with_bwd=True, time_budget=budget)

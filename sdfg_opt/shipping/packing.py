@@ -78,7 +78,14 @@ def _is_current(module: nn.Module, specimen: Specimen) -> bool:
     )
 
 
-def _parameter_names(specimen: Specimen) -> list[str]:
+def _is_from_onnx(module: nn.Module) -> bool:
+    """Such a module's `__call__` only checks the arguments and puts them in order."""
+    return hasattr(module, "_sdfg_opt_arguments")
+
+
+def _parameter_names(module: Any, specimen: Specimen) -> list[str]:
+    if _is_from_onnx(module):
+        return [entry.name for entry in module.inputs]
     try:
         parameters = list(inspect.signature(specimen.forward).parameters.values())[1:]
     except (TypeError, ValueError):
@@ -147,7 +154,7 @@ class _Packer:
         recording, specimen, captured = variant.recording, variant.recording.specimen, variant.recording._captured
         if not _is_current(self._module, specimen):
             return None
-        arguments = Arguments(_parameter_names(specimen), specimen.args, specimen.kwargs)
+        arguments = Arguments(_parameter_names(self._module, specimen), specimen.args, specimen.kwargs)
         order = {blank.position: at for at, blank in enumerate(arguments.tensors)}
         if any(position < specimen.owned or position in captured.met_directly for position in order):
             raise UnsupportedError("it was passed a tensor that it also holds by itself. Pass another.")
@@ -167,7 +174,7 @@ class _Packer:
             "training": self._modes(variant),
             "grad_enabled": specimen.grad_enabled,
             "autocast": [[device, str(dtype)] for device, dtype in specimen.autocast],
-            "names": _parameter_names(specimen),
+            "names": _parameter_names(self._module, specimen),
             "arguments": arguments.form,
             "layouts": [[layouts[position - specimen.owned] for position in order] for layouts in known],  # type: ignore[index]
             "guards": guards.program_of(captured.read_sizes.lines, order) if recording.trace.symbols else [],  # type: ignore[attr-defined]
@@ -192,6 +199,10 @@ def pack(module: nn.Module, variants: Sequence[Variant]) -> Files:
     """UnsupportedError gives the end of a sentence that says why the module cannot be saved."""
     if module._forward_hooks or module._forward_pre_hooks:
         raise UnsupportedError("it has forward hooks, which run outside the compiled code. Remove them first.")
+    if type(module).__call__ is not nn.Module.__call__ and not _is_from_onnx(module):
+        raise UnsupportedError(
+            "it has its own `__call__`, which runs outside the compiled code. Move that to `forward`."
+        )
     packer = _Packer(module)
     with BUILDING:
         entries = [entry for variant in variants if (entry := packer.variant(variant))]

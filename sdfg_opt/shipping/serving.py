@@ -1,6 +1,7 @@
 """One variant of a loaded module: which calls it serves, and how it runs them."""
 
 import functools
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ def _check_calls(artifact: Artifact) -> None:
             raise FormatError(
                 f"The module calls the library routine `{step.name}`, which is unknown. Upgrade sdfg-opt."
             )
+        if step.name.startswith("sdfg_opt.onnxruntime."):
+            importlib.import_module("sdfg_opt.onnx_files.stand_in")
         if step.kind == "torch" and results.operator_named(step.name) is None:
             raise UnsupportedError(
                 f"The module calls the operator `{step.name}`, which PyTorch does not know here. Import what "

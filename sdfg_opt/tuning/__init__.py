@@ -65,7 +65,8 @@ def tune(
             found = samples.collect(module, data_loader, n_samples, collect_fn)
         if not found:
             raise UnsupportedError(
-                f"{type(module).__name__} ran no compiled code for these batches. With strict=True it says why."
+                f"{type(module).__name__} ran no compiled code for these batches. With strict=True it says why. "
+                "If its first call initializes it, make that call before tuning."
             )
         if tune_with_bwd and not any("backward" in variant.compiler.artifacts for variant in found):
             raise ValueError(

@@ -150,6 +150,11 @@ class Box:
         self.value = value
 
 
+class Doubling(Function):
+    def __call__(self, x):
+        return super().__call__(x) * 2
+
+
 def with_hook(module):
     module.register_forward_hook(lambda *_: None)
     return module
@@ -166,6 +171,7 @@ UNSAVABLE = {
     "result": (lambda: Function(lambda x: Box(-x)), torch.ones(3), "returns an object of type Box"),
     "argument": (lambda: Function(lambda box: -box.value), Box(torch.ones(3)), "holds an object of type Box"),
     "hook": (lambda: with_hook(Function(torch.neg)), torch.ones(3), "forward hooks"),
+    "call": (lambda: Doubling(torch.neg), torch.ones(3), "its own `__call__`"),
     "overlap": (lambda: with_overlap(Function(torch.neg)), torch.ones(3), "`whole` and `part`"),
     "global": (lambda: Function(lambda x: x + OUTSIDE), torch.ones(3), "none of its parameters"),
 }
@@ -176,7 +182,7 @@ def test_a_refusal_to_save_leaves_the_old_file(tmp_path, make, argument, message
     module = optimized(make())
     module(argument)
     (tmp_path / "file").write_bytes(b"old")
-    with pytest.raises(UnsupportedError, match=f"Function cannot be saved.*{message}"):
+    with pytest.raises(UnsupportedError, match=f"cannot be saved.*{message}"):
         sdfg_opt.save(module, tmp_path / "file")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
 

@@ -20,6 +20,7 @@ import sdfg_opt
 from sdfg_opt import UnsupportedError
 from sdfg_opt.runtime import products
 from tests.harness import assert_close, leaf, optimized
+from tests.project.processes import python
 
 TRAIN = """
 def train(module):
@@ -234,3 +235,28 @@ def test_a_language_model(round_trip):
         assert result[0] is result.loss and result.logits.shape == (5, 12, 50) and result.past_key_values is None
         result.loss.backward()
     assert_all_close(*({name: p.grad for name, p in each.named_parameters()} for each in (loaded, eager)))
+
+
+ONNX_MODEL = """
+<ir_version: 10, opset_import: ["" : 20]>
+model (float[3, 3] x) => (float[3, 3] y, float d) <float[3] w = {1, 2, 3}> {
+    y = Mul(x, w)
+    d = Det(x)
+}
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::sdfg_opt.FallbackWarning")
+def test_an_onnx_model_in_another_process(tmp_path):
+    module, x = sdfg_opt.from_onnx(pytest.importorskip("onnx.parser").parse_model(ONNX_MODEL)), torch.eye(3) * 2
+    module(x)
+    sdfg_opt.save(module, tmp_path / "module")
+    program = f"""
+import json, torch, sdfg_opt
+module = sdfg_opt.load({str(tmp_path / "module")!r})
+y, d = module(x=torch.eye(3) * 2)
+y.sum().backward()
+print(json.dumps([y.diag().tolist(), d.item(), module.w.grad.tolist()]))
+"""
+    assert json.loads(python("-c", program)) == [[2, 4, 6], 8, [2, 2, 2]]
