@@ -163,7 +163,7 @@ def AveragePool(X: Tensor, Y: Output, *, count_include_pad: int = 0, **attribute
 def _adaptive(x: Tensor, shape: Shape) -> _Gathered:
     pairs = list(zip(x.shape[2:], shape[2:], strict=True))
     even = [sizes.modulo(n, m) == 0 for n, m in pairs]
-    longest = [sizes.ceil_div(n, m) + (not is_even) for (n, m), is_even in zip(pairs, even, strict=True)]
+    longest = [sizes.ceil_div(n, m) + int(not is_even) for (n, m), is_even in zip(pairs, even, strict=True)]
     whole, index, places, stops = (*shape, *longest), [param(0), param(1)], [], []
     for d, (n, m) in enumerate(pairs):
         at, count, windows = _position(x, (1, 1, *whole[2:]), 2 + d), _size(x, n), _size(x, m)
