@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from sdfg_opt.onnx_files.graph import Node
-from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
-from sdfg_opt.onnx_files.values import TYPES, Known, to_array, to_tensor
+from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS, check_constant
+from sdfg_opt.onnx_files.values import TYPES, Known, Value, to_array, to_tensor
 
 Apply = Callable[[Sequence[Any]], tuple[Any, ...]]
 """From the arguments of the operator's function to its results."""
@@ -77,7 +77,7 @@ def _on_symbols(node: Node, arguments: Sequence[Any], apply: Apply) -> list[Know
     if node.op in _COMPARISONS:
         return [Known(_each(lambda a, b: bool(_COMPARISONS[node.op](a, b)), known).astype(bool), torch.bool, True)]
     if node.op in _ARITHMETIC and not node.attributes.get("fmod"):
-        return [Known.of_sizes(_each(_ARITHMETIC[node.op], known), dtype)]
+        return [Known.of_numbers(_each(_ARITHMETIC[node.op], known), dtype, True)]
     if node.op == "Cast" and TYPES.get(node.attributes["to"]) in _SIZE_TYPES:
         return [Known(known[0].array, TYPES[node.attributes["to"]], True)]
     if (
@@ -86,7 +86,7 @@ def _on_symbols(node: Node, arguments: Sequence[Any], apply: Apply) -> list[Know
         and len(node.attributes.keys() - {"axes", "keepdims"}) == 0
     ):
         total = (math.prod if node.op == "ReduceProd" else sum)(known[0].tolist())
-        return [Known.of_sizes([total] if node.attributes.get("keepdims", 1) else total, dtype)]
+        return [Known.of_numbers([total] if node.attributes.get("keepdims", 1) else total, dtype, True)]
     if node.op == "Concat" or (node.op in _MOVING and known[0] is arguments[0] and known[0].is_symbolic):
         moved = known if node.op == "Concat" else known[:1]
         elements = np.concatenate([part.array.astype(object).reshape(-1) for part in moved])
@@ -96,7 +96,7 @@ def _on_symbols(node: Node, arguments: Sequence[Any], apply: Apply) -> list[Know
             for start, part in zip(starts, moved, strict=False)
         ]
         results = _on_numbers([*places, *arguments[len(moved) :]], apply)
-        return [Known.of_sizes(elements[result.array], dtype) for result in results]
+        return [Known.of_numbers(elements[result.array], dtype, True) for result in results]
     return None
 
 
@@ -107,7 +107,7 @@ def _on_numbers(arguments: Sequence[Any], apply: Apply, from_sizes: bool = False
         return [Known(to_array(result).copy(), result.dtype, from_sizes) for result in results]
 
 
-def largest(node: Node, arguments: Sequence[Any], apply: Apply) -> int:
+def _largest(node: Node, arguments: Sequence[Any], apply: Apply) -> int:
     """A bound on the elements of the node's largest input or output, found without computing it."""
     assert node.operator is not None
     counts = [max(argument.array.size, 1) for argument in arguments if isinstance(argument, Known)]
@@ -118,8 +118,21 @@ def largest(node: Node, arguments: Sequence[Any], apply: Apply) -> int:
         return max(*counts, *(result.numel() for result in results), 0)
 
 
-def fold(node: Node, inputs: Sequence[Known], arguments: Sequence[Any], apply: Apply) -> list[Known] | None:
-    """None if the kernels are to compute it. `arguments` are the inputs, with those taken by value unwrapped."""
+def fold(
+    node: Node, operands: Sequence[Value], arguments: Sequence[Any], apply: Apply, fold_sizes: bool
+) -> list[Known] | None:
+    """None if the kernels are to compute it. `arguments` are the operands, with those taken by value unwrapped."""
+    inputs = [value for value in operands if value is not None]
+    if not all(isinstance(value, Known) and value.dtype for value in inputs):
+        return None
+    unwrapped = [value for value, argument in zip(operands, arguments, strict=True) if value is not argument]
+    if any(value.is_symbolic for value in unwrapped):
+        return None
+    elements = _largest(node, arguments, apply)
+    check_constant(elements)
+    # A trace for fixed sizes must leave to the kernels just what one for symbolic sizes does.
+    if elements > MOST_FOLDED_ELEMENTS or (not fold_sizes and any(value.from_sizes for value in unwrapped)):
+        return None
     if any(known.is_symbolic for known in inputs) and (results := _on_symbols(node, arguments, apply)):
         return results
     try:

@@ -16,7 +16,16 @@ from sdfg_opt.onnx_files.functions import body_of
 from sdfg_opt.onnx_files.graph import Graph, Node
 from sdfg_opt.onnx_files.operators.registry import Operator
 from sdfg_opt.onnx_files.protos import label
-from sdfg_opt.onnx_files.values import DeclinedError, Known, UnknownValueError, Value, computed, require, value_of
+from sdfg_opt.onnx_files.values import (
+    DeclinedError,
+    Known,
+    UnknownValueError,
+    Value,
+    computed,
+    is_recording,
+    require,
+    value_of,
+)
 
 Scope = collections.ChainMap[str, Value]
 
@@ -33,8 +42,11 @@ def not_strictly(nodes: Sequence[str]) -> UnsupportedError:
 class UntraceableError(Refusal):
     """The model can only run eagerly."""
 
-    def __init__(self, node: Node, cause: str) -> None:
-        super().__init__(f"{cause}, at {label(node.proto)}", "Cut the model at that node.", "the ONNX model")
+    def __init__(self, node: Node, cause: object, needs_value: bool = False) -> None:
+        super().__init__(
+            f"{cause}, at {label(node.proto)}", "To compile the rest, split the model there.", "the ONNX model"
+        )
+        self.needs_value = needs_value
 
 
 class Interpreter:
@@ -43,7 +55,7 @@ class Interpreter:
     def __init__(self, weights: Callable[[str], Tensor], strict: bool, fold_sizes: bool) -> None:
         """Without `fold_sizes`, a tensor whose shape follows from sizes is left to the kernels, however small."""
         self._weights, self._strict = weights, strict
-        self.tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        self.tracing = is_recording()
         self._fold_sizes = fold_sizes or not self.tracing
         self.stand_ins: dict[str, None] = {}
         """The nodes that run on ONNX Runtime, each with the reason."""
@@ -75,7 +87,9 @@ class Interpreter:
             except (DeclinedError, NotImplementedError) as reason:
                 return self._stand_in(node, inputs, str(reason).partition("\n")[0])
         except UnknownValueError as error:
-            raise UntraceableError(node, f"{error} is not known before the model runs") from None
+            raise UntraceableError(node, f"{error} is not known before the model runs", needs_value=True) from None
+        except limits.UnrollingError as error:
+            raise UntraceableError(node, error) from None
         except limits.LimitError as error:
             raise too_large(node.proto, error) from None
         except (SdfgOptError, Refusal, MemoryError, torch.OutOfMemoryError):
@@ -121,27 +135,11 @@ class Interpreter:
             results = results if isinstance(results, tuple) else (results,)
             return tuple([results[position] for position, used in enumerate(node.used) if used])
 
-        present = [value for value in inputs if value is not None]
-        if operator.folds and all(isinstance(value, Known) and value.dtype for value in present):
-            unwrapped = [value for value, argument in zip(inputs, arguments, strict=True) if value is not argument]
-            if not any(value.is_symbolic for value in unwrapped):
-                elements = folding.largest(node, arguments, apply)
-                limits.check_constant(elements)
-                # A trace for fixed sizes must fold just what one for symbolic sizes does.
-                alike = self._fold_sizes or not any(value.from_sizes for value in unwrapped)
-                if (
-                    alike
-                    and elements <= limits.MOST_FOLDED_ELEMENTS
-                    and (folded := folding.fold(node, present, arguments, apply))
-                ):
-                    return list(folded)
-        return list(
-            apply(
-                arguments
-                if operator.raw
-                else [a if at in operator.by_value else computed(a) for at, a in enumerate(arguments)]
-            )
-        )
+        if operator.raw:
+            return list(apply(arguments))
+        if operator.folds and (folded := folding.fold(node, inputs, arguments, apply, self._fold_sizes)):
+            return folded
+        return list(apply([each if at in operator.by_value else computed(each) for at, each in enumerate(arguments)]))
 
     def _keywords(
         self, node: Node, operator: Operator, inputs: list[Value], scope: Scope, inlined: bool
@@ -150,17 +148,16 @@ class Interpreter:
             "opset": node.opsets[""],
             "types": [getattr(value, "dtype", None) for value in inputs],
             "used": node.used,
-            "run": functools.partial(self._enter, node, scope, inlined),
+            "run": functools.partial(self._enter, scope, inlined),
         }
         return node.attributes | {
             name: extra for name, extra in extras.items() if name in operator.signature.parameters
         }
 
-    def _enter(self, node: Node, scope: Scope, inlined: bool, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        if graph in self._entered and self.tracing:
+    def _enter(self, scope: Scope, inlined: bool, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        if graph in self._entered:
             self._unrolled += max(len(graph.nodes), 1)
-            if self._unrolled > limits.MOST_UNROLLED_NODES:
-                raise UntraceableError(node, f"loops unroll to more than {limits.MOST_UNROLLED_NODES:,} nodes")
+            limits.check_unrolling(self._unrolled)
         self._entered.add(graph)
         return self.run(graph, inputs, scope, inlined)
 

@@ -15,7 +15,7 @@ from sdfg_opt.onnx_files.interpreter import Interpreter, UntraceableError
 from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
 from sdfg_opt.onnx_files.program import Input, Program
 from sdfg_opt.onnx_files.protos import quoted
-from sdfg_opt.onnx_files.values import Known, Value, to_array, to_tensor, type_of
+from sdfg_opt.onnx_files.values import Known, Value, to_tensor, type_of
 
 
 def _converted(value: Any) -> Any:
@@ -28,31 +28,38 @@ def _converted(value: Any) -> Any:
 
 
 def _argument(entry: Input, value: Any) -> Any:
-    """A tensor, or an array where the value steers the trace."""
+    """A tensor, or a number or a tuple of numbers where the value steers the trace."""
     if value is None or entry.dtype is None:
         return _converted(value)
-    name = quoted(entry.name)
-    if isinstance(value, int | float | list | tuple):
-        exact = torch.as_tensor(value)
-        value = (
-            torch.tensor(value, dtype=entry.dtype)
-            if torch.can_cast(exact.dtype, entry.dtype) or not exact.numel()
-            else exact
-        )
+    if type(value) in (bool, int, float, list, tuple):
+        guessed = torch.tensor(value)
+        fits = torch.can_cast(guessed.dtype, entry.dtype) or not guessed.numel()
+        value = torch.tensor(value, dtype=entry.dtype) if fits else guessed
     value = _converted(value)
     if not isinstance(value, Tensor) or value.dtype != entry.dtype:
-        raise TypeError(f"The input {name} is a tensor of {entry.dtype}, not {getattr(value, 'dtype', type(value))}.")
+        found = getattr(value, "dtype", type(value).__name__)
+        raise TypeError(f"The input {quoted(entry.name)} is a tensor of {entry.dtype}, not {found}.")
     if entry.shape is not None:
         pairs = zip(entry.shape, value.shape, strict=False)
         if value.ndim != len(entry.shape) or any(isinstance(dim, int) and dim != extent for dim, extent in pairs):
-            raise ValueError(f"The input {name} has the shape {list(entry.shape)}, not {list(value.shape)}.")
-    return to_array(value).copy() if entry.by_value and value.numel() <= MOST_FOLDED_ELEMENTS else value
+            shapes = f"{list(entry.shape)}, not {list(value.shape)}"
+            raise ValueError(f"The input {quoted(entry.name)} has the shape {shapes}.")
+    if entry.by_value and value.ndim <= 1 and value.numel() <= MOST_FOLDED_ELEMENTS:
+        return tuple(value.tolist()) if value.ndim else value.item()
+    return value
 
 
-def _known(value: Any) -> Value:
-    if isinstance(value, list):
-        return list(map(_known, value))
-    return Known.of(value) if isinstance(value, np.ndarray) else value
+def _value(entry: Input, argument: Any) -> Value:
+    if entry.dtype and isinstance(argument, int | float | list | tuple):
+        return Known.of_numbers(argument, entry.dtype)
+    if isinstance(argument, list):
+        return [_value(entry, item) for item in argument]
+    if isinstance(argument, Tensor):
+        for dim, extent in zip(entry.shape or (), argument.shape, strict=False):
+            if isinstance(dim, int):
+                # A size that the file fixes needs no symbol.
+                int(extent)
+    return Known.of(argument) if isinstance(argument, np.ndarray) else argument
 
 
 def _memory(tensor: Tensor) -> int:
@@ -97,7 +104,7 @@ class OnnxModule(nn.Module):
         return types.MappingProxyType({name: getattr(self, slot) for name, slot in self._program.slots.items()})
 
     def _sdfg_opt_arguments(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """A call's arguments as `forward` takes them: checked, in order, and as NumPy arrays if taken by value."""
+        """A call's arguments as `forward` takes them: checked, in order, and as numbers if taken by value."""
         inputs, given = self._program.inputs, dict(enumerate(args))
         positions = {entry.name: position for position, entry in enumerate(inputs)} if kwargs else {}
         given.update({positions.get(name, -1): value for name, value in kwargs.items()})
@@ -126,18 +133,16 @@ class OnnxModule(nn.Module):
         return result
 
     def forward(self, *inputs: Any) -> Any:
-        program, values = self._program, list(map(_known, inputs))
-        for entry, value in zip(program.inputs, values, strict=False):
-            if isinstance(value, Tensor) and entry.shape is not None:
-                # A size that the file fixes needs no symbol.
-                [int(extent) for dim, extent in zip(entry.shape, value.shape, strict=False) if isinstance(dim, int)]
+        values = list(map(_value, self._program.inputs, inputs))
         leaves = [leaf for value in values for leaf in (value if isinstance(value, list) else [value])]
         tensors = [t for t in (*leaves, *self._parameters.values(), *self._buffers.values()) if isinstance(t, Tensor)]
         device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
         with device or contextlib.nullcontext():
             try:
                 results = self._interpret(values, fold_sizes=False)
-            except UntraceableError:
+            except UntraceableError as error:
+                if not error.needs_value:
+                    raise
                 results = self._interpret(values, fold_sizes=True)
             taken = set(map(_memory, tensors))
             outputs = [_result(result, taken) for result in results]

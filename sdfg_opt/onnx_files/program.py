@@ -120,7 +120,7 @@ def _steering(graph: Graph, inputs: Sequence[Input], roles: Roles) -> set[str]:
     for entry in inputs:
         short = entry.shape is not None and len(entry.shape) <= 1 and all(isinstance(n, int) for n in entry.shape)
         wide = entry.shape is not None and len(entry.shape) > 1
-        if entry.name in roles.data and (_is_float(entry.dtype) or not short) or wide:
+        if (entry.name in roles.data and (_is_float(entry.dtype) or not short)) or wide:
             unknowable.add(entry.name)
     for inner in graph.graphs():
         for name, known in inner.initializers.items():

@@ -34,6 +34,10 @@ class DeclinedError(Exception):
     """We have no implementation for a node as it stands. The text says why, as a clause."""
 
 
+class UnknownValueError(Exception):
+    """A value that steers the trace is not known before the call. The text names it."""
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise DeclinedError(reason)
@@ -76,8 +80,9 @@ class Known:
         return cls(array, type_of(array))
 
     @classmethod
-    def of_sizes(cls, sizes: Any, dtype: torch.dtype = torch.int64, from_sizes: bool = True) -> "Known":
-        array = np.array(sizes, dtype=object)
+    def of_numbers(cls, numbers: Any, dtype: torch.dtype, from_sizes: bool = False) -> "Known":
+        """From numbers or sizes, alone or in nested sequences."""
+        array = np.array(numbers, dtype=object)
         symbolic = any(isinstance(size, torch.SymInt) for size in array.flat)
         return cls(array if symbolic else array.astype(_NUMPY[dtype]), dtype, from_sizes)
 
@@ -120,8 +125,9 @@ def computed(value: Value) -> Any:
     return value.tensor() if isinstance(value, Known) else value
 
 
-class UnknownValueError(Exception):
-    """A value that steers the trace is not known before the call. The text names it."""
+def is_recording() -> bool:
+    """Whether tensors are the tracer's, and have no contents."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def value_of(value: Value, role: str) -> Any:

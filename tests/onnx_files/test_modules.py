@@ -211,3 +211,16 @@ def test_the_backend_has_onnxs_interface():
     assert onnx_backend.run_node(onnx.helper.make_node("Relu", ["x"], ["y"]), [x])[0].tolist() == [0, 2]
     with pytest.raises(sdfg_opt.DeviceError, match="TPU"):
         onnx_backend.prepare(proto, "TPU")
+
+
+def test_it_can_be_explained_verified_and_saved(tmp_path):
+    proto = model(
+        "g (float[2, 3] x, int64[1] axes) => (float[m, n] y) { h = Mul (x, w)  y = ReduceSum (h, axes) }", w=(3,)
+    )
+    module, x = from_onnx(proto, strict=True), torch.randn(2, 3)
+    expected = module(x, torch.tensor([1]))
+    report = sdfg_opt.explain(module, x, (1,))
+    assert report.forward_kernels and not report.fallbacks
+    sdfg_opt.verify(module, x, (1,))
+    sdfg_opt.save(module, tmp_path / "saved")
+    assert torch.equal(sdfg_opt.load(tmp_path / "saved")(x, (1,)), expected)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from sdfg_opt import FallbackWarning, UnsupportedError, from_onnx, onnx_backend
+from sdfg_opt import FallbackWarning, FormatError, UnsupportedError, from_onnx, onnx_backend
 from sdfg_opt.onnx_files import limits, stand_in
 from tests.harness import assert_close
 from tests.onnx_files.models import assert_matches_onnxruntime, assert_same, model, reference
@@ -76,8 +76,10 @@ def test_a_long_loop_is_not_unrolled(monkeypatch):
     text = """g (float[1] x) => (float[1] y) {
         [repeat] y = Loop (trips, "", x) <body = b (int64 i, bool go, float[1] h) => (bool go, float[1] n) { n = Add (h, x) }>
     }"""  # noqa: E501
-    with pytest.warns(FallbackWarning, match="unroll to more than 10 nodes, at node 'repeat'"):
+    with pytest.warns(FallbackWarning, match="unrolls to more than 10 nodes, at node 'repeat'"):
         assert from_onnx(model(text, trips=20))(torch.ones(1)).item() == 21
+    with pytest.raises(FormatError, match=r"too large at node 'repeat'.*trips"):
+        from_onnx(model(text, trips=2**62))(torch.ones(1))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sdfg_opt.onnx_files.limits import check_trips
 from sdfg_opt.onnx_files.operators.registry import Ints, defined_by_onnx, operator, single
 from sdfg_opt.onnx_files.values import Known, Value, computed, require, type_named, value_of
 
@@ -34,14 +35,17 @@ def _stacked(rows: Sequence[Value], declared: Any, axis: int = 0) -> Tensor:
 
 @operator("Loop", by_value="trips condition", raw=True)
 def loop(trips: Any = None, condition: Any = None, *initial: Value, run: Run, body: Any) -> tuple[Value, ...]:
-    if trips is None and condition is None:
-        raise ValueError("it has neither a trip count nor a condition, so it never ends")
     carried, going = list(initial), condition is None or np.asarray(condition).item()
     columns: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
     for trip in itertools.count() if trips is None else range(single(trips)):
         if not going:
             break
-        again, *results = run(body, [Known.of(np.array(trip, np.int64)), Known.of(np.array(True)), *carried])
+        yes = Known.of(np.array(True))
+        again, *results = run(body, [Known.of(np.array(trip, np.int64)), yes, *carried])
+        if trip == 0 and (condition is None or again is yes):
+            if trips is None:
+                raise ValueError("it has no trip count and its condition never changes, so it never ends")
+            check_trips(int(single(trips)), len(body.nodes))
         carried, going = results[: len(carried)], condition is None or _holds(again)
         for column, row in zip(columns, results[len(carried) :], strict=True):
             column.append(row)
@@ -71,6 +75,7 @@ def scan(
     states, scanned = list(inputs[:-num_scan_inputs]), computed(list(inputs[-num_scan_inputs:]))
     ways = zip(scanned, scan_input_axes or [0] * len(scanned), scan_input_directions or [0] * len(scanned), strict=True)
     columns: list[list[Value]] = [[] for _ in body.outputs[len(states) :]]
+    check_trips(int(scanned[0].shape[(scan_input_axes or [0])[0]]), len(body.nodes))
     for elements in zip(*(x.unbind(axis)[:: -1 if back else 1] for x, axis, back in ways), strict=True):
         results = run(body, [*states, *elements])
         states = results[: len(states)]

@@ -21,12 +21,12 @@ defined_by_onnx("BlackmanWindow HammingWindow HannWindow", by_value=(0,))
 
 @operator("Shape", raw=True)
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Known:
-    return Known.of_sizes(list(x.shape[start:end]), from_sizes=isinstance(x, Tensor))
+    return Known.of_numbers(list(x.shape[start:end]), torch.int64, from_sizes=isinstance(x, Tensor))
 
 
 @operator("Size", raw=True)
 def size_of(x: Value) -> Known:
-    return Known.of_sizes(math.prod(x.shape), from_sizes=isinstance(x, Tensor))
+    return Known.of_numbers(math.prod(x.shape), torch.int64, from_sizes=isinstance(x, Tensor))
 
 
 @operator("Constant", raw=True)

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sdfg_opt.onnx_files.limits import check_trips
 from sdfg_opt.onnx_files.operators.registry import OPERATORS, operator
 from sdfg_opt.onnx_files.values import require
 
 Activation = Callable[[Tensor], Tensor]
+_NODES_PER_STEP = 10
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "Elu", "HardSigmoid", "LeakyRelu", "ThresholdedRelu")
 
 
@@ -61,6 +63,7 @@ def _unrolled(
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     functions = _activations(activations or defaults * len(backwards), activation_alpha, activation_beta)
     steps, sequences, finals = range(int(x.shape[0])), [], []
+    check_trips(len(steps), _NODES_PER_STEP * len(backwards))
     for index, backward in enumerate(backwards):
         outer, inner = (None, None) if b is None else b[index].chunk(2)
         own = functions[index * len(defaults) :][: len(defaults)]
