@@ -19,6 +19,7 @@ from sdfg_opt.errors import BuildError, SdfgOptError
 from sdfg_opt.toolchain import cpu, cuda
 
 _PROBE = '#include "probe.h"\n'
+_NEEDED = "Nothing can be compiled without it. Install sdfg-opt again, with its dependencies."
 
 
 def version_of(distribution: str) -> str:
@@ -37,10 +38,10 @@ def cache_usage() -> str:
     return f"{builds(usage)} in {usage.folder}, which may grow to {usage.limit / 2**20:.0f} MiB"
 
 
-def _package(name: str, needed_for: str) -> Callable[[], str]:
+def _package(name: str, advice: str) -> Callable[[], str]:
     def version() -> str:
         if importlib.util.find_spec(name.replace("-", "_")) is None:
-            raise SdfgOptError(f"It is not installed. {needed_for} Run `pip install {name}`.")
+            raise SdfgOptError(f"It is not installed. {advice}")
         return version_of(name)
 
     return version
@@ -90,10 +91,10 @@ def describe() -> str:
         "sdfg-opt": lambda: version_of("sdfg-opt"),
         "Python": lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "PyTorch": lambda: torch.__version__,
-        "DaCe": _package("dace", "Only cached and saved modules run without it."),
-        "ONNX": _package("onnx", "Only cached and saved modules run without it."),
-        "ONNX Runtime": _package("onnxruntime", "It is optional: `verify` checks the export with it."),
-        "OpenBLAS": _package("scipy-openblas32", "It is optional: PyTorch multiplies matrices in its place."),
+        "DaCe": _package("dace", _NEEDED),
+        "ONNX": _package("onnx", _NEEDED),
+        "ONNX Runtime": _package("onnxruntime", "`verify` and `bench` can use it: `pip install onnxruntime`."),
+        "OpenBLAS": _package("scipy-openblas32", "PyTorch multiplies in its place. Install sdfg-opt again."),
         "Processor": _processor,
         "C++ compiler": _cpp_compiler,
         "GPU": _gpus,

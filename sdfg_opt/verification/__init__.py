@@ -66,7 +66,7 @@ class _Verifier:
         self._eager = self._run_eagerly(torch.clone, self._random)
         self._others: list[Results] = []
         try:
-            self._exact = self._run_eagerly(_widened, InFloat64(), Settled(self._random.draws))
+            self._exact = self._run_in_float64()
         except Exception as error:
             self._exact = self._eager
             self.notes.append(f"It does not run in float64, so eager is the only reference: {error}")
@@ -85,6 +85,13 @@ class _Verifier:
         _seed()
         # On a tracer's thread, every optimized module runs its plain `forward`.
         return run_isolated(work)
+
+    def _run_in_float64(self) -> Results:
+        try:
+            return self._run_eagerly(_widened, InFloat64(), Settled(self._random.draws))
+        except Exception:
+            # The module may insist on the types of its arguments. Then each operator widens what it reads.
+            return self._run_eagerly(torch.clone, InFloat64(), Settled(self._random.draws))
 
     def judge(self, trial: Trial, backward: bool = True) -> list[Comparison]:
         replica = replicate(*self._call)

@@ -47,7 +47,7 @@ def test_info_says_what_is_missing(run, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX")
     missing = run("info").partition("Missing or broken:")[2]
-    for part in ("pip install dace", "pip install onnxruntime", "Install GCC 12", "SDFG_OPT_CACHE_LIMIT"):
+    for part in ("DaCe: It is not installed", "pip install onnxruntime", "Install GCC 12", "SDFG_OPT_CACHE_LIMIT"):
         assert part in missing
 
 

@@ -142,6 +142,12 @@ def test_it_says_when_nothing_was_compiled():
     assert "Nothing was compiled" in str(result)
 
 
+def test_an_onnx_model_which_insists_on_its_types_is_judged_against_float64_too(model_file):
+    result = verify(sdfg_opt.from_onnx(model_file, strict=True), x=torch.randn(8, 4))
+    assert not result.notes and len(result.comparisons) == 3
+    assert 0 < result.comparisons[0].eager_error < 1e-5
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"instance of nn\.Module"):
         verify(nn.ReLU, torch.randn(3))
@@ -208,6 +214,21 @@ def encoder():
 def test_right_builds_pass(make, shape, dtype):
     result = verify(optimized(make().to(dtype), dynamic=dtype == torch.float64), leaf(*shape, dtype=dtype))
     assert result.comparisons and not any("float64" in note for note in result.notes)
+
+
+@pytest.mark.sweep
+def test_on_each_device(device):
+    module, x = optimized(gated), leaf(4, 8).to(device)
+    assert len(verify(module, x).comparisons) == 2
+    module.prepend_post_autodiff_hook("spoil", lambda forward, backward: slightly_off(backward))
+    assert failure(module, x).stage == "spoil"
+
+
+@pytest.mark.sweep
+def test_a_default_hook_is_named_too(monkeypatch):
+    monkeypatch.setattr("sdfg_opt.transformations.identities.share_exponentials", slightly_off)
+    error = failure(optimized(gated), leaf(4, 8))
+    assert error.stage == "default_share_exponentials" and "report this" in str(error)
 
 
 @pytest.mark.sweep
