@@ -32,7 +32,7 @@ class Report(Facts):
     """What `explain` returns. It prints as text, and shows as its page in a notebook."""
 
     def to_text(self, limit: int | None = 12) -> str:
-        """Each list shows its `limit` slowest or largest entries, and their first source lines. None shows everything."""
+        """Each list shows its `limit` slowest or largest entries, in brief. None shows everything."""
         if limit is not None and limit < 0:
             raise ValueError(f"`limit` must be None or at least 0, not {limit}.")
         return text.to_text(self, limit)

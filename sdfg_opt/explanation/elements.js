@@ -25,12 +25,33 @@ function scaled(value, units) {
     return `${Number((value / unit).toPrecision(3))} ${name}`;
 }
 
-const size = (bytes) => scaled(bytes, [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
-const time = (seconds) => scaled(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"]]);
-const rate = (flops) => scaled(flops, [[1e12, "TFLOP/s"], [1e9, "GFLOP/s"], [1e6, "MFLOP/s"], [1e3, "kFLOP/s"]]);
+const size = (bytes) =>
+    scaled(bytes, [
+        [1e9, "GB"],
+        [1e6, "MB"],
+        [1e3, "kB"],
+        [1, "B"],
+    ]);
+const time = (seconds) =>
+    scaled(seconds, [
+        [1, "s"],
+        [1e-3, "ms"],
+        [1e-6, "\u00b5s"],
+    ]);
+const rate = (flops) =>
+    scaled(flops, [
+        [1e12, "TFLOP/s"],
+        [1e9, "GFLOP/s"],
+        [1e6, "MFLOP/s"],
+        [1e3, "kFLOP/s"],
+    ]);
 const bar = (share, kind) => tag("div", {class: `bar ${kind}`}, tag("div", {style: `width: ${100 * share}%`}));
 const legend = (names) =>
-    tag("p", {class: "legend"}, Object.entries(names).map(([kind, name]) => tag("span", {class: kind}, `\u25cf ${name}`)));
+    tag(
+        "p",
+        {class: "legend"},
+        Object.entries(names).map(([kind, name]) => tag("span", {class: kind}, `\u25cf ${name}`)),
+    );
 
 // A column has a `title`, a `cell`, and perhaps a `width` and a `rank` to sort by, lowest first.
 function table(columns, items, {details = null, sortedBy = null} = {}) {
@@ -54,7 +75,10 @@ function table(columns, items, {details = null, sortedBy = null} = {}) {
     }
 
     function heading(column) {
-        const click = () => { sortedBy = column; draw(); };
+        const click = () => {
+            sortedBy = column;
+            draw();
+        };
         const order = column === sortedBy ? "other" : null;
         const attributes = {class: column.class ?? null, style: `width: ${column.width ?? "auto"}`, "aria-sort": order};
         return tag("th", attributes, column.rank ? tag("button", {click, title: "Sort"}, column.title) : column.title);
@@ -63,7 +87,10 @@ function table(columns, items, {details = null, sortedBy = null} = {}) {
     function draw() {
         const sorted = sortedBy ? [...items].sort((a, b) => sortedBy.rank(a) - sortedBy.rank(b)) : items;
         holder.replaceChildren(tag("table", {}, tag("tr", {}, columns.map(heading)), sorted.slice(0, shown).map(row)));
-        const click = () => { shown = items.length; draw(); };
+        const click = () => {
+            shown = items.length;
+            draw();
+        };
         if (shown < items.length) holder.append(tag("button", {class: "more", click}, `Show all ${items.length}`));
     }
 

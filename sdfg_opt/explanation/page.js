@@ -1,38 +1,72 @@
 const seconds = (kernels) => sum(kernels, (kernel) => kernel.seconds);
 const count = (kernels) => sum(kernels, (kernel) => kernel.ids.length);
-const floorShare = (kernel) => kernel.seconds && kernel.bytes * kernel.ids.length / report.bandwidth / kernel.seconds;
-const times = (number) => number > 1 ? tag("span", {class: "faint"}, ` \u00d7${number}`) : "";
-const sourceLines = (sources) => sources.map(([line, whole, operators]) =>
-    tag("div", {title: whole}, tag("code", {}, line), tag("span", {class: "faint"}, line ? ` \u2192 ${operators}` : operators)));
+const floorShare = (kernel) => kernel.seconds && (kernel.bytes * kernel.ids.length) / report.bandwidth / kernel.seconds;
+const times = (number) => (number > 1 ? tag("span", {class: "faint"}, ` \u00d7${number}`) : "");
+const sourceLines = (sources) =>
+    sources.map(([line, whole, operators]) =>
+        tag(
+            "div",
+            {title: whole},
+            tag("code", {}, line),
+            tag("span", {class: "faint"}, line ? ` \u2192 ${operators}` : operators),
+        ),
+    );
 
 function headline(kernel) {
     if (!kernel.operators) return kernel.name;
-    const isCall = kernel.kind === "library" && !kernel.operators.startsWith(`${kernel.name} `) && kernel.operators !== kernel.name;
+    const isCall =
+        kernel.kind === "library" &&
+        !kernel.operators.startsWith(`${kernel.name} `) &&
+        kernel.operators !== kernel.name;
     return isCall ? `${kernel.name}, for ${kernel.operators}` : kernel.operators;
 }
 
 function kernelDetails(kernel) {
     const code = report.strings[kernel.code];
-    const part = (title, content) => content.length ? [tag("h3", {}, title), ...content] : [];
+    const part = (title, content) => (content.length ? [tag("h3", {}, title), ...content] : []);
     return [
         ...part("Source lines and their operators", sourceLines(kernel.sources)),
-        ...part("Why it is not fused with what it reads", kernel.unfused.map(([id, why]) => tag("div", {}, tag("b", {}, id), `: ${why}`))),
+        ...part(
+            "Why it is not fused with what it reads",
+            kernel.unfused.map(([id, why]) => tag("div", {}, tag("b", {}, id), `: ${why}`)),
+        ),
         ...part("The same work", kernel.ids.length > 1 ? [kernel.ids.join(", ")] : []),
-        ...part(kernel.launches > 1 ? `Generated code, in ${kernel.launches} launches` : "Generated code", code ? [tag("pre", {}, code)] : []),
+        ...part(
+            kernel.launches > 1 ? `Generated code, in ${kernel.launches} launches` : "Generated code",
+            code ? [tag("pre", {}, code)] : [],
+        ),
     ];
 }
 
 function kernelTable(kernels, total) {
     const numeric = (title, width, value, cell) => ({title, width, class: "number", rank: (k) => -value(k), cell});
     const columns = [
-        {title: "Kernel", width: "84px", rank: (k) => Number(k.ids[0].slice(1)), cell: (k) => [k.ids[0], times(k.ids.length)]},
-        {title: "Operators", cell: (k) => [
-            tag("span", {class: `clipped ${k.kind}`, title: k.operators}, headline(k)),
-            tag("code", {class: "clipped faint"}, k.sources.map(([line]) => line).join("  |  ")),
-        ]},
-        numeric("Moved", "76px", (k) => k.bytes * k.ids.length, (k) => size(k.bytes * k.ids.length)),
-        numeric("Time", "90px", (k) => k.seconds, (k) => k.launches ? [time(k.seconds), bar(k.seconds / total, k.kind)] : "once"),
-        numeric("Of the floor", "90px", floorShare, (k) => k.launches ? percent(floorShare(k)) : ""),
+        {
+            title: "Kernel",
+            width: "84px",
+            rank: (k) => Number(k.ids[0].slice(1)),
+            cell: (k) => [k.ids[0], times(k.ids.length)],
+        },
+        {
+            title: "Operators",
+            cell: (k) => [
+                tag("span", {class: `clipped ${k.kind}`, title: k.operators}, headline(k)),
+                tag("code", {class: "clipped faint"}, k.sources.map(([line]) => line).join("  |  ")),
+            ],
+        },
+        numeric(
+            "Moved",
+            "76px",
+            (k) => k.bytes * k.ids.length,
+            (k) => size(k.bytes * k.ids.length),
+        ),
+        numeric(
+            "Time",
+            "90px",
+            (k) => k.seconds,
+            (k) => (k.launches ? [time(k.seconds), bar(k.seconds / total, k.kind)] : "once"),
+        ),
+        numeric("Of the floor", "90px", floorShare, (k) => (k.launches ? percent(floorShare(k)) : "")),
     ];
     return table(columns, kernels, {details: kernelDetails, sortedBy: columns[kernels.length > ROWS_AT_FIRST ? 3 : 0]});
 }
@@ -43,18 +77,27 @@ function kernels() {
     function draw() {
         const wanted = filter.value.toLowerCase();
         const matches = (k) => [k.ids, k.name, k.operators, k.sources].join(" ").toLowerCase().includes(wanted);
-        tables.replaceChildren(...[["Forward", report.forward], ["Backward", report.backward]]
-            .filter(([, all]) => all.length)
-            .flatMap(([title, all]) => [tag("h2", {}, title), kernelTable(all.filter(matches), seconds(all))]));
+        tables.replaceChildren(
+            ...[
+                ["Forward", report.forward],
+                ["Backward", report.backward],
+            ]
+                .filter(([, all]) => all.length)
+                .flatMap(([title, all]) => [tag("h2", {}, title), kernelTable(all.filter(matches), seconds(all))]),
+        );
     }
 
     const hint = "Filter by kernel, operator or source line";
     const filter = tag("input", {type: "search", placeholder: hint, "aria-label": hint, input: draw});
     draw();
     return [
-        faint("Select a kernel for its source lines, its code and why it is not fused further. Equal kernels share a row. " +
-            "The floor is the time of copying as many bytes in main memory."),
-        legend({generated: "generated", library: "library call", pytorch: "PyTorch's own"}), filter, tables,
+        faint(
+            "Select a kernel for its source lines, its code and why it is not fused further. Equal kernels share a row. " +
+                "The floor is the time of copying as many bytes in main memory.",
+        ),
+        legend({generated: "generated", library: "library call", pytorch: "PyTorch's own"}),
+        filter,
+        tables,
     ];
 }
 
@@ -63,8 +106,12 @@ function memory() {
         {title: "Tensor", cell: (t) => [t.name, t.kernel ? ` (${t.kernel})` : "", times(t.count)]},
         {title: "Kind", width: "110px", cell: (t) => t.kind},
         {title: "Type", width: "240px", cell: (t) => tag("code", {}, t.type)},
-        {title: "Size", width: "110px", class: "number",
-            cell: (t) => [size(t.bytes * t.count), bar(t.bytes * t.count / report.savedBytes, "generated")]},
+        {
+            title: "Size",
+            width: "110px",
+            class: "number",
+            cell: (t) => [size(t.bytes * t.count), bar((t.bytes * t.count) / report.savedBytes, "generated")],
+        },
     ];
     const recomputed = [
         {title: "Work", width: "30%", cell: (r) => [r.work, times(r.count)]},
@@ -85,31 +132,68 @@ function fallbacks() {
 
 function compiling() {
     const total = sum(report.stages, ([, taken]) => taken);
-    return [table([
-        {title: "Stage", cell: ([name]) => name},
-        {title: "Time", width: "50%", class: "number", cell: ([, taken]) => [time(taken), bar(taken / total, "generated")]},
-    ], report.stages)];
+    return [
+        table(
+            [
+                {title: "Stage", cell: ([name]) => name},
+                {
+                    title: "Time",
+                    width: "50%",
+                    class: "number",
+                    cell: ([, taken]) => [time(taken), bar(taken / total, "generated")],
+                },
+            ],
+            report.stages,
+        ),
+    ];
 }
 
 function page() {
-    const total = (title, value, note) => tag("div", {}, title, tag("b", {}, value), tag("span", {class: "faint"}, note));
+    const total = (title, value, note) =>
+        tag("div", {}, title, tag("b", {}, value), tag("span", {class: "faint"}, note));
     const ofPass = (title, all) => total(title, time(seconds(all)), plural(count(all), "kernel"));
     const totals = [
         ofPass("Forward", report.forward),
         report.backward.length ? ofPass("Backward", report.backward) : null,
-        report.backward.length ? total("Saved", size(report.savedBytes), plural(sum(report.saved, (t) => t.count), "tensor")) : null,
+        report.backward.length
+            ? total(
+                  "Saved",
+                  size(report.savedBytes),
+                  plural(
+                      sum(report.saved, (t) => t.count),
+                      "tensor",
+                  ),
+              )
+            : null,
         total("Fallbacks", report.fallbacks.length, "to PyTorch"),
         total("Compiling", time(sum(report.stages, ([, taken]) => taken)), plural(report.stages.length, "stage")),
     ];
-    const tabs = {Kernels: kernels, Roofline: roofline, Memory: memory, Graphs: graphs, Fallbacks: fallbacks, Compiling: compiling};
-    const sections = Object.entries(tabs).map(([name, make]) => tag("section", {id: `${name.toLowerCase()}-tab`}, make()));
-    const choices = Object.keys(tabs).map((name, chosen) =>
-        [name, () => sections.forEach((section, at) => { section.hidden = at !== chosen; })]);
+    const tabs = {
+        Kernels: kernels,
+        Roofline: roofline,
+        Memory: memory,
+        Graphs: graphs,
+        Fallbacks: fallbacks,
+        Compiling: compiling,
+    };
+    const sections = Object.entries(tabs).map(([name, make]) =>
+        tag("section", {id: `${name.toLowerCase()}-tab`}, make()),
+    );
+    const choices = Object.keys(tabs).map((name, chosen) => [
+        name,
+        () =>
+            sections.forEach((section, at) => {
+                section.hidden = at !== chosen;
+            }),
+    ]);
     const asked = Object.keys(tabs).findIndex((name) => `#${name.toLowerCase()}` === location.hash);
     const first = asked >= 0 ? asked : Object.keys(tabs).indexOf(report.forward.length ? "Kernels" : "Fallbacks");
     return [
-        tag("h1", {}, report.name), faint(`on ${report.device}`), tag("div", {class: "totals"}, totals),
-        tag("nav", {}, chooser(choices, first)), ...sections,
+        tag("h1", {}, report.name),
+        faint(`on ${report.device}`),
+        tag("div", {class: "totals"}, totals),
+        tag("nav", {}, chooser(choices, first)),
+        ...sections,
     ];
 }
 
