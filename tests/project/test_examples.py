@@ -33,3 +33,14 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
 def test_fine_tuning_follows_eager(tmp_path):
     pytest.importorskip("transformers")
     assert "The losses agree" in python(ROOT / "examples" / "finetune_distilgpt2.py", cwd=tmp_path)
+
+
+@pytest.mark.sweep
+def test_three_ways_to_train_start_from_the_same_loss(tmp_path):
+    pytest.importorskip("timm")
+    options = ("--model", "test_efficientnet", "--batch", 4, "--size", 64, "--steps", 2)
+    lines = python(ROOT / "examples" / "train_efficientnet.py", *options, cwd=tmp_path).splitlines()
+    rows = {words[0]: words[1:] for words in map(str.split, lines)}
+    losses = [float(rows[way][-2]) for way in ("eager", "activations", "whole")]
+    assert losses == pytest.approx(losses[:1] * 3, abs=1e-3)
+    assert not list(tmp_path.iterdir())
