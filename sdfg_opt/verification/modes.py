@@ -65,7 +65,9 @@ class InFloat64(TorchDispatchMode):
 
         if func is aten.view.dtype:
             raise TypeError("the module looks at the bits of a tensor")
-        if func.is_view:
+        # Autograd insists that a gradient has the type of its tensor.
+        in_backward = torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+        if func.is_view or (func is aten._to_copy.default and in_backward):
             return func(*args, **kwargs or {})
         formals = func._schema.arguments
         written = {formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write}
