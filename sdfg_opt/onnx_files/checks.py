@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import Message
+from google.protobuf.message import Message  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, defs, helper
 
 from sdfg_opt.errors import FormatError
@@ -15,6 +15,8 @@ from sdfg_opt.onnx_files import limits
 from sdfg_opt.onnx_files.protos import all_graphs, all_nodes, given, label, quoted, reads, subgraphs
 
 OLDEST_OPSET = 7
+_BYTES_PER_NODE = 2**13
+"""A function's constants are copied for each call, so their bytes count as nodes too."""
 _COMMENTS = ("doc_string", "metadata_props", "producer_name", "producer_version", "value_info")
 _REMEDY = "Export the model again."
 _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError)
@@ -43,26 +45,35 @@ def check_size(model: ModelProto) -> None:
     """Counts what the calls of functions will become, without making it."""
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     measured: dict[tuple[str, str, str], tuple[int, int] | None] = {}
+    too_deep = f"graphs and functions nest deeper than the limit of {limits.DEEPEST_NESTING}"
+
+    def called(node: NodeProto, key: tuple[str, str, str], depth: int) -> tuple[int, int]:
+        function = functions[key]
+        if any(
+            attribute.HasField("g") or attribute.graphs for attribute in (*node.attribute, *function.attribute_proto)
+        ):
+            raise ill_formed(node, "it passes a graph to a function", "Inline that function with onnx.inliner.")
+        if key not in measured:
+            measured[key] = None
+            count, height = measure(function.node, depth)
+            measured[key] = count + function.ByteSize() // _BYTES_PER_NODE, height
+        if (found := measured[key]) is None:
+            raise ill_formed(node, "its function calls itself")
+        # Each node of the body may get a copy of the call's attributes.
+        return found[0] * (1 + node.ByteSize() // _BYTES_PER_NODE), found[1]
 
     def measure(nodes: Iterable[NodeProto], depth: int) -> tuple[int, int]:
         """The number of nodes, and the levels of nesting below these."""
         count = height = 0
         for node in nodes:
             key, graphs = (node.domain, node.op_type, node.overload), list(subgraphs(node))
-            parts = [(0, -1)]
-            if key in functions or graphs:
-                if depth < limits.DEEPEST_NESTING:
-                    parts += [measure(graph.node, depth + 1) for graph in graphs]
-                    if key in functions and key not in measured:
-                        measured[key] = None
-                        measured[key] = measure(functions[key].node, depth + 1)
-                    if key in functions and measured[key] is None:
-                        raise ill_formed(node, "its function calls itself")
-                    parts.append(measured.get(key) or (0, 0))
-                height = max(height, 1, *(below + 1 for _, below in parts))
+            if (graphs or key in functions) and depth == limits.DEEPEST_NESTING:
+                raise too_large(node, too_deep)
+            parts = [called(node, key, depth + 1)] if key in functions else [measure(g.node, depth + 1) for g in graphs]
             count += 1 + sum(inner for inner, _ in parts)
+            height = max([height, *(below + 1 for _, below in parts)])
             if depth + height > limits.DEEPEST_NESTING:
-                raise too_large(node, f"graphs and functions nest deeper than the limit of {limits.DEEPEST_NESTING}")
+                raise too_large(node, too_deep)
             if count > limits.MOST_NODES:
                 raise too_large(node, f"it has more nodes than the limit of {limits.MOST_NODES:,}")
         return count, height
@@ -138,6 +149,24 @@ def _sort(graph: GraphProto, outer: Set[str]) -> None:
     graph.node.extend(copies.node)
 
 
+def _pass_defaults(model: ModelProto) -> None:
+    """ONNX's inliner ignores the defaults of a function's attributes, so each call gets them explicitly."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+
+    def visit(nodes: Iterable[NodeProto], unset: Set[str]) -> None:
+        for node in all_nodes(nodes):
+            if function := functions.get((node.domain, node.op_type, node.overload)):
+                present = {attribute.name for attribute in node.attribute}
+                empty = {attribute.name for attribute in node.attribute if attribute.ref_attr_name in unset}
+                if any(default.name in empty for default in function.attribute_proto):
+                    problem = "it passes on an attribute that is not set, in place of a default"
+                    raise ill_formed(node, problem, "Set it in the outer call.")
+                node.attribute.extend(default for default in function.attribute_proto if default.name not in present)
+                visit(function.node, set(function.attribute) - (present - empty))
+
+    visit(model.graph.node, set())
+
+
 def normalize(model: ModelProto) -> ModelProto:
     """A model without functions, with its nodes in order, and with one name for the default domain."""
     for node in all_nodes(itertools.chain(model.graph.node, *(function.node for function in model.functions))):
@@ -147,6 +176,7 @@ def normalize(model: ModelProto) -> ModelProto:
         imported = opsets_of(model.opset_import)
         model.opset_import.extend(entry for entry in function.opset_import if entry.domain not in imported)
     if model.functions:
+        _pass_defaults(model)
         try:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
         except _ONNX_ERRORS as error:
@@ -199,9 +229,9 @@ def check_types(model: ModelProto) -> None:
         inferred = onnx.shape_inference.infer_shapes(copy, check_type=True, strict_mode=True)
     except _ONNX_ERRORS as error:
         _, found, rest = str(error).strip().partition("\n")[0].rpartition("<node ")
-        position, _, problem = rest.partition(">):")
-        if found and position.isdecimal() and int(position) < len(originals):
-            raise ill_formed(originals[int(position)], _printable(problem)) from None
+        number, _, problem = rest.partition(">):")
+        if found and number.isdecimal() and int(number) < len(originals):
+            raise ill_formed(originals[int(number)], _printable(problem)) from None
         raise FormatError(f"The ONNX model is ill-typed: {_printable(error)}. {_REMEDY}") from None
     _check_constants(model.graph, inferred.graph)
 

@@ -78,7 +78,7 @@ class Parser:
         self._opsets, self._stored = opsets, stored
 
     def _tensor(self, tensor: Any, node: NodeProto | None = None) -> Known:
-        if self._stored and getattr(tensor, "doc_string", ""):
+        if self._stored and node is None:
             return self._stored[int(tensor.doc_string)]
         return Known.of(arrays.read(tensor, f"a tensor of {protos.label(node)}" if node else "an initializer"))
 

@@ -1,6 +1,7 @@
 """An ONNX model as a PyTorch module."""
 
 import contextlib
+import functools
 import types
 import warnings
 from collections.abc import Mapping
@@ -87,7 +88,10 @@ class OnnxModule(nn.Module):
         super().__init__()
         self._program = program
         for name, weight in weights.items():
-            (self.register_parameter if isinstance(weight, nn.Parameter) else self.register_buffer)(name, weight)
+            if isinstance(weight, nn.Parameter):
+                self.register_parameter(name, weight)
+            else:
+                self.register_buffer(name, weight)
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -150,7 +154,7 @@ class OnnxModule(nn.Module):
 
     def _interpret(self, inputs: list[Value], fold_sizes: bool) -> list[Value]:
         options, program = getattr(self, "_sdfg_opt_options", None), self._program
-        interpreter = Interpreter(self.__getattr__, bool(options and options.strict), fold_sizes)
+        interpreter = Interpreter(functools.partial(getattr, self), bool(options and options.strict), fold_sizes)
         results = interpreter.run(program.graph, inputs)
         # An eager run has had its warning from the dispatcher.
         if interpreter.tracing and not program.stand_ins:

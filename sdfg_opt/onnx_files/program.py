@@ -60,33 +60,44 @@ class Program(Leaf):
         return dataclasses.replace(self)
 
 
-def _take_tensors(model: ModelProto, folders: Sequence[Path]) -> list[Known]:
-    """Reads initializers and attributes, which leaves a model that is cheap to copy and refers to no file.
+def _embed(attribute: AttributeProto, owner: str, folders: Sequence[Path]) -> None:
+    """Leaves an attribute that refers to no file."""
+    tensors = [*attribute.tensors, *([attribute.t] if attribute.HasField("t") else [])]
+    for tensor in tensors:
+        tensor.CopyFrom(numpy_helper.from_array(arrays.read(tensor, f"a tensor of {owner}", folders)))
+    for sparse in (
+        *attribute.sparse_tensors,
+        *([attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []),
+    ):
+        for part in (sparse.values, sparse.indices):
+            part.CopyFrom(numpy_helper.from_array(arrays.read(part, f"a tensor of {owner}", folders)))
 
-    An initializer keeps its position in the list as its doc string, and keeps its data only if that is small.
+
+def _take_tensors(model: ModelProto, folders: Sequence[Path]) -> list[Known]:
+    """Reads the initializers, which leaves a model that is cheap to copy and refers to no file.
+
+    An initializer keeps its position in the list as its doc string. It keeps its data only if that is small, or if
+    its graph may go to ONNX Runtime.
     """
-    stored: list[Known] = []
-    everywhere = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    for node in all_nodes(everywhere):
+    nodes = list(all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    for node in nodes:
         for attribute in node.attribute:
-            if attribute.type == AttributeProto.SPARSE_TENSOR and node.op_type == "Constant":
-                array = arrays.read(attribute.sparse_tensor, f"the tensor of {label(node)}", folders)
-                attribute.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
-            for tensor in (*attribute.tensors, *([attribute.t] if attribute.HasField("t") else [])):
-                tensor.CopyFrom(numpy_helper.from_array(arrays.read(tensor, f"a tensor of {label(node)}", folders)))
-            if attribute.HasField("sparse_tensor") or attribute.sparse_tensors:
-                raise checks.ill_formed(node, "only a Constant can have a sparse attribute")
-    readers = {name: node for node in reversed(list(all_nodes(everywhere))) for name in node.input}
-    for graph in (model.graph, *(inner for node in all_nodes(everywhere) for inner in subgraphs(node))):
+            _embed(attribute, label(node), folders)
+    for function in model.functions:
+        for attribute in function.attribute_proto:
+            _embed(attribute, f"the function {quoted(function.name)}", folders)
+    readers = {name: node for node in reversed(nodes) for name in node.input}
+    stored: list[Known] = []
+    for graph, foreign in [(model.graph, False), *((g, bool(node.domain)) for node in nodes for g in subgraphs(node))]:
         left = []
         for tensor in (*graph.initializer, *graph.sparse_initializer):
-            name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
-            reader = f" of {label(readers[name])}" if name in readers else ""
-            array = arrays.read(tensor, f"the initializer {quoted(name)}{reader}", folders)
-            code = (tensor if isinstance(tensor, TensorProto) else tensor.values).data_type
-            small = array.size <= MOST_FOLDED_ELEMENTS
-            left.append(numpy_helper.from_array(array) if small else TensorProto(dims=array.shape, data_type=code))
-            left[-1].name, left[-1].doc_string = name, str(len(stored))
+            head = tensor if isinstance(tensor, TensorProto) else tensor.values
+            reader = f" of {label(readers[head.name])}" if head.name in readers else ""
+            array = arrays.read(tensor, f"the initializer {quoted(head.name)}{reader}", folders)
+            keeps = foreign or array.size <= MOST_FOLDED_ELEMENTS
+            rest = numpy_helper.from_array(array) if keeps else TensorProto(dims=array.shape, data_type=head.data_type)
+            rest.name, rest.doc_string = head.name, str(len(stored))
+            left.append(rest)
             stored.append(Known.of(array))
         del graph.initializer[:], graph.sparse_initializer[:]
         graph.initializer.extend(left)
@@ -152,6 +163,9 @@ def load(source: Any) -> tuple[Program, dict[str, Tensor]]:
     checks.check_size(model)
     checks.check_text(model)
     stored = _take_tensors(model, folders)
+    if model.functions:
+        # Their constants may have come from other files.
+        checks.check_size(model)
     # The first copy holds on to the memory of the weights.
     model = checks.normalize(ModelProto.FromString(model.SerializeToString()))
     checks.check_types(model)
@@ -164,7 +178,7 @@ def load(source: Any) -> tuple[Program, dict[str, Tensor]]:
     roles = Roles(graph)
     steering = _steering(graph, declared[:required], roles)
     weights: dict[str, Tensor] = {}
-    slots = {}
+    slots: dict[str, str] = {}
     for inner in graph.graphs():
         for name, known in inner.initializers.items():
             assert isinstance(known, Known)

@@ -176,13 +176,15 @@ class _WithoutGradient(torch.autograd.Function):
     def forward(context: Any, result: Tensor, *inputs: Tensor) -> Tensor:
         return result.clone()
 
-    backward = staticmethod(_refuse_gradient)
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        return _refuse_gradient()
 
 
 def run_traced(node: Node, inputs: Sequence[Value], serial: int) -> list[Value]:
     """The outputs that are used. `serial` keeps equal nodes apart, which may be random."""
     fed = [Known.of(value.fixed()) if isinstance(value, Known) else value for value in inputs]
-    tensors = list(filter(_is_fed, fed))
+    tensors: list[Any] = list(filter(_is_fed, fed))
     if not all(isinstance(value, Tensor) and value.dtype in CODES for value in tensors):
         raise UnknownValueError("an input that is no tensor of numbers")
     # ONNX Runtime works out shapes for fixed sizes.

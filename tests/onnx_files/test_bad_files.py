@@ -162,6 +162,10 @@ def test_functions_that_recurse_or_multiply_are_refused():
     tripling = [f"h = f.F{at} (a)  i = f.F{at} (h)  b = f.F{at} (i)" for at in range(1, 21)]
     with pytest.raises(FormatError, match="more nodes than the limit"):
         from_onnx(with_functions([*tripling, "b = Neg (a)"]))
+    heavy = with_functions([*tripling[:9], "c = Constant <value_float = 1.0> ()  b = Add (a, c)"])
+    heavy.functions[-1].node[0].attribute[0].CopyFrom(helper.make_attribute("value_floats", [0.0] * 10**5))
+    with pytest.raises(FormatError, match="more nodes than the limit"):
+        from_onnx(heavy)
     with pytest.raises(FormatError, match="nest deeper"):
         from_onnx(with_functions([*(f"b = f.F{at} (a)" for at in range(1, 2000)), "b = Neg (a)"]))
 

@@ -157,16 +157,26 @@ def test_an_initializer_that_is_an_input_is_a_default():
 def test_functions_unsorted_nodes_and_sparse_initializers_load():
     text = """g (float[2, 2] x) => (float[2, 2] y) {
         y = local.Scaled <by = 3.0> (h)
-        h = Add (x, s)
+        g = Add (x, s)
+        h = local.Scaled (g)
     }
     <domain: "local", opset_import: ["" : 18]>
-    Scaled <by> (a) => (b) { factor = Constant <value_float: float = @by> ()  b = Mul (a, factor) }"""
+    Scaled <by: float = 2.0> (a) => (b) { factor = Constant <value_float: float = @by> ()  b = Mul (a, factor) }"""
     proto = model(text, domains=', "local" : 1')
     values, places = numpy_helper.from_array(np.float32([7]), "s"), numpy_helper.from_array(np.int64([2]))
     proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [2, 2]))
     before = proto.SerializeToString()
-    assert eagerly(from_onnx(proto, strict=True), torch.ones(2, 2)).tolist() == [[3, 3], [24, 3]]
+    assert eagerly(from_onnx(proto, strict=True), torch.ones(2, 2)).tolist() == [[6, 6], [48, 6]]
     assert proto.SerializeToString() == before
+
+
+def test_a_sparse_constant_loads():
+    proto = model("g (float[3] x) => (float[3] y) { y = Add (x, c) }")
+    values, places = numpy_helper.from_array(np.float32([7])), numpy_helper.from_array(np.int64([[2]]))
+    proto.graph.node.append(
+        helper.make_node("Constant", [], ["c"], sparse_value=helper.make_sparse_tensor(values, places, [3]))
+    )
+    assert eagerly(from_onnx(proto, strict=True), torch.ones(3)).tolist() == [1, 1, 8]
 
 
 def test_weights_of_four_bits_are_dequantized():

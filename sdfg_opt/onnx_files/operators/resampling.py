@@ -14,7 +14,7 @@ from sdfg_opt.onnx_files.values import require, to_tensor
 
 _MOST_TAPS = 16
 """With more, as for antialiasing, a product with a matrix takes the place of the gathers."""
-_NEAREST = {
+_NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
