@@ -48,8 +48,8 @@ def main() -> None:
     add = parser.add_argument
     add("names", nargs="*", default=[*KERNELS, "mobilenetv3"], help="default: the kernels and mobilenetv3")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--kernel-budget", type=float, default=8, help="seconds to tune a kernel for (default: 8)")
-    add("--model-budget", type=float, default=45, help="seconds to tune a model for (default: 45)")
+    add("--kernel-budget", type=float, default=7, help="seconds to tune a kernel for (default: 7)")
+    add("--model-budget", type=float, default=35, help="seconds to tune a model for (default: 35)")
     add("--seconds", type=float, default=1, help="how long to time each workload (default: 1, and 9 rounds at least)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in _WORKLOADS]:

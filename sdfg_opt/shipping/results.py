@@ -28,7 +28,7 @@ class Fields(collections.OrderedDict[Any, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice) or (isinstance(key, int) and key not in self):
-            return tuple(self.values())[key]
+            return tuple(super().values())[key]
         return super().__getitem__(key)
 
 
@@ -57,8 +57,10 @@ def _encode(value: Any) -> Any:
     if isinstance(value, tuple) and hasattr(cls, "__match_args__"):
         return ["namedtuple", cls.__name__, list(cls.__match_args__), list(map(_encode, value))]
     if isinstance(value, dict | types.SimpleNamespace) or dataclasses.is_dataclass(value):
-        attributes = structure.attributes(value).items()
-        return ["fields", _pairs(structure.items(value) if isinstance(value, dict) else attributes), _pairs(attributes)]
+        attributes = structure.attributes(value)
+        items = dict(structure.items(value)) if isinstance(value, dict) else attributes
+        both = [name for name, item in attributes.items() if name in items and items[name] is item]
+        return ["fields", _pairs(items.items()), both, _pairs(p for p in attributes.items() if p[0] not in both)]
     raise UnsupportedError(
         f"it returns an object of type {cls.__name__}, which cannot be made without its class. "
         "Return tensors, numbers and strings, alone or in tuples, lists, dicts and dataclasses."
@@ -98,9 +100,9 @@ def _decode(data: Any, symbols: Mapping[str, int]) -> Any:
             return _MAPPINGS[kind](pairs(entries))
         case ["namedtuple", name, fields, items]:
             return _namedtuple(name, tuple(fields))(*(_decode(item, symbols) for item in items))
-        case ["fields", entries, attributes]:
+        case ["fields", entries, both, attributes]:
             result = Fields(pairs(entries))
-            vars(result).update(pairs(attributes))
+            vars(result).update({name: result[name] for name in both} | pairs(attributes))
             return result
     raise ValueError(f"{data!r} is no value")
 

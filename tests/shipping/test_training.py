@@ -257,6 +257,6 @@ import json, torch, sdfg_opt
 module = sdfg_opt.load({str(tmp_path / "module")!r})
 y, d = module(x=torch.eye(3) * 2)
 y.sum().backward()
-print(json.dumps([y.diag().tolist(), d.item(), module.w.grad.tolist()]))
+print(json.dumps([y.diag().tolist(), d.item(), next(module.parameters()).grad.tolist()]))
 """
     assert json.loads(python("-c", program)) == [[2, 4, 6], 8, [2, 2, 2]]
