@@ -1,8 +1,8 @@
 """Convolutions.
 
 A convolution is linear in its input and in its weights. So it and its two gradients are three operators whose
-gradients are each other, to any order. Each runs by one of four methods: `library`, a matrix `product`, `generated`
-kernels, or `winograd`, which is kernels around matrix products.
+gradients are each other, to any order. Each runs by a method: `library`, a matrix `product`, `generated` kernels
+with their windows unrolled, plain `sums`, or `winograd`, which is kernels around matrix products.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from sdfg_opt.core import dtypes, settings, sizes
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.operations import Arrays, Call, param
 from sdfg_opt.onnx_impls import winograd
+from sdfg_opt.onnx_impls.products import is_matrix_by_vector
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
 from sdfg_opt.onnx_impls.shapes import Shape
 from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply
@@ -60,6 +61,8 @@ class Geometry:
         method = "library"
         if weights[:2] == (self.group, 1) and self.window(weights).is_small:
             method = settings.choose("depthwise_convolutions", "generated", ["library"])
+        elif pointwise and is_matrix_by_vector(sizes.product((result.shape[0], *result.shape[2:])), *weights[1::-1]):
+            method = "sums"
         elif pointwise and channels_last and settings.current().device == "cpu":
             method = settings.choose("pointwise_convolutions", "product", ["library"])
         elif channels_last and self._suits_winograd(weights, result):

@@ -125,6 +125,9 @@ def _why_not_by_rows(group: Group, arrays: Arrays) -> str:
                 return "a sum of columns would lose accuracy as one running total"
     count = sizes.product(settings.typical(group.extents[name]) for name in group.rows)
     size = sizes.product(map(settings.typical, group.extents.values()))
+    sums = (loop for loop in group.members if any(store.combine for store in loop.stores))
+    if size > _SMALL and any(loop_order([loop], group.extents, arrays)[-1] != inner for loop in sums):
+        return "another one is contiguous along another dimension"
     enough = count >= _FEWEST_ROWS[settings.current().device] or size <= _SMALL
     return "" if enough else "there are too few rows to share among threads"
 

@@ -52,13 +52,16 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
 
 @editing
 def fold_weights(graph: Graph) -> list[Operation]:
-    """Half-precision weights are not folded, since they would be rounded once more."""
+    """Half-precision weights take no normalization, since they would be rounded once more. Nor do those on a GPU,
+    where seeing that the running statistics have changed would take a synchronization.
+    """
     if not settings.current().infers:
         return graph.operations
     readers, replaced = by_array(graph.operations, "inputs"), dict[Operation, Sequence[Operation]]()
     for call in (op for op in graph.operations if isinstance(op, Call) and _takes_only_weights(op, "Conv")):
         (result,), normalization = call.outputs, None
-        if result not in graph.external and graph.arrays[result].dtype not in dtypes.HALVES:
+        foldable = graph.arrays[result].dtype not in dtypes.HALVES and settings.current().device == "cpu"
+        if foldable and result not in graph.external:
             match readers.get(result):
                 case [Call() as reader] if _takes_only_weights(reader, "BatchNormalization"):
                     normalization, replaced[reader] = reader, []

@@ -1,18 +1,20 @@
 """Keeps a convolution's prepared weights until one of the tensors that they come from changes."""
 
+import ctypes
 import json
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from sdfg_opt.runtime.layouts import Layout
 
-_KEPT = WeakIdKeyDictionary()
-"""By the weight and then by the recipe: a stamp, what keeps that stamp unique, and the results."""
+_SAMPLE_BYTES = 256
+_KEPT: dict[int, dict[str, tuple[list[Any], list[Any], list[Tensor]]]] = {}
+"""By the weight's `id` and then by the recipe: a stamp, what keeps that stamp unique, and the results."""
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -20,8 +22,10 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if _KEPT:
         changed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         for weights, recipes in list(_KEPT.items()):
-            if any(id(weights) in changed or not changed.isdisjoint(map(id, held)) for _, held, _ in recipes.values()):
-                _KEPT.pop(weights, None)
+            if any(
+                weights in changed or not changed.isdisjoint(map(id, held)) for _, held, _ in list(recipes.values())
+            ):
+                recipes.clear()
 
 
 register_optimizer_step_post_hook(_after_step)
@@ -50,12 +54,14 @@ def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tens
 
 
 def keeper(
+    taken: Sequence[Layout],
     layouts: Sequence[Layout],
     epsilon: float | None = None,
     packed: dict[str, Any] | None = None,
     example: Sequence[int] = (),
 ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """The function from the weights, the bias and the normalization's tensors to the prepared weights and bias."""
+    compared = [layout.bytes if len(layout.shape) == 1 else min(layout.bytes, _SAMPLE_BYTES) for layout in taken]
     recipe = json.dumps([str(layouts), epsilon, packed])
 
     def prepare(sources: Sequence[Tensor]) -> list[Tensor]:
@@ -78,7 +84,12 @@ def keeper(
             return prepare(sources)
         if on_gpu:
             stamp.append(torch.cuda.current_stream(sources[0].device))
-        recipes = _KEPT.setdefault(sources[0], {})
+        else:
+            # Training counts no version for the running statistics, and neither does an edit through `.data`.
+            stamp += [ctypes.string_at(mark[1], size) for mark, size in zip(stamp, compared, strict=True)]
+        if (recipes := _KEPT.get(id(sources[0]))) is None:
+            recipes = _KEPT[id(sources[0])] = {}
+            weakref.finalize(sources[0], _KEPT.pop, id(sources[0]), None)
         if (entry := recipes.get(recipe)) is None or entry[0] != stamp:
             # While these are alive, no other tensor gets their identity or their address.
             held = [*sources[1:], *(tensor.untyped_storage() for tensor in sources)]

@@ -41,7 +41,14 @@ def _load(**options):
     return lambda module: module.load_state_dict({k: v * 1.1 for k, v in module.state_dict().items()}, **options)
 
 
+def _train(module):
+    module.train()(torch.linspace(-1, 3, 3 * 24 * 26).view(1, 3, 24, 26))
+    module.eval()
+
+
 CHANGES = {
+    "training": _train,
+    "untracked": lambda module: module[3].weight.data.mul_(1.5),
     "optimizer": _optimizer_step(),
     "fused optimizer": _optimizer_step(fused=True),
     "load_state_dict": _load(),
