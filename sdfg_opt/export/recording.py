@@ -40,6 +40,7 @@ class Recording:
         overwritten = {at for at, position in enumerate(captured.positions) if position in self._written}
         self.editable = tuple(at for at in captured.editable if at not in overwritten)
         """Which of the inputs and outputs, counted together, the caller may edit before eager's backward pass."""
+        self._takes_all = captured.positions == tuple(range(self._count))
         self._is_trivial = captured.epilogue.is_trivial
 
         # A closure may hold what was also passed this time, and need not be the next.
@@ -48,6 +49,8 @@ class Recording:
         self._live = [(tensor, signature.describe(tensor)) for tensor in live]
         self.looks_at_tensors = bool(self._pinned or self._live or self._written)
         """Whether `sizes` depends on more than shapes and strides, and `admits` can be false."""
+        self.is_direct = self._takes_all and self._is_trivial and not self.looks_at_tensors
+        """Whether the call's tensors are the trace's inputs, and its result the first output."""
         self._verdicts: dict[Hashable, bool] = {}
 
     def sizes(self, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
@@ -60,6 +63,8 @@ class Recording:
         return values
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self._takes_all:
+            return list(tensors)
         held = self._held(tensors)
         return [held[position] for position in self._captured.positions]
 

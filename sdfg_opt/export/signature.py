@@ -12,6 +12,7 @@ from sdfg_opt.export import module_hooks, structure
 from sdfg_opt.export.structure import Kind
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
+GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{table}") for table in module_hooks.TABLES)
 
 # A recurrent layer's weak references are a cache, which it refreshes by itself.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {structure.OWN_ATTRIBUTE, "_flat_weight_refs"}
@@ -87,8 +88,7 @@ class Outline:
             if state[name]:
                 self.tokens.append(name)
                 self.add_named(state[name])
-        own = (name for name in state if name not in _BOOKKEEPING and not structure.is_foreign_state(name))
-        self.add_named({name: state[name] for name in own})
+        self.add_named(own_attributes(module))
 
     def add_hooks(self, module: nn.Module) -> None:
         """A hook that is traced counts with its code and all that it reads. Any other is refused."""
@@ -135,6 +135,11 @@ class Outline:
             self.add_named(structure.attributes(value))
 
 
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    items = vars(module).items()
+    return {name: value for name, value in items if name not in _BOOKKEEPING and not structure.is_foreign_state(name)}
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
@@ -142,12 +147,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return any(GLOBAL_HOOKS)
 
 
 def is_transformed() -> bool:

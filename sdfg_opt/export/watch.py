@@ -7,19 +7,24 @@ import gc
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from sdfg_opt.export import module_hooks, signature, structure
 from sdfg_opt.export.signature import Outline
-from sdfg_opt.export.structure import OWN_ATTRIBUTE, Kind
+from sdfg_opt.export.structure import Kind
 
 Layouts = tuple[Any, ...]
 """The shape and the strides of each tensor among the arguments."""
 
+Repeats = Callable[[nn.Module, tuple[Any, ...]], tuple[Tensor, ...] | None]
+"""From a module and its arguments to the call's tensors, or None if the signature may be another."""
+
+_GUARDS: Any = torch._C._dynamo.guards
 _END = (object(),)
 """Stands between containers, so that an item which moves from one to the next shows."""
 
@@ -60,13 +65,11 @@ def _identical(left: Any, right: Any) -> bool:
     return len(left) == len(right) and all(map(operator.is_, left, right))
 
 
-def _tensor_check(tensors: list[Tensor]) -> Callable[..., bool]:
-    """A function of the tensors that is false once one of them has another description."""
+def _tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A function of as many tensors, which is false if one has another description. It keeps none of these alive."""
+    if all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided and not t.is_nested for t in tensors):
+        return _GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     described = list(map(signature.describe, tensors))
-    if all(type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided for tensor in tensors):
-        guards: Any = torch._C._dynamo.guards
-        if not any(tensor.is_nested for tensor in tensors):
-            return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return lambda *now: list(map(signature.describe, now)) == described
 
 
@@ -78,9 +81,10 @@ class _Snapshot:
     """It refers neither to the module nor to its dispatcher, so that deleting the module frees its memory at once."""
 
     def __init__(self, module: nn.Module, states: weakref.WeakValueDictionary[Hashable, _State]) -> None:
-        self._address, self._class, self._attributes = id(module), type(module), vars(module).copy()
-        self._attributes.pop(OWN_ATTRIBUTE, None)
-        self._values = list(self._attributes.values())
+        state = vars(module)
+        self._outside = id(module), type(module), len(state)
+        self._attributes = operator.itemgetter(*structure.MODULE_TABLES, *signature.own_attributes(module))
+        self._values = self._attributes(state)
         walk = _Walk()
         walk.add_module(module)
         self.tensors, self.seen = walk.tensors, walk.seen
@@ -96,19 +100,18 @@ class _Snapshot:
         self._hooks = [(hook, read) for hook in walk.hooks if (read := module_hooks.outside_values(hook))]
         self._tensors_hold = _tensor_check(self.tensors) if self.tensors else None
         self.state = states.setdefault((*walk.tokens, *map(signature.describe, self.tensors)), _State())
+        self._has_parts = bool(self._filled or self.tensors or self._arrays)
 
     def holds(self, module: nn.Module) -> bool:
-        attributes = module.__dict__.copy()
-        attributes.pop(OWN_ATTRIBUTE, None)
-        if not (
-            id(module) == self._address
-            and type(module) is self._class
-            and all(map(operator.is_, attributes.values(), self._values))
-            and attributes == self._attributes
-            and not any(self._empty)
-        ):
+        state = module.__dict__
+        try:
+            if (id(module), type(module), len(state)) != self._outside or any(self._empty):
+                return False
+            if any(map(operator.is_not, self._attributes(state), self._values)):
+                return False
+        except KeyError:
             return False
-        return not (self._filled or self.tensors or self._arrays) or (
+        return not self._has_parts or (
             _identical(gc.get_referents(*self._filled), self._contents)
             and list(itertools.chain.from_iterable(map(dict.keys, self._dictionaries))) == self._keys
             and (self._tensors_hold is None or self._tensors_hold(*self.tensors))
@@ -133,15 +136,34 @@ class Watch:
             if snapshot is None or not snapshot.holds(module):
                 snapshot = self._snapshot = _Snapshot(module, self._states)
                 self.walks += 1
-            first = args[0] if len(args) == 1 and not kwargs else None
-            if type(first) is Tensor and not first.__dict__ and id(first) not in snapshot.seen:
-                tokens, given = None, [first]
-            else:
-                found = Outline(snapshot.seen)
-                found.add_arguments(args, kwargs)
-                tokens, given = tuple(found.tokens), found.tensors
+            found = Outline(snapshot.seen)
+            found.add_arguments(args, kwargs)
         except RecursionError:
             # Recording such a call fails in the same way, and so refuses it.
             return RecursionError, (), []
-        key = snapshot.state, tokens, signature.modes(), *map(signature.kind_of_tensor, given)
-        return key, tuple(map(signature.layout_of, given)), snapshot.tensors + given
+        key = snapshot.state, tuple(found.tokens), signature.modes(), *map(signature.kind_of_tensor, found.tensors)
+        return key, tuple(map(signature.layout_of, found.tensors)), snapshot.tensors + found.tensors
+
+    def repeats(self, module: nn.Module, args: tuple[Any, ...]) -> Repeats | None:
+        """For the call just observed, if it takes only distinct, plain tensors: a cheaper test for its signature."""
+        snapshot, count = self._snapshot, len(args)
+        if snapshot is None or not snapshot.holds(module) or torch._C._len_torch_function_stack():
+            return None
+        owned, holds, taken = tuple(snapshot.tensors), snapshot.holds, snapshot.seen.keys()
+        if not args or any(type(arg) is not Tensor for arg in args) or signature.is_transformed():
+            return None
+        # The check of tensors sees the dispatch keys of inference mode and of torch.func too.
+        are_alike, same_modes = _tensor_check(args), _GUARDS.GlobalStateGuard().check
+        function_modes, hooks = torch._C._len_torch_function_stack, signature.GLOBAL_HOOKS
+
+        def tensors_of(module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
+            if len(args) != count or not (are_alike(*args) and same_modes() and holds(module)):
+                return None
+            for arg in args:
+                if arg.__dict__ or id(arg) in taken:
+                    return None
+            if function_modes() or any(hooks) or forward_ad._current_level >= 0:
+                return None
+            return owned + args if count == 1 or len(set(map(id, args))) == count else None
+
+        return tensors_of if tensors_of(module, args) else None

@@ -1,7 +1,9 @@
 """A compiled graph as one node of PyTorch's autograd. Its backward pass is such a graph too, to any order."""
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
@@ -60,20 +62,33 @@ class Stage:
         self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
         self._needs_anchor = bool(interface.saved) and not tracked
+        self._visible, self._has_gradient = interface.visible, bool(interface.differentiable)
+        bind = self.bind
+        self._sized = functools.lru_cache(maxsize=256)(lambda values: _Sized(values, bind(values)))
         self.last_backward: Artifact | None = None
         self._backwards: dict[Any, _Backward] = {}
 
     def __call__(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self.artifact.interface.differentiable and torch.is_grad_enabled():
-            if self._shielded_inputs:
-                inputs = self._with_copies(values, inputs)
-            anchor = _Anchor.apply(*inputs) if self._needs_anchor else None
-            outputs = _Function.apply(self, (values, anchor), *inputs)[: self.artifact.interface.visible]
-            if self._shielded_outputs:
-                outputs = [out.clone() if at in self._shielded_outputs else out for at, out in enumerate(outputs)]
-            return outputs
-        with torch.no_grad():
-            return self.bind(values).run(inputs)[: self.artifact.interface.visible]
+        if not torch.is_grad_enabled():
+            return self.bind(values).run(inputs)[: self._visible]
+        if not self._has_gradient:
+            with torch.no_grad():
+                return self.bind(values).run(inputs)[: self._visible]
+        if self._shielded_inputs:
+            inputs = self._with_copies(values, inputs)
+        anchor = _Anchor.apply(*inputs) if self._needs_anchor else None
+        outputs = _Function.apply(self, (self._sized(values), anchor), *inputs)[: self._visible]
+        if self._shielded_outputs:
+            outputs = [out.clone() if at in self._shielded_outputs else out for at, out in enumerate(outputs)]
+        return outputs
+
+    def entry(self, values: tuple[int, ...]) -> Callable[..., Sequence[Tensor]] | None:
+        """With gradients on, a function of the inputs that gives all outputs with no Python frame in between.
+        None if a call needs more than that.
+        """
+        if not self._has_gradient or self._shielded_inputs or self._shielded_outputs or self._needs_anchor:
+            return None
+        return functools.partial(_Function.apply, self, (self._sized(values), None))
 
     def _with_copies(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Where we save an input and eager does not, `h += module(h)` must not reach it. Autograd forbids that of a
@@ -131,6 +146,45 @@ class _Backward:
         self.destinations = [forward.artifact.plan.inputs.index(gradient_of[name]) for name in plan.outputs]
 
 
+@dataclasses.dataclass(eq=False)
+class _Sized:
+    """What the calls of a stage with the same sizes share."""
+
+    values: tuple[int, ...]
+    bound: Bound
+    shortcut: "_Shortcut | None" = None
+
+
+class _Shortcut:
+    """Repeats a first-order backward pass for tensors like those of the last one, with a single check in C++."""
+
+    def __init__(self, backward: _Backward, taker: Bound, tensors: list[Any], needed: tuple[bool, ...]) -> None:
+        """`tensors` are the saved ones followed by the gradients."""
+        self.artifact, self._run, self._needed = backward.stage.artifact, taker.run, needed
+        self._classes = list(map(type, tensors))
+        sources = {position + 2: at for at, position in enumerate(backward.destinations)}
+        self._arrange = operator.itemgetter(*[sources.get(position, -1) for position in range(len(needed))])
+        self._positions = [position for _, position in backward.sources]
+        inputs, layouts = [tensors[at] for at in self._positions], [taker.layouts[name] for name, _ in backward.sources]
+        guards: Any = torch._C._dynamo.guards
+        self._are_alike = guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        unlike = [(at, layout) for at, layout in enumerate(layouts) if not layout.describes(inputs[at])]
+        self._copied = [(at, _copier(layout, inputs[at].device)) for at, layout in unlike]
+
+    def run(self, tensors: Sequence[Any], needed: tuple[bool, ...]) -> tuple[Tensor | None, ...] | None:
+        inputs = list(map(tensors.__getitem__, self._positions))
+        if needed != self._needed or list(map(type, tensors)) != self._classes or not self._are_alike(*inputs):
+            return None
+        for at, copy in self._copied:
+            inputs[at] = copy(inputs[at])
+        return self._arrange([*self._run(inputs), None])
+
+
+def _copier(layout: Layout, device: torch.device) -> Callable[[Tensor], Tensor]:
+    allocate = layout.allocator(device)
+    return layout.copy_of if 0 in layout.strides else lambda tensor: allocate().copy_(tensor)
+
+
 def _as_expected(tensor: Tensor, layout: Layout) -> Tensor:
     """Gradients come in any layout, and so do saved tensors that a hook has packed."""
     return tensor if layout.describes(tensor) else layout.copy_of(tensor)
@@ -169,47 +223,70 @@ class _Function(torch.autograd.Function):
     """Saved intermediates are outputs too. That gives them a history, which a second-order gradient follows."""
 
     @staticmethod
-    def forward(ctx: Any, stage: Stage, call: tuple[tuple[int, ...], Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.values, ctx.anchor = call
-        outputs = stage.bind(ctx.values).run(inputs)
-        tensors = (*inputs, *outputs)
-        # We may save an input that eager does not, and PyTorch refuses to save one made in inference mode.
-        saved = [tensors[position] for position in stage.saved]
-        ctx.save_for_backward(*[tensor.clone() if tensor.is_inference() else tensor for tensor in saved])
+    def forward(ctx: Any, stage: Stage, call: tuple[_Sized, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = call[0].bound.run(inputs)
+        tensors, saved = (*inputs, *outputs), []
+        for position in stage.saved:
+            # We may save an input that eager does not, and PyTorch refuses to save one made in inference mode.
+            tensor = tensors[position]
+            saved.append(tensor.clone() if tensor.is_inference() else tensor)
+        ctx.to_save = tuple(saved)
         if stage.seeds:
             ctx.seeds = [saved[position] for position in stage.seeds]
         if stage.constant:
             ctx.mark_non_differentiable(*[outputs[position] for position in stage.constant])
-        ctx.set_materialize_grads(False)
-        ctx.stage, ctx.in_second_order = stage, stage.is_backward
+        ctx.materialize_grads = False
+        ctx.stage, ctx.call, ctx.in_second_order = stage, call, stage.is_backward
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        stage: Stage = ctx.stage
-        plan, bound = stage.artifact.plan, stage.bind(ctx.values)
-        orders = tuple([stage.order_of(name, g, bound) for name, g in zip(plan.outputs, gradients, strict=True)])
-        results: list[Tensor | None] = [None] * len(plan.inputs)
-        if orders.count(False) < len(orders):
-            backward = stage.backward(orders, ctx.needs_input_grad)
-            taker, tensors = backward.stage.bind(ctx.values), [*ctx.saved_tensors, *gradients]
-            for number, position in enumerate(stage.seeds):
-                tensors[position] = ctx.seeds[number]
-            inputs = [_as_expected(tensors[position], taker.layouts[name]) for name, position in backward.sources]
-            if torch.is_grad_enabled():
-                outputs = backward.stage(ctx.values, inputs)
-                outputs = (
-                    outputs if ctx.anchor is None else [output - ctx.anchor.to(output.dtype) for output in outputs]
-                )
-            else:
-                outputs = taker.run(inputs)
-            for position, output in zip(backward.destinations, outputs, strict=True):
-                results[position] = output
-        visible = stage.artifact.interface.visible
-        if ctx.in_second_order and (stage.is_backward or orders[:visible].count(False) == visible):
-            _fill_with_zeros(results, ctx.needs_input_grad[2:], stage, bound)
-        ctx.in_second_order |= torch.is_grad_enabled()
-        return (None, None, *results)
+        stage, shortcut, tensors = ctx.stage, ctx.call[0].shortcut, None
+        if shortcut and not (ctx.in_second_order or torch.is_grad_enabled()) and gradients[0] is not None:
+            # Under checkpointing, the saved tensors can be asked for only once.
+            tensors = _saved_and(ctx, gradients) if stage.seeds else [*ctx.saved_tensors, *gradients]
+            if results := shortcut.run(tensors, ctx.needs_input_grad):
+                stage.last_backward = shortcut.artifact
+                return results
+        return (None, None, *_any_backward(ctx, gradients, tensors))
+
+
+# The engine calls this method, which would look `backward` up anew in each pass.
+_Function._backward_cls.apply = _Function.backward  # type: ignore[attr-defined]
+
+
+def _saved_and(ctx: Any, gradients: Sequence[Any]) -> list[Any]:
+    tensors = [*ctx.saved_tensors, *gradients]
+    if ctx.stage.seeds:
+        for position, seed in zip(ctx.stage.seeds, ctx.seeds, strict=True):
+            tensors[position] = seed
+    return tensors
+
+
+def _any_backward(ctx: Any, gradients: Sequence[Any], tensors: list[Any] | None) -> list[Tensor | None]:
+    stage, (sized, anchor) = ctx.stage, ctx.call
+    plan, bound, visible = stage.artifact.plan, sized.bound, stage.artifact.interface.visible
+    orders = tuple([stage.order_of(name, g, bound) for name, g in zip(plan.outputs, gradients, strict=True)])
+    results: list[Tensor | None] = [None] * len(plan.inputs)
+    if orders.count(False) < len(orders):
+        backward = stage.backward(orders, ctx.needs_input_grad)
+        taker, tensors = backward.stage.bind(sized.values), tensors or _saved_and(ctx, gradients)
+        inputs = [_as_expected(tensors[position], taker.layouts[name]) for name, position in backward.sources]
+        if torch.is_grad_enabled():
+            outputs = backward.stage(sized.values, inputs)
+            outputs = outputs if anchor is None else [output - anchor.to(output.dtype) for output in outputs]
+        else:
+            outputs = taker.run(inputs)
+            if all(
+                type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in tensors if t is not None
+            ):
+                sized.shortcut = _Shortcut(backward, taker, tensors, ctx.needs_input_grad)
+        for position, output in zip(backward.destinations, outputs, strict=True):
+            results[position] = output
+    if ctx.in_second_order and (stage.is_backward or orders[:visible].count(False) == visible):
+        _fill_with_zeros(results, ctx.needs_input_grad[2:], stage, bound)
+    ctx.in_second_order |= torch.is_grad_enabled()
+    return results
 
 
 def _fill_with_zeros(results: list[Tensor | None], needed: Sequence[bool], stage: Stage, bound: Bound) -> None:

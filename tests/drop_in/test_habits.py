@@ -114,6 +114,20 @@ def test_a_pack_hook_that_rounds_does_not_change_dropouts_mask():
     assert_close(torch.autograd.grad(y.sum(), x)[0], y.detach())
 
 
+def test_backward_passes_of_different_kinds_follow_one_another():
+    seeds = [X, X, X[:1].expand(3, 4), X[1:2].expand(3, 4), X.t().contiguous().t(), X._neg_view(), X]
+
+    def experiment(module):
+        x, found = X.clone().requires_grad_(), []
+        for chosen in ([0, 1], [0], [1], [0, 1]):
+            for seed in seeds:
+                results = module(x)
+                found += torch.autograd.grad([results[at] for at in chosen], x, [seed] * len(chosen))
+        return found
+
+    both_ways(lambda x: (x.sin(), x.cos()), experiment)
+
+
 def test_modes_alternate():
     def experiment(module):
         found = []

@@ -57,9 +57,10 @@ CHANGES = {
 def test_a_change_is_seen_and_builds_only_if_it_must(name):
     (change, cost), (ours, plain) = CHANGES[name], twins(Pair())
     builds = counting(ours)
-    assert_twins_agree(ours, plain, X)
+    for _ in range(4):
+        assert_twins_agree(ours, plain, X)
     change(ours), change(plain)
-    for _ in range(2):
+    for _ in range(4):
         assert_twins_agree(ours, plain, X)
     assert len(builds) == 1 + cost
 
@@ -143,6 +144,51 @@ def test_the_quick_check_misses_nothing_that_a_walk_sees(edit, nested):
     changed, _, tensors = watch.observe(module, (X,), {})
     assert changed != key
     assert list(map(id, tensors)) == list(map(id, observe(module, (X,), {}, True)[1]))
+
+
+def with_attribute(x):
+    x = x.clone()
+    x.flag = True
+    return x
+
+
+OTHER_CALLS = {
+    "sizes": lambda repeats, m: repeats(m, (X[:2], X + 1)),
+    "strides": lambda repeats, m: repeats(m, (X.t().contiguous().t(), X + 1)),
+    "dtype": lambda repeats, m: repeats(m, (X.double(), X + 1)),
+    "gradient": lambda repeats, m: repeats(m, (X.clone().requires_grad_(), X + 1)),
+    "negated": lambda repeats, m: repeats(m, (X._neg_view(), X + 1)),
+    "attribute": lambda repeats, m: repeats(m, (with_attribute(X), X + 1)),
+    "the same twice": lambda repeats, m: repeats(m, (X, X)),
+    "the module's own": lambda repeats, m: repeats(m, (X, m.table)),
+    "fewer": lambda repeats, m: repeats(m, (X,)),
+    "a number": lambda repeats, m: repeats(m, (X, 1)),
+    "the module": lambda repeats, m: repeats(m.eval(), (X, X + 1)),
+}
+MODES = [
+    torch.no_grad,
+    torch.inference_mode,
+    lambda: torch.autocast("cpu"),
+    lambda: torch.device("meta"),
+    torch.autograd.forward_ad.dual_level,
+    lambda: nn.modules.module.register_module_forward_hook(print),
+]
+
+
+@pytest.mark.parametrize("name", OTHER_CALLS)
+def test_the_check_for_a_repeated_call_takes_no_other(name):
+    module, watch, args = Scale(), Watch(), (X, X + 1)
+    module.table = X + 2
+    tensors = watch.observe(module, args, {})[2]
+    repeats = watch.repeats(module, args)
+    for mode in MODES:
+        with mode():
+            assert repeats(module, args) is None
+    with torch.inference_mode(), torch.enable_grad():
+        assert repeats(module, args) is None
+    torch.vmap(lambda x: x + (repeats(module, args) is None or 1 / 0))(X)
+    assert list(map(id, repeats(module, args))) == list(map(id, tensors))
+    assert OTHER_CALLS[name](repeats, module) is None
 
 
 def test_a_parameter_that_is_also_the_argument():
