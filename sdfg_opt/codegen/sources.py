@@ -9,6 +9,8 @@ from sdfg_opt.core.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
 from sdfg_opt.toolchain.cuda import prelude
 
+_MANY_LOADS = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
@@ -51,11 +53,14 @@ extern "C" int {name}(const int64_t* arguments) {{
 
 
 def cuda_entry(kernel: Kernel, name: str, index_bits: int) -> str:
-    """Without a least number of blocks in the launch bounds, ptxas spills registers to fit in one more."""
+    """Without a least number of blocks in the launch bounds, ptxas spills registers to fit in one more. A kernel that
+    loads a whole window needs the registers of two.
+    """
+    resident = 1 if kernel.code.count("so::load<") > _MANY_LOADS else 2
     index = "int" if index_bits == 32 else "int64_t"
     parameters = signature(dict(kernel.arrays), kernel.written, kernel.restrict)
     parameters += [f"{index} {symbol}" for symbol in kernel.symbols]
-    return f"""extern "C" __global__ void __launch_bounds__({kernel.block}, 2) {name}({", ".join(parameters)}) {{
+    return f"""extern "C" __global__ void __launch_bounds__({kernel.block}, {resident}) {name}({", ".join(parameters)}) {{
     using Index = {index};
 {kernel.code}}}
 """
