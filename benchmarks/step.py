@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 _TOLERANCE = 1e-3
 """Of a tensor's largest value. Sums over millions of float32 terms differ by their order."""
+_JITTER = 2e-6
 
 
 def distinct_bytes(tensors: Iterable[Tensor], but: Iterable[Tensor] = ()) -> int:
@@ -32,8 +33,12 @@ class Step:
         return [*outputs, *torch.autograd.grad(outputs, self.leaves, self.seeds)]
 
     def in_float64(self) -> list[Tensor]:
+        """With the parameters moved by a few of float32's roundings, which shows how much those can matter."""
+        module, generator = copy.deepcopy(self.module).double(), torch.Generator().manual_seed(0)
+        for parameter in module.parameters():
+            parameter.data *= 1 + _JITTER * torch.randn(parameter.shape, generator=generator).to(parameter)
         args = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in self.args]
-        return Step(copy.deepcopy(self.module).double(), args, [seed.double() for seed in self.seeds])()
+        return Step(module, args, [seed.double() for seed in self.seeds])()
 
     def saved_bytes(self) -> int:
         saved: list[Tensor] = []
@@ -66,13 +71,14 @@ def _distances(results: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
 
 
 def _as_accurate(actual: Sequence[Tensor], expected: Sequence[Tensor], exact: Sequence[Tensor]) -> bool:
-    """In a deep network, rounding moves some values across a kink, and eager's own gradients are off by a percent.
-    Which values is chance, so each result may be a few times as far from float64 as eager's worst is.
+    """In a deep network, rounding moves some values across a kink, and that changes gradients by up to a percent.
+    Which values is chance, so each result may be a few times as far from float64 as eager's worst is. Eager in
+    channels-last needs these margins against eager itself.
     """
     norms = torch.stack([tensor.detach().norm() for tensor in exact])
     mine, eagers = _distances(actual, exact), _distances(expected, exact)
-    worst = torch.where(eagers < 0.1 * norms, eagers / norms, 0).max()
-    return bool((mine <= 3 * torch.maximum(worst * norms, eagers)).all())
+    worst = torch.where(eagers < 0.01 * norms, eagers / norms, 0).max()
+    return bool((mine <= torch.maximum(5 * worst * norms, 10 * eagers)).all())
 
 
 def check(
