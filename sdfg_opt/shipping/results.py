@@ -57,7 +57,10 @@ def _encode(value: Any) -> Any:
     if isinstance(value, tuple) and hasattr(cls, "__match_args__"):
         return ["namedtuple", cls.__name__, list(cls.__match_args__), list(map(_encode, value))]
     if isinstance(value, dict | types.SimpleNamespace) or dataclasses.is_dataclass(value):
-        attributes = structure.attributes(value)
+        # A field that has its default may be an attribute of the class alone.
+        declared = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        attributes = {name: getattr(value, name) for name in declared if hasattr(value, name)}
+        attributes |= structure.attributes(value)
         items = dict(structure.items(value)) if isinstance(value, dict) else attributes
         both = [name for name, item in attributes.items() if name in items and items[name] is item]
         return ["fields", _pairs(items.items()), both, _pairs(p for p in attributes.items() if p[0] not in both)]
