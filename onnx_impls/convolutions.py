@@ -9,8 +9,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import primitives as p
 from sdfg_opt.core import dtypes, settings, sizes
+from sdfg_opt.core import primitives as p
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.operations import Arrays, Call, param
 from sdfg_opt.onnx_impls import winograd
@@ -61,7 +61,7 @@ class Geometry:
         method = "library"
         if weights[:2] == (self.group, 1) and self.window(weights).is_small:
             method = settings.choose("depthwise_convolutions", "generated", ["library"])
-        elif pointwise and is_matrix_by_vector(sizes.product((result.shape[0], *result.shape[2:])), *weights[1::-1]):
+        elif pointwise and is_matrix_by_vector(sizes.product((result.shape[0], *result.shape[2:])), weights[0]):
             method = "sums"
         elif pointwise and channels_last and settings.current().device == "cpu":
             method = settings.choose("pointwise_convolutions", "product", ["library"])

@@ -32,15 +32,15 @@ def _recomputation(call: Call, arrays: Arrays) -> float:
     return depth if len(shape) > 2 and arrays.typical_bytes(call.outputs[0]) >= left + right else 1.01 + depth
 
 
-def is_matrix_by_vector(rows: Size, depth: Size, columns: Size) -> bool:
+def is_matrix_by_vector(rows: Size, columns: Size) -> bool:
     """Such a product reads each weight once, which a CPU kernel does on all threads and BLAS often on one."""
-    return 1 in (rows, columns) and depth != 0 and current().device == "cpu" and current().infers
+    return 1 in (rows, columns) and current().device == "cpu" and current().infers
 
 
 def _is_generated(call: Call, arrays: Arrays) -> bool:
     """Maps can win only where the library has little to reuse, since they fuse with their neighbours."""
     rows, depth, columns = map(typical, (*arrays[call.inputs[0]].shape[-2:], arrays[call.outputs[0]].shape[-1]))
-    if is_matrix_by_vector(*arrays[call.inputs[0]].shape[-2:], arrays[call.outputs[0]].shape[-1]):
+    if is_matrix_by_vector(*arrays[call.outputs[0]].shape[-2:]):
         return choose("vector_products", "generated", ["library"]) == "generated"
     small = min(rows, depth, columns) <= _THIN or rows * depth * columns <= _TINY
     return small and choose("small_products", "library", ["generated"]) == "generated"

@@ -29,8 +29,8 @@ class _Aliaser:
         self.aliases: dict[Store, Call] = {}
         # Their strides are relied on: by a caller, by code that we cannot rewrite, or by an alias.
         self.fixed = set(graph.external)
-        # Their readers, or the sums into them, count on their layout. These may move, but keep the order of their dimensions, or
-        # exactly their strides.
+        # Their readers, or the sums into them, count on their layout. These may move, but keep their contiguous
+        # dimension, or exactly their strides.
         self.particular: set[str] = set()
         self.exact: set[str] = set()
         for operation in graph.operations:

@@ -9,7 +9,7 @@ from sdfg_opt.core.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
 from sdfg_opt.toolchain.cuda import prelude
 
-_MANY_LOADS = 32
+_LOAD, _MANY_LOADS = "so::load<", 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +56,11 @@ def cuda_entry(kernel: Kernel, name: str, index_bits: int) -> str:
     """Without a least number of blocks in the launch bounds, ptxas spills registers to fit in one more. A kernel that
     loads a whole window needs the registers of two.
     """
-    resident = 1 if kernel.code.count("so::load<") > _MANY_LOADS else 2
+    bounds = f"{kernel.block}, {1 if kernel.code.count(_LOAD) > _MANY_LOADS else 2}"
     index = "int" if index_bits == 32 else "int64_t"
     parameters = signature(dict(kernel.arrays), kernel.written, kernel.restrict)
     parameters += [f"{index} {symbol}" for symbol in kernel.symbols]
-    return f"""extern "C" __global__ void __launch_bounds__({kernel.block}, {resident}) {name}({", ".join(parameters)}) {{
+    return f"""extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(parameters)}) {{
     using Index = {index};
 {kernel.code}}}
 """

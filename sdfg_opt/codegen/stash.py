@@ -35,7 +35,7 @@ class Stash:
             nodes = expr.walk(roots, lambda node: () if node in first and node.dtype in dtypes.FLOATS else node.args)
             used = expr.symbols_used(roots)
             shared += [n for n in nodes if n in first and n.dtype in dtypes.FLOATS and names[-1] in used[n]]
-            first = dict.fromkeys(used, step) | first
+            first.update({node: step for node in used if node not in first})
         costly = sorted(
             (node for node in dict.fromkeys(shared) if p.cost([node]) >= _COSTLY), key=lambda n: -p.cost([n])
         )

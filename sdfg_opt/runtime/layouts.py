@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,10 @@ class Layout:
         if device.type == "cpu" and self.bytes >= memory.POOLED_FROM:
             size = memory.size_class(self.bytes) if varies else self.bytes
             return functools.partial(memory.POOL.tensor, size, self.dtype, self.shape, self.strides)
+        if device.type == "cpu":
+            # The same as below, without parsing and dispatch, which take longer than a small kernel.
+            guards: Any = torch._C._dynamo.guards
+            return functools.partial(guards._empty_strided_cpu, self.shape, self.strides, self.dtype)
         return functools.partial(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=device)
 
     def describes(self, tensor: Tensor) -> bool:

@@ -121,4 +121,4 @@ def native(left: Layout, right: Layout, result: Layout) -> NativeStep | None:
 def prepare(left: Tensor, right: Tensor, result: Tensor) -> Product | None:
     """`native`, for all CPU tensors that lie as these do."""
     step = native(*map(Layout.of, (left, right, result)))
-    return step and (lambda *tensors: step([tensor.data_ptr() for tensor in tensors]))
+    return None if step is None else lambda *tensors: step([tensor.data_ptr() for tensor in tensors])

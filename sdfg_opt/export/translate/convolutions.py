@@ -30,7 +30,8 @@ def convolution(
 ) -> Ref:
     rank = weight.ndim - 2
     require(g.dtype in dtypes.FLOATS and all(isinstance(n, int) and n for n in (*weight.shape, groups)))
-    attributes = {"strides": _each(stride, rank), "pads": 2 * _each(padding, rank), "dilations": _each(dilation, rank)}
+    attributes: dict[str, Any] = {"strides": _each(stride, rank), "pads": 2 * _each(padding, rank)}
+    attributes["dilations"] = _each(dilation, rank)
     if transposed:
         attributes["output_padding"] = _each(output_padding, rank)
     operands = g.stored(input), g.stored(weight), bias and g.stored(bias)
@@ -56,8 +57,8 @@ def _pooling_rules(rank: int) -> None:
     def max_pool(
         g: Emitter, self: Ref, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
     ) -> tuple[Ref, Ref]:
-        window = _window(rank, kernel_size, stride, padding, ceil_mode) | {"dilations": _each(dilation, rank)}
-        x = g.convert(self)
+        x, window = g.convert(self), _window(rank, kernel_size, stride, padding, ceil_mode)
+        window["dilations"] = _each(dilation, rank)
         return _pool(g, "MaxPool", x, rank, **window), _pool(g, "MaxPoolPositions", x, rank, "int64", **window)
 
     @rule(f"avg_pool{rank}d")
