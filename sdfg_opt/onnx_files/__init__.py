@@ -9,7 +9,7 @@ import torch
 
 from sdfg_opt.decorator import optimized_module
 from sdfg_opt.onnx_files import operators  # noqa: F401
-from sdfg_opt.onnx_files.interpreter import lacking, not_strictly
+from sdfg_opt.onnx_files.interpreter import NO_IMPLEMENTATION, not_strictly
 from sdfg_opt.onnx_files.module import OnnxModule
 from sdfg_opt.onnx_files.program import load
 from sdfg_opt.onnx_files.protos import quoted
@@ -28,7 +28,7 @@ def from_onnx(model: str | os.PathLike[str] | bytes | onnx.ModelProto, **options
     program, weights = load(model)
     missing = [node for node in program.graph.all_nodes() if node.operator is None]
     if missing and options.get("strict"):
-        raise not_strictly([lacking(node, "the operator has no implementation") for node in missing])
+        raise not_strictly(dict.fromkeys(missing, NO_IMPLEMENTATION))
     return decorate(OnnxModule(program, weights))
 
 

@@ -1,9 +1,11 @@
 """Refuses a model that is ill-formed or too large, and brings the others into one form."""
 
+import collections
 import graphlib
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Set
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -114,7 +116,7 @@ def _check_opsets(model: ModelProto) -> None:
                 raise ill_formed(node, problem, "Convert the model with onnx.version_converter.")
 
 
-def _sort(graph: GraphProto, outer: Set[str]) -> None:
+def _sort(graph: GraphProto, outer: collections.ChainMap[str, Any]) -> None:
     """Puts each node after those that it reads."""
     own, producers = given(graph), {}
     for position, node in enumerate(graph.node):
@@ -122,7 +124,7 @@ def _sort(graph: GraphProto, outer: Set[str]) -> None:
             if name in producers or name in own:
                 raise ill_formed(node, f"it computes {quoted(name)}, which has a value already")
             producers[name] = position
-    visible = {*outer, *own, *producers}
+    visible = outer.new_child(dict.fromkeys(own) | producers)
     for value in graph.output:
         if value.name not in visible:
             raise FormatError(
@@ -182,7 +184,7 @@ def normalize(model: ModelProto) -> ModelProto:
         except _ONNX_ERRORS as error:
             raise FormatError(f"The ONNX model has an ill-formed function: {_printable(error)}. {_REMEDY}") from None
     _check_opsets(model)
-    _sort(model.graph, set())
+    _sort(model.graph, collections.ChainMap())
     return model
 
 

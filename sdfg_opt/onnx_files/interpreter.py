@@ -28,15 +28,23 @@ from sdfg_opt.onnx_files.values import (
 )
 
 Scope = collections.ChainMap[str, Value]
+NO_IMPLEMENTATION = "the operator has no implementation"
 
 
-def lacking(node: Node, reason: object) -> str:
-    return f"{label(node.proto)}: {reason}"
+def listing(reasons: Mapping[Node, str]) -> str:
+    """A line for each operator and reason, which names its first node."""
+    groups = collections.defaultdict(list)
+    for node, reason in reasons.items():
+        groups[node.proto.domain, node.proto.op_type, reason].append(node)
+    return "".join(
+        f"\n  {label(first.proto)}{f' and {len(rest):,} like it' if rest else ''}: {reason}"
+        for (_, _, reason), (first, *rest) in groups.items()
+    )
 
 
-def not_strictly(nodes: Sequence[str]) -> UnsupportedError:
-    listed = "".join(f"\n  {node}" for node in nodes)
-    return UnsupportedError(f"There are no kernels for these nodes:{listed}\nDrop strict=True to use ONNX Runtime.")
+def not_strictly(reasons: Mapping[Node, str]) -> UnsupportedError:
+    remedy = "Use from_onnx without strict=True to run them on ONNX Runtime."
+    return UnsupportedError(f"There are no kernels for these nodes:{listing(reasons)}\n{remedy}")
 
 
 class UntraceableError(Refusal):
@@ -57,7 +65,7 @@ class Interpreter:
         self._weights, self._strict = weights, strict
         self.tracing = is_recording()
         self._fold_sizes = fold_sizes or not self.tracing
-        self.stand_ins: dict[str, None] = {}
+        self.stand_ins: dict[Node, str] = {}
         """The nodes that run on ONNX Runtime, each with the reason."""
         self._serials: dict[Node, int] = {}
         self._entered: set[Graph] = set()
@@ -104,20 +112,20 @@ class Interpreter:
 
     def _stand_in(self, node: Node, inputs: list[Value], reason: str) -> list[Value]:
         if self._strict:
-            raise not_strictly([lacking(node, reason)]) from None
-        self.stand_ins[lacking(node, reason)] = None
+            raise not_strictly({node: reason}) from None
+        self.stand_ins[node] = reason
         serial = self._serials.setdefault(node, len(self._serials))
         try:
             return (stand_in.run_traced if self.tracing else stand_in.run_eagerly)(node, inputs, serial)
         except stand_in.RejectedError as error:
-            raise UnsupportedError(f"There are no kernels for {lacking(node, reason)}, and {error}.") from None
+            raise UnsupportedError(f"There are no kernels for {label(node.proto)}: {reason}, and {error}.") from None
         except UnknownValueError as error:
             raise UntraceableError(node, f"a node runs on ONNX Runtime, and {error} cannot be planned") from None
 
     def _apply(self, node: Node, inputs: list[Value], scope: Scope, inlined: bool) -> list[Value]:
         """The outputs that are used."""
         operator = node.operator
-        require(operator, f"it needs {node.proto.op_type}" if inlined else "the operator has no implementation")
+        require(operator, f"it needs {node.proto.op_type}" if inlined else NO_IMPLEMENTATION)
         assert operator is not None
         if operator.function is None:
             return self.run(body_of(node, inputs), inputs, scope, inlined=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sdfg_opt.errors import FallbackWarning, SdfgOptError, UnsupportedError
-from sdfg_opt.onnx_files.interpreter import Interpreter, UntraceableError
+from sdfg_opt.onnx_files.interpreter import Interpreter, UntraceableError, listing
 from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
 from sdfg_opt.onnx_files.program import Input, Program
 from sdfg_opt.onnx_files.protos import quoted
@@ -131,8 +131,8 @@ class OnnxModule(nn.Module):
                 raise error.__cause__ from None
             raise
         if self._program.stand_ins and not self._program.warned:
-            listed = "".join(f"\n  {node}" for node in self._program.stand_ins)
-            warnings.warn(f"These nodes run on ONNX Runtime, without gradients:{listed}", FallbackWarning, stacklevel=2)
+            message = f"These nodes run on ONNX Runtime, without gradients:{self._program.stand_ins}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
             self._program.warned = True
         return result
 
@@ -158,5 +158,5 @@ class OnnxModule(nn.Module):
         results = interpreter.run(program.graph, inputs)
         # An eager run has had its warning from the dispatcher.
         if interpreter.tracing and not program.stand_ins:
-            program.stand_ins = tuple(interpreter.stand_ins)
+            program.stand_ins = listing(interpreter.stand_ins)
         return results

@@ -52,8 +52,8 @@ class Program(Leaf):
     required: int
     slots: dict[str, str]
     """For each initializer that is a parameter or a buffer, the module's name for it."""
-    stand_ins: tuple[str, ...] = ()
-    """The nodes that a trace has left to ONNX Runtime."""
+    stand_ins: str = ""
+    """A listing of the nodes that a trace has left to ONNX Runtime."""
     warned: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":

@@ -1,6 +1,7 @@
 """Finds the inputs and initializers that must be known while tracing, and those that are weights."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Set
 
 from sdfg_opt.onnx_files.graph import Graph, Node
@@ -26,14 +27,9 @@ def _flows(node: Node) -> Iterator[tuple[str, str]]:
         yield from zip(node.outputs, results, strict=False)
         yield from zip(node.outputs[:states], given, strict=False)
     elif node.op not in ("Shape", "Size"):
-        sources = (
-            inputs[:1] if node.op == "CastLike" else [n for at, n in enumerate(inputs) if at not in operator.by_value]
-        )
-        yield from (
-            (output, name)
-            for output in node.outputs
-            for name in (*sources, *reads(node.proto)[len(list(filter(None, inputs))) :])
-        )
+        sources = [name for at, name in enumerate(inputs) if at not in operator.by_value]
+        captured = reads(node.proto)[sum(map(bool, inputs)) :]
+        yield from itertools.product(node.outputs, sources[:1] if node.op == "CastLike" else [*sources, *captured])
 
 
 def _reached(starts: Iterable[str], edges: Edges) -> set[str]:
@@ -53,9 +49,13 @@ class Roles:
         weighted: dict[str, list[str]] = collections.defaultdict(list)
         self._steering: set[str] = set()
         self._lacking: set[str] = set()
+        stored = {name for inner in graph.graphs() for name in inner.initializers}
         for node in graph.all_nodes():
+            if node.op in ("Identity", "Cast") and node.inputs[0] in stored:
+                stored.update(node.outputs)
             operator, listed = node.operator, list(enumerate(node.inputs))
-            fixed = {name for at, name in listed if operator and at in operator.fixed}
+            # A bound or an exponent that is computed has weights behind it like any other value.
+            fixed = {name for at, name in listed if operator and at in operator.fixed and name in stored}
             fixed -= {name for at, name in listed if operator and at not in operator.fixed}
             for result, source in _flows(node):
                 if result and source:

@@ -82,7 +82,8 @@ def _model(node: Node, inputs: Sequence[Value], serial: int, sized: bool) -> str
     # The oldest opset that has this version of the operator, since ONNX Runtime lags behind ONNX.
     schema = schema_of(proto, node.opsets)
     opsets = {proto.domain: node.opsets[proto.domain]}
-    if schema and not proto.domain:
+    # Opset 22 only added bfloat16 to the operators that we lack, and ONNX Runtime skips it for several.
+    if schema and not proto.domain and (node.op or schema.since_version != _COMMON_OPSET + 1):
         opsets[""] = max(schema.since_version, OLDEST_OPSET)
     else:
         opsets[""] = min(node.opsets.get("", _COMMON_OPSET), _COMMON_OPSET)

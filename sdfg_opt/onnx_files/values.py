@@ -56,7 +56,8 @@ def to_tensor(array: np.ndarray) -> Tensor:
     """A copy. NumPy has bfloat16 only through an extension, which PyTorch does not know."""
     if type_of(array) is torch.bfloat16:
         return torch.tensor(array.astype(np.float32), dtype=torch.bfloat16)
-    return torch.tensor(np.asarray(array, order="C"))
+    # NumPy has two equal types for uint64, of which PyTorch takes one.
+    return torch.tensor(np.asarray(array, order="C").view(array.dtype.str))
 
 
 def to_array(tensor: Tensor) -> np.ndarray:

@@ -59,6 +59,11 @@ def test_statistics_and_scales_are_not_trained():
     assert_same(eagerly(module, x), reference(proto, x))
 
 
+def test_weights_behind_an_exponent_are_trained():
+    module = from_onnx(model("g (float[2] x) => (float[2] y) { e = Mul (x, w)  y = Pow (x, e) }", w=(2,)))
+    assert module.initializers["w"].requires_grad
+
+
 def test_one_build_serves_symbolic_dimensions():
     text = """g (float[batch, length, 6] x) => (float[batch, length, 2, 3] y, int64[2] sizes) {
         shape = Shape (x)
@@ -229,8 +234,8 @@ def test_it_can_be_explained_verified_and_saved(tmp_path):
     )
     module, x = from_onnx(proto, strict=True), torch.randn(2, 3)
     expected = module(x, torch.tensor([1]))
-    report = sdfg_opt.explain(module, x, (1,))
+    report = sdfg_opt.explain(module, axes=torch.tensor([1]), x=x)
     assert report.forward_kernels and not report.fallbacks
-    sdfg_opt.verify(module, x, (1,))
+    sdfg_opt.verify(module, x, torch.tensor([1]))
     sdfg_opt.save(module, tmp_path / "saved")
     assert torch.equal(sdfg_opt.load(tmp_path / "saved")(x, (1,)), expected)

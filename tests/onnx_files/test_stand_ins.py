@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from sdfg_opt import FallbackWarning, FormatError, UnsupportedError, from_onnx, onnx_backend
+from sdfg_opt import FallbackWarning, FormatError, UnsupportedError, explain, from_onnx, onnx_backend
 from sdfg_opt.onnx_files import limits, stand_in
 from tests.harness import assert_close
-from tests.onnx_files.models import assert_matches_onnxruntime, assert_same, model, reference
+from tests.onnx_files.models import assert_matches_onnxruntime, assert_same, eagerly, model, reference
 
 DETERMINANT = "g (float[n, 2, 2] x) => (float[n] y) { h = Mul (x, w)  [det] d = Det (h)  y = Add (d, b) }"
 NONZERO = """g (float[5] x) => (float[1, n] y) {
@@ -99,7 +99,7 @@ def test_equal_random_nodes_draw_apart():
     text = (
         "g () => (float[8] y) { a = RandomNormal <shape = [8]> ()  b = RandomNormal <shape = [8]> ()  y = Sub (a, b) }"
     )
-    module = from_onnx(model(text))
+    module = from_onnx(model(text, 22))
     with pytest.warns(FallbackWarning):
         first = module()
     assert first.any() and not torch.equal(first, module())
@@ -127,3 +127,17 @@ def test_without_onnxruntime_the_error_says_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UnsupportedError, match=r"node 'det'.*pip install onnxruntime"):
         from_onnx(model(DETERMINANT, w=(2, 2), b=(1,)))(torch.ones(1, 2, 2))
+
+
+def test_an_eager_run_has_unsigned_arithmetic():
+    module = from_onnx(model("g (uint64[1] x) => (uint64[1] y) { y = Add (x, x) }"))
+    assert eagerly(module, np.uint64([2**62])).tolist() == [2**63]
+
+
+def test_a_report_escapes_the_name_of_a_node():
+    proto = model(NONZERO, w=(5,))
+    proto.graph.node[1].name = "<script>alert(1)</script>"
+    with pytest.raises(UnsupportedError, match="alert"):
+        from_onnx(proto, strict=True)
+    report = explain(from_onnx(proto), torch.ones(5))
+    assert report.fallbacks and "<script>alert" not in report._repr_html_()

@@ -10,8 +10,7 @@ from sdfg_opt.onnx_files.operators.movement import sliced
 from sdfg_opt.onnx_files.operators.registry import along, axis_of, defined_by_onnx, operator, single
 from sdfg_opt.onnx_files.values import require, type_named
 
-defined_by_onnx("CausalConvWithState GroupedMatMul LinearAttention MeanVarianceNormalization")
-defined_by_onnx("Attention", fixed=(3,))
+defined_by_onnx("Attention CausalConvWithState GroupedMatMul LinearAttention MeanVarianceNormalization")
 defined_by_onnx("RotaryEmbedding", fixed=(1, 2))
 defined_by_onnx("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", fixed=(2,))
 
