@@ -126,7 +126,7 @@ class _Session:
         if _state(self._call) != before:
             raise Refusal("it changes the module or an argument through a closure or a global")
         # Collecting takes long, and is needed only for cycles.
-        for generation in (1, 2, None):
+        for generation in (0, 2, None):
             if all(fake() is None for fake in fakes):
                 break
             if generation is None:

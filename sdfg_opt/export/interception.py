@@ -72,7 +72,7 @@ class Interceptor(TorchFunctionMode):
             return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
         if function is F.interpolate:
             return interpolation.interpolate(*args, **kwargs)
-        if function in (F.group_norm, torch.group_norm) and (image := (*args, kwargs.get("input"))[0]).ndim > 1:
+        if function in (F.group_norm, torch.group_norm) and (image := args[0] if args else kwargs["input"]).ndim > 1:
             # Asking for the number of channels fixes it, and the groups need that.
             int(image.shape[1])
         if function is torch.cosine_similarity:

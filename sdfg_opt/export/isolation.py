@@ -3,12 +3,13 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import gc
 import logging
 import os
 import pickle
 import random
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +27,18 @@ os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: igno
 
 # Fake tensors log each error that they raise. We report it ourselves, or try other sizes.
 logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda _: not state.is_tracing())
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many objects, which would set off full collections. Young ones are also quick to collect."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def run_isolated(work: Callable[[], Result]) -> Result:
@@ -49,7 +62,7 @@ def run_isolated(work: Callable[[], Result]) -> Result:
                 torch.set_autocast_enabled(device, True)
                 torch.set_autocast_dtype(device, dtype)
             placement = contextlib.nullcontext() if default_device.type == "cpu" else default_device
-            with _one_at_a_time, torch.cuda.device(gpu), placement:
+            with _one_at_a_time, _collector_paused(), torch.cuda.device(gpu), placement:
                 result = work()
             outcome.set_result(result)
         except BaseException as error:
