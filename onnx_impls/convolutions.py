@@ -114,7 +114,7 @@ def Conv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, **attributes: Any) -
 
 @operator
 def FoldedConv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, *, packed: bool, **attributes: Any) -> None:
-    """W comes from `FoldedWeights`, as the geometry's method wants it. With `packed`, that is in the library's format."""
+    """W comes from `FoldedWeights`, as the geometry's method wants it. With `packed`, only the library reads it."""
     Y[:] = _with_bias(Geometry(**attributes).convolve(X, W, Y.shape, **({"packed": True} if packed else {})), B)
 
 

@@ -45,6 +45,11 @@ def neutral(store: Store) -> str:
     return literal(identity_of(store.combine, store.value.dtype))
 
 
+def _is_not_positive(node: Expr) -> bool:
+    size = node.args[0] if node.op == "neg" else None
+    return size is not None and (size.op == "abs" or (size.op == "mul" and size.args[0] is size.args[1]))
+
+
 class Statements:
     """Lines that handle `width` iterations of `along` at once. All reads come before all writes, so that an output may
     take the place of an input.
@@ -122,6 +127,8 @@ class Statements:
         if node.op in FAULTS:
             self._check(node.op, args[0], width)
             return args[1]
+        if node.op == "exp" and self.device == "cpu" and _is_not_positive(node.args[0]):
+            return f"so::exp({args[0]}, so::NotPositive{{}})"
         if node.op == "cast":
             return f"so::cast<{kind}>({args[0]})"
         if node.op.startswith("round_"):

@@ -78,6 +78,21 @@ SO_INLINE V exp(V x) {
     return scaled(exp_near_zero(r), n);
 }
 
+// The same bits as `exp` in a quarter fewer instructions, since nothing can overflow.
+template <class V>
+SO_INLINE V exp_of_non_positive(V x) {
+#if defined(SO_AVX512)
+    return exp(x);
+#else
+    // An even bias rounds ties as `octaves_of` does.
+    constexpr Lane<V> bias = exponent_bias<V> + 65;
+    x = at_least(x, -bias * ln_2<V>);
+    const V shifted = mul_add(x, log2_e<V>, rounding_shift<V> + bias);
+    const V r = minus_multiple<tables::Ln2>(x, shifted - (rounding_shift<V> + bias));
+    return exp_near_zero(r) * V(Bits<V>(shifted) << fraction_bits<V>) * Lane<V>(0x1p-65);
+#endif
+}
+
 template <class V>
 SO_INLINE V exp2(V x) {
     x = within_exponent_limit(x, vanishing_exponent<V>);
@@ -104,7 +119,15 @@ SO_INLINE V expm1(V x) {
 }  // namespace detail
 
 SO_UNARY_FLOAT_FUNCTION(exp)
+SO_UNARY_FLOAT_FUNCTION(exp_of_non_positive)
 SO_UNARY_FLOAT_FUNCTION(exp2)
 SO_UNARY_FLOAT_FUNCTION(expm1)
+
+// For an argument that the generator knows not to be positive.
+struct NotPositive {};
+template <class T, int N>
+SO_INLINE Vec<T, N> exp(Vec<T, N> x, NotPositive) {
+    return so::exp_of_non_positive(x);
+}
 
 }  // namespace so
