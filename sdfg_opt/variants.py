@@ -230,6 +230,7 @@ class Runner:
         # The call overwrites these afterwards, so the backward pass needs copies.
         overwritten = [at for at in mutated if forward.plan.inputs[at] in forward.interface.saved]
         self._copied = sorted({*elsewhere, *overwritten})
+        self.is_direct = self._home is None and not self._copied
 
     def __call__(self, values: tuple[int, ...], inputs: list[Tensor]) -> Sequence[Tensor]:
         for position in self._copied:
@@ -243,6 +244,7 @@ Listener = Callable[["Variant", tuple[int, ...], Sequence[Tensor]], None]
 """Hears of each call of a variant, with the values of its symbols and the inputs of its forward pass."""
 
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("sdfg_opt_listener", default=None)
+current_listener = _listener.get
 
 
 @contextlib.contextmanager
@@ -280,6 +282,10 @@ class Variant:
         if listener := _listener.get():
             listener(self, values, inputs)
         return self.recording.finish(tensors, outputs)
+
+    def entry(self, values: tuple[int, ...]) -> Callable[..., Sequence[Tensor]] | None:
+        """Where the call is nothing but the stage's, on all tensors and for its first output: the stage's `entry`."""
+        return self.stage.entry(values) if self.recording.is_direct and self._run.is_direct else None
 
     def graph(self, name: str) -> Any:
         """`onnx`, `forward` or `backward`."""
