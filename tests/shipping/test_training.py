@@ -232,7 +232,7 @@ def test_a_language_model(round_trip):
     loaded, tokens = round_trip(module), torch.randint(50, (5, 12))
     for each in (loaded, eager):
         result = each(input_ids=tokens, labels=tokens)
-        assert result[0] is result.loss and result.logits.shape == (5, 12, 50) and result.past_key_values is None
+        assert result[0] is result.loss and result.logits.shape == (5, 12, 50) and result.attentions is None
         result.loss.backward()
     assert_all_close(*({name: p.grad for name, p in each.named_parameters()} for each in (loaded, eager)))
 

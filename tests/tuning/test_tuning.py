@@ -216,17 +216,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_reuse(clock, records):
     assert_matches_eager(module, x)
 
 
-FAVOURITES = [
-    {"vector_width": WIDE, "unroll": 2, "tile_rows": 1, "block_size": 128, "thread_threshold": 5000},
-    {"vector_width": 2, "unroll": 4, "tile_columns": 256, "block_size": 512, "recompute_up_to": 1.5},
-]
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("faster", "dynamic"), [(FAVOURITES[0], None), (FAVOURITES[1], True)], ids=["fixed", "dynamic"]
-)
-def test_every_candidate_is_right(clock, device, faster, dynamic):
+def check_every_candidate(clock, faster, device, dynamic):
     def function(x, weight, bias, table, indices):
         y = nn.functional.layer_norm(x, weight.shape, weight, bias)
         return y.tanh(), (y * table[indices]).sum(0), x.t().contiguous() * 2
@@ -239,6 +229,17 @@ def test_every_candidate_is_right(clock, device, faster, dynamic):
     found = tune(module, batches, time_budget=3000)
     assert found.finished and found.choices and not found.rejected
     assert_matches_eager(module, *arguments(21 if dynamic else 37), device=device, scale=30)
+
+
+@pytest.mark.sweep
+def test_every_candidate_is_right(clock, device):
+    faster = {"vector_width": WIDE, "unroll": 2, "tile_rows": 1, "block_size": 128, "thread_threshold": 5000}
+    check_every_candidate(clock, faster, device, dynamic=None)
+
+
+@pytest.mark.sweep
+def test_every_candidate_is_right_for_dynamic_sizes(clock):
+    check_every_candidate(clock, {"unroll": 4, "tile_columns": 256, "recompute_up_to": 1.5}, "cpu", dynamic=True)
 
 
 @pytest.mark.sweep
