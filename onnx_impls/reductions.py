@@ -78,7 +78,7 @@ _position_of("ArgMin", "minimum")
 
 @operator
 def Softmax(X: Tensor, Y: Output, *, axis: int = -1) -> None:
-    weights = apply(p.exp, X - _peak(X, axis))
+    weights = apply(p.exp_of_non_positive, X - _peak(X, axis))
     Y[:] = weights * (1 / weights.sum(axis, True))
 
 
@@ -86,7 +86,7 @@ def Softmax(X: Tensor, Y: Output, *, axis: int = -1) -> None:
 def SafeSoftmax(X: Tensor, Y: Output, *, axis: int = -1) -> None:
     """Attention's softmax: a row that is masked out whole gives zeros."""
     peak = _peak(X, axis)
-    weights = apply(p.exp, X - where(peak == -math.inf, 0, peak))
+    weights = apply(p.exp_of_non_positive, X - where(peak == -math.inf, 0, peak))
     total = weights.sum(axis, True)
     Y[:] = weights * (1 / where(total == 0, 1, total))
 
@@ -94,7 +94,7 @@ def SafeSoftmax(X: Tensor, Y: Output, *, axis: int = -1) -> None:
 @operator
 def LogSoftmax(X: Tensor, Y: Output, *, axis: int = -1) -> None:
     shifted = X - _peak(X, axis)
-    Y[:] = shifted - apply(p.log, apply(p.exp, shifted).sum(axis, True))
+    Y[:] = shifted - apply(p.log, apply(p.exp_of_non_positive, shifted).sum(axis, True))
 
 
 @operator

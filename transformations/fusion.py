@@ -11,6 +11,7 @@ from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, Store, in_or
 from sdfg_opt.core.scopes import without_locals
 from sdfg_opt.transformations.grouping import Group, group
 from sdfg_opt.transformations.inlining import inline
+from sdfg_opt.transformations.picking import pick
 
 PassOn = Callable[[Expr, str], Expr]
 """Gives what a reader of an array gets from the value that is stored in it."""
@@ -92,5 +93,7 @@ def fuse(graph: Graph) -> list[Operation]:
     watching.current().fusing(graph.sdfg)
     operations = [map_loops(operation, lambda loop: loop.rewrite(without_locals)) for operation in graph.operations]
     operations = inline(operations, graph.arrays, graph.external)
+    if settings.current().differentiated:
+        operations = pick(operations, graph.arrays)
     parts = group(operations, graph.arrays, with_rows=settings.current().differentiated)
     return needed_for(_kernels(parts, graph.arrays, graph.external), graph.external)

@@ -33,7 +33,12 @@ class Scaffold:
     """Everything added runs after what was added before it in the same scope."""
 
     def __init__(
-        self, device: str, arrays: Mapping[str, str], written: Collection[str], symbols: Collection[str], restrict: bool
+        self,
+        device: str,
+        arrays: Mapping[str, str],
+        written: Collection[str],
+        symbols: Collection[str],
+        overlapping: Collection[str],
     ) -> None:
         self.sdfg = dace.SDFG("kernel")
         self._state = self.sdfg.add_state()
@@ -45,7 +50,7 @@ class Scaffold:
         for name, dtype in arrays.items():
             shape = [scopes.to_dace(sizes.symbol("length"))]
             self.sdfg.arrays[name] = dace.data.Array(
-                element_type(dtype), shape, storage=storage, may_alias=not restrict
+                element_type(dtype), shape, storage=storage, may_alias=name in overlapping
             )
 
     def _follow(self, first: Node, last: Node) -> None:

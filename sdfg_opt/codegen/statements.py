@@ -129,6 +129,8 @@ class Statements:
             return args[1]
         if node.op == "exp" and self.device == "cpu" and _is_not_positive(node.args[0]):
             return f"so::exp({args[0]}, so::NotPositive{{}})"
+        if node.op == "neg" and node.args[0].op == "abs" and node.dtype in dtypes.FLOATS and self.device == "cpu":
+            return f"so::minus_abs({self.value(node.args[0].args[0], width)})"
         if node.op == "cast":
             return f"so::cast<{kind}>({args[0]})"
         if node.op.startswith("round_"):

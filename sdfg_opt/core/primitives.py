@@ -266,6 +266,7 @@ softplus = _define(
     cost=40,
     lowering=lambda x: add(where(less(0, x), x, 0), log1p(decay(x))),
 )
+exp_of_non_positive = _define("exp_of_non_positive", lambda g, y, x: mul(g, y), cost=12, lowering=decay)
 rsqrt = _define("rsqrt", lambda g, y, x: mul(mul(-0.5, g), mul(mul(y, y), y)), cost=11, lowering=_rsqrt)
 # Its gradient needs only its result, which the next layer often saves anyway.
 relu = _define(

@@ -82,6 +82,13 @@ SO_INLINE Vec<T, N> abs(Vec<T, N> x) {
     }
 }
 
+// -|x|, in one instruction.
+template <class T, int N>
+SO_INLINE Vec<T, N> minus_abs(Vec<T, N> x) {
+    using V = typename Vec<T, N>::Raw;
+    return {V(detail::Bits<V>(x.raw) | detail::Bits<V>(detail::filled<V>(-0.0)))};
+}
+
 // NaN in either operand gives NaN. Testing only `b` for it costs nothing when `b` is a constant.
 template <class A, class B, int N, class T = detail::Common<A, B>>
 SO_INLINE Vec<T, N> maximum(Vec<A, N> a, Vec<B, N> b) {
