@@ -173,7 +173,9 @@ def compile_model(
         for names in (model.inputs, model.outputs, model.required, model.differentiable)
     )
     parameters = frozenset(lowered.names[name] for name in model.parameters)
-    context = dataclasses.replace(context, parameters=parameters, outputs=frozenset(outputs), infers=not differentiable)
+    context = dataclasses.replace(
+        context, parameters=parameters, outputs=frozenset(outputs), infers=not (backward and differentiable)
+    )
     with _seldom_collecting(), configured(), settings.using(context), _blaming(hooks):
         graph = Graph(
             new_sdfg(re.sub(r"\W+", "_", f"{model.name}_forward", flags=re.ASCII).strip("_0123456789"), model.symbols)

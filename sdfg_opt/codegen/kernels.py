@@ -66,14 +66,7 @@ class _Schedule:
         self.written = {store.array for store in nest.stores}
         # An element that a single pass stores may take the place of an input.
         self.restrict = bool(nest.reductions) and (nest.rows is not None or all(s.combine for s in nest.stores))
-        # What is broadcast shares no memory with a result. Knowing that, the compiler keeps it in registers.
-        streams = {
-            node.detail.array for step in nest.passes for node in step.reads if tiling.along in node.detail.symbols
-        }
-        overlapping = set() if self.restrict else self.written | streams
-        self.build = Scaffold(
-            device, self.arrays, self.written, nest.symbols, overlapping if nest.columns else self.arrays
-        )
+        self.build = Scaffold(device, self.arrays, self.written, nest.symbols, self.restrict)
 
     def _target(self, store: Store) -> Access:
         """Where a tile's share of a reduction goes."""

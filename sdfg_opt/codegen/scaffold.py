@@ -33,12 +33,7 @@ class Scaffold:
     """Everything added runs after what was added before it in the same scope."""
 
     def __init__(
-        self,
-        device: str,
-        arrays: Mapping[str, str],
-        written: Collection[str],
-        symbols: Collection[str],
-        overlapping: Collection[str],
+        self, device: str, arrays: Mapping[str, str], written: Collection[str], symbols: Collection[str], restrict: bool
     ) -> None:
         self.sdfg = dace.SDFG("kernel")
         self._state = self.sdfg.add_state()
@@ -50,7 +45,7 @@ class Scaffold:
         for name, dtype in arrays.items():
             shape = [scopes.to_dace(sizes.symbol("length"))]
             self.sdfg.arrays[name] = dace.data.Array(
-                element_type(dtype), shape, storage=storage, may_alias=name in overlapping
+                element_type(dtype), shape, storage=storage, may_alias=not restrict
             )
 
     def _follow(self, first: Node, last: Node) -> None:

@@ -46,7 +46,7 @@ class Settings:
     twins: frozenset[frozenset[str]] = frozenset()
     """The pairs of results that may be one tensor if their values are equal."""
     infers: bool = False
-    """Whether no result has a gradient."""
+    """Whether no gradient will be computed."""
     differentiated: bool = False
     """Whether autodiff is done with the graph, so that a rewrite need only keep values, not gradients."""
     tuned: Mapping[str, Choices] = dataclasses.field(default_factory=dict)
