@@ -81,5 +81,7 @@ def tune(
                 state.deadline = end - max(end - time.monotonic(), 0) * (1 - 1 / (len(found) - position))
                 tuners.append(ModelTuner(variant, its_samples, tune_with_bwd is not False, state, force_retune, fresh))
                 tuners[-1].run()
-    choices = [entry for tuner in tuners for entry in tuner.choices]
+    # Equal parts of a model have a variant each, and one record.
+    by_record = {variant.compiler.record_name: tuner for variant, tuner in zip(found, tuners, strict=True)}
+    choices = [entry for tuner in by_record.values() for entry in tuner.choices]
     return Tuning(choices, state.measured, state.rejected, all(tuner.finished for tuner in tuners))

@@ -182,6 +182,14 @@ def test_state_and_batches_are_left_alone(clock):
     pending.backward()
 
 
+def test_equal_parts_are_tuned_and_reported_once(clock):
+    model, clock.faster = nn.Sequential(optimized(torch.sigmoid), optimized(torch.sigmoid)), {"vector_width": WIDE}
+    x = torch.randn(WIDE + 3)
+    assert len(tune(model, [x]).choices) == 1
+    assert clock.raced.count({"vector_width": WIDE}) == 3, "alone, once more, and in the model"
+    assert all(f"load<{WIDE}>" in part._sdfg_opt.last.stage.artifact.source for part in model)
+
+
 def test_a_one_shot_iterator_loses_only_the_samples(clock):
     batches = iter([torch.randn(3) for _ in range(5)])
     tune(optimized(torch.neg), batches, n_samples=2)
