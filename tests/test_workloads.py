@@ -17,7 +17,7 @@ SMALL = {
     "rms_norm": lambda: (w.RmsNorm(37), (leaf(150, 37),), 1, 1),
     "add_layer_norm": lambda: (w.AddLayerNorm(37), (leaf(150, 37), leaf(150, 37)), 1, 1),
     "masked_softmax": lambda: (w.MaskedSoftmax(), (leaf(2, 3, 19, 19), torch.ones(19, 19).triu(1).bool()), 1, 1),
-    "cross_entropy": lambda: (nn.CrossEntropyLoss(), (leaf(21, 333), torch.randint(333, (21,))), 3, 2),
+    "cross_entropy": lambda: (nn.CrossEntropyLoss(), (leaf(21, 333), torch.randint(333, (21,))), 2, 3),
     "lstm_gates": lambda: (w.LstmGates(), (leaf(5, 76), leaf(5, 19)), 1, 1),
     "batch_norm_swish": lambda: (nn.Sequential(nn.BatchNorm2d(6), w.Swish()), (leaf(3, 6, 5, 7),), 2, 1),
     "milstm_cell": lambda: (w.MiLstmCell(10), (leaf(7, 10), leaf(7, 10), leaf(7, 10)), 1, 2),
