@@ -88,4 +88,5 @@ def test_every_rule_and_every_implementation_has_a_row():
     targets = {".".join(call.target.split(".")[:2]) for trace, _ in found for call in trace.calls}
     operators = {node.op for _, model in found for node in model.nodes}
     assert sorted(RULES.keys() - targets - {"aten._fused_rms_norm"}) == []
-    assert sorted(BUILT_IN.keys() - operators - LIBRARY.keys()) == [], "others expand to the library calls"
+    # No rule emits these. Other operators expand to the library calls, and a hook folds weights for inference.
+    assert sorted(BUILT_IN.keys() - operators - LIBRARY.keys() - {"FoldedConv"}) == []
