@@ -10,7 +10,7 @@ from torch import nn
 import sdfg_opt
 from benchmarks.step import Step, check, seeds_for
 from benchmarks.workloads import MODELS
-from tests.harness import assert_close, optimized
+from tests.harness import assert_close, assert_matches_eager, optimized
 from tests.test_cuda_builds import WIDE, assert_in_registers
 from tests.vision.test_convolutions import channels_last
 
@@ -29,6 +29,14 @@ def test_a_training_step(name):
     for (buffer, mine), theirs in zip(ours.module.named_buffers(), plain.buffers(), strict=True):
         assert_close(mine, theirs, name=buffer)
     assert ours.saved_bytes() <= MOST_SAVED[name] * eager.saved_bytes()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", MOST_SAVED)
+def test_every_gradient_in_float64(name):
+    """In float32, rounding moves values across kinks, so eager differs from itself. Here nothing can hide in that."""
+    module, (x,) = MODELS[name]()
+    assert_matches_eager(module.double(), x[:4, :, :96, :96].double().contiguous(), scale=100)
 
 
 @pytest.mark.sweep
