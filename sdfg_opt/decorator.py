@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from sdfg_opt.dispatch import Dispatcher
 from sdfg_opt.export.state import is_tracing
@@ -163,9 +164,16 @@ def _plain_forward(cls: type[nn.Module]) -> Callable[..., Any]:
     return getattr(cls.forward, "_sdfg_opt_plain", cls.forward)
 
 
+def _pytorch_needs_operators() -> bool:
+    """Whether a dispatch mode of its own is on, as for `make_fx`, counting FLOPs or selective checkpointing."""
+    return any(type(mode).__module__.startswith("torch.") for mode in _get_current_dispatch_mode_stack())
+
+
 def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Another tracer would not see what our kernels do.
     if torch.compiler.is_compiling() or is_tracing() or torch._C._is_tracing():
+        return plain(module, *args, **kwargs)
+    if torch._C._len_torch_dispatch_stack() and _pytorch_needs_operators():
         return plain(module, *args, **kwargs)
     dispatcher = module.__dict__.get(OWN_ATTRIBUTE)
     if dispatcher is None and getattr(module, PLAIN_CLASS, None):

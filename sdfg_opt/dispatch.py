@@ -11,18 +11,19 @@ from typing import Any
 
 import dill
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from sdfg_opt.errors import DeviceError, FallbackWarning, SdfgOptError, UnsupportedError
 from sdfg_opt.export import first_calls, history, refusals
 from sdfg_opt.export.capture import Invocation
 from sdfg_opt.export.tracer import Recording, record
 from sdfg_opt.export.translate import translate
-from sdfg_opt.export.watch import Layouts, Watch
+from sdfg_opt.export.watch import Layouts, Repeats, Watch
 from sdfg_opt.hooks import DEFAULT_HOOKS, Hook
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, targets
-from sdfg_opt.variants import BUILDING, Build, Compiler, Variant
+from sdfg_opt.runtime.autograd import Stage
+from sdfg_opt.variants import BUILDING, Build, Compiler, Variant, current_listener
 
 Forward = Callable[..., Any]
 Found = tuple[Variant, tuple[int, ...]]
@@ -31,7 +32,7 @@ Found = tuple[Variant, tuple[int, ...]]
 MOST_VARIANTS = 128
 MOST_REBUILDS = 8
 """How many values of one Python object, or how many sizes that no symbol can stand for, get builds of their own."""
-_REMEMBERED_CALLS = 4096
+_REMEMBERED_CALLS = 512
 
 log = logging.getLogger("sdfg_opt")
 os.register_at_fork(after_in_child=BUILDING._at_fork_reinit)  # type: ignore[attr-defined]
@@ -84,6 +85,18 @@ class _Once:
     if_it_succeeds: Callable[[], None] = lambda: None
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Express:
+    """The shortest way for a call like the last two. Without it, a tiny module would be slower than in eager."""
+
+    forward: Forward
+    repeats: Repeats
+    variant: Variant
+    values: tuple[int, ...]
+    stage: Stage
+    entry: Callable[..., Sequence[Tensor]] | None
+
+
 class Dispatcher:
     def __init__(self, options: Options, hooks: Sequence[Hook] | None = None, adopted: bool = False) -> None:
         """An `adopted` module is compiled because one above it runs eagerly. That one has given the warning."""
@@ -105,6 +118,8 @@ class Dispatcher:
         self._families: dict[Hashable, _Family] = {}
         self._known: dict[Hashable, Found | None] = {}
         """By a call's whole signature. None where the module runs eagerly."""
+        self._previous: Found | None = None
+        self._express: _Express | None = None
 
     def variants(self) -> list[Variant]:
         return [variant for family in list(self._families.values()) for variant in family.variants]
@@ -117,25 +132,47 @@ class Dispatcher:
         return Dispatcher(self.options, self.hooks, self.adopted)
 
     def call(self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        express = self._express
+        if express and express.forward is forward and not kwargs and (given := express.repeats(module, args)):
+            variant = self.last = express.variant
+            if express.entry and variant.stage is express.stage and not current_listener():
+                return express.entry(*given)[0]
+            return variant(given, express.values)
         key, layouts, tensors = self._watch.observe(module, args, kwargs)
         found = self._known.get((forward, key, layouts))
         if found is None or (found[0].recording.looks_at_tensors and not found[0].recording.admits(tensors)):
+            self._express = None
             return self._call_slowly(Invocation(forward, module, args, kwargs), key, layouts, tensors)
-        self.last = found[0]
-        return found[0](tensors, found[1])
+        variant, values = found
+        is_repeat = found is self._previous
+        self.last, self._previous, self._express = variant, found, None
+        if (
+            is_repeat
+            and not (kwargs or variant.recording.looks_at_tensors)
+            and (repeats := self._watch.repeats(module, args))
+        ):
+            entry = variant.entry(values) if torch.is_grad_enabled() else None
+            self._express = _Express(forward, repeats, variant, values, variant.stage, entry)
+        return variant(tensors, values)
 
     def _call_slowly(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Any:
+        if fx._symbolic_trace.is_fx_symbolic_tracing():
+            return call.run()
         known, found = self._known, None
         if known.get((call.forward, key, layouts), True) is not None:
-            found = self._find(call, (call.forward, key), layouts, tensors)
-            if isinstance(found, _Once):
+            outcome = self._find(call, (call.forward, key), layouts, tensors)
+            if isinstance(outcome, _Once):
                 result = call.run()
-                found.if_it_succeeds()
+                outcome.if_it_succeeds()
                 return result
+            found = outcome
             if len(known) >= _REMEMBERED_CALLS:
                 known.clear()
-            if (call.forward, key) in self._families:
+            if found:
                 known[call.forward, key, layouts] = found
+            elif (family := self._families.get((call.forward, key))) and layouts in family.refused:
+                # A variant that is there has turned down only these very tensors.
+                known.setdefault((call.forward, key, layouts), None)
         if found:
             self.last = found[0]
             return found[0](tensors, found[1])
@@ -255,6 +292,7 @@ class Dispatcher:
             if not oldest.variants:
                 del families[oldest_key]
             self._known.clear()
+            self._express = None
 
     def _record(self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
         return record(forward, module, args, kwargs, self.options.dynamic or {}, lambda target: True)

@@ -12,7 +12,6 @@ from sdfg_opt.export import module_hooks, structure
 from sdfg_opt.export.structure import Kind
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
-GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{table}") for table in module_hooks.TABLES)
 
 # A recurrent layer's weak references are a cache, which it refreshes by itself.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {structure.OWN_ATTRIBUTE, "_flat_weight_refs"}
@@ -147,7 +146,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return any(GLOBAL_HOOKS)
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
 
 
 def is_transformed() -> bool:

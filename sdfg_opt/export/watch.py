@@ -154,7 +154,7 @@ class Watch:
             return None
         # The check of tensors sees the dispatch keys of inference mode and of torch.func too.
         are_alike, same_modes = _tensor_check(args), _GUARDS.GlobalStateGuard().check
-        function_modes, hooks = torch._C._len_torch_function_stack, signature.GLOBAL_HOOKS
+        function_modes, hooks = torch._C._len_torch_function_stack, signature.has_global_hooks
 
         def tensors_of(module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
             if len(args) != count or not (are_alike(*args) and same_modes() and holds(module)):
@@ -162,7 +162,7 @@ class Watch:
             for arg in args:
                 if arg.__dict__ or id(arg) in taken:
                     return None
-            if function_modes() or any(hooks) or forward_ad._current_level >= 0:
+            if function_modes() or hooks() or forward_ad._current_level >= 0:
                 return None
             return owned + args if count == 1 or len(set(map(id, args))) == count else None
 

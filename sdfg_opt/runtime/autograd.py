@@ -252,7 +252,7 @@ class _Function(torch.autograd.Function):
 
 
 # The engine calls this method, which would look `backward` up anew in each pass.
-_Function._backward_cls.apply = _Function.backward  # type: ignore[attr-defined]
+_Function._backward_cls.apply = _Function.backward
 
 
 def _saved_and(ctx: Any, gradients: Sequence[Any]) -> list[Any]:

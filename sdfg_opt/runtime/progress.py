@@ -36,7 +36,7 @@ def _display(words: list[str], done: threading.Event) -> None:
 
     with tqdm(bar_format="{desc}", leave=False) as line:
         while not done.is_set():
-            line.set_description_str("sdfg-opt: building {}: {} ({:.0f} s)".format(*words, time.monotonic() - start))
+            line.set_description_str(f"sdfg-opt: building {words[0]}: {words[1]} ({time.monotonic() - start:.0f} s)")
             done.wait(_TICK)
 
 

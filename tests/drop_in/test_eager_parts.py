@@ -183,6 +183,17 @@ def test_the_hooks_of_a_module_that_calls_itself_see_every_call():
     assert calls == [torch.Tensor] * 2 and len(warned) == 1
 
 
+def test_inputs_that_overlap_once_do_not_make_later_calls_eager():
+    module, x = optimized(lambda a, b: a.add_(1) * b, strict=False), torch.ones(4)
+    assert_close(module(x.clone(), x.clone()), x * 2)
+    with fallbacks() as warned:
+        shared = x.clone()
+        assert_close(module(shared, shared[:]), x * 4)
+    module._sdfg_opt.last = None
+    assert_close(module(x.clone(), x.clone()), x * 2)
+    assert len(warned) == 1 and is_compiled(module)
+
+
 def test_a_mistake_in_the_call_gives_eagers_error_and_nothing_else():
     ours, plain = twins(Pair(), strict=False)
     with fallbacks() as warned:

@@ -13,6 +13,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 from sdfg_opt import optimized_module
 from sdfg_opt.export.signature import observe
@@ -238,6 +240,23 @@ def test_torchscript_compiles_the_plain_code_and_leaves_the_module_as_it_is():
     assert_close(torch.jit.script(module)(X), expected)
     assert_close(torch.jit.script(module[0])(X, 3.0), F.softplus(X) * 3)
     assert hasattr(module[1], "reset_sdfg")
+
+
+@pytest.mark.filterwarnings("error::sdfg_opt.FallbackWarning")
+@pytest.mark.parametrize(
+    "trace", [torch.fx.symbolic_trace, lambda m: make_fx(m)(X), lambda m: torch.export.export(m, (X,)).module()]
+)
+@pytest.mark.parametrize("outermost", [True, False])
+def test_pytorchs_tracers_see_the_plain_code(trace, outermost):
+    module = optimized(Pair())
+    expected = [module(X * 2) for _ in range(3)]
+    assert_close(trace(module if outermost else nn.Sequential(module))(X * 2), expected[0])
+
+
+def test_flops_are_counted():
+    with FlopCounterMode(display=False) as counter:
+        optimized(nn.Sequential(nn.Linear(4, 5)))(X)
+    assert counter.get_total_flops() == 2 * 3 * 4 * 5
 
 
 def test_a_submodule_named_hooks_wins():
