@@ -45,6 +45,7 @@ _CAUSES: dict[str, tuple[Any, ...]] = {
     ),
 }
 _REFUSED = {function: cause for cause, functions in _CAUSES.items() for function in functions}
+_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 
 
@@ -75,6 +76,10 @@ class Interceptor(TorchFunctionMode):
         if function in (F.group_norm, torch.group_norm) and (image := args[0] if args else kwargs["input"]).ndim > 1:
             # Asking for the number of channels fixes it, and the groups need that.
             int(image.shape[1])
+        if function in _CONVOLUTIONS:
+            # The same for weights that are arguments, whose shape decides how a convolution runs.
+            weight, groups = args[1] if len(args) > 1 else kwargs["weight"], (*args[6:], kwargs.get("groups", 1))[0]
+            list(map(int, (*weight.shape, groups)))
         if function is torch.cosine_similarity:
             return _cosine_similarity(*args, **kwargs)
         if function is F.softsign and self._whole(SOFTSIGN):

@@ -162,3 +162,12 @@ def test_batch_statistics_do_not_cancel_where_the_first_image_is_unlike_the_rest
     x[0] += 100
     exact = F.batch_norm(x.double(), None, None, training=True)
     assert (optimized(nn.BatchNorm2d(4))(x) - exact).abs().max() < 1e-5
+
+
+@pytest.mark.sweep
+def test_weights_and_groups_that_follow_the_arguments():
+    def blur(x, weight):
+        return F.conv2d(x, weight.expand(x.shape[1], 1, -1, -1), padding="same", groups=x.shape[1])
+
+    module = assert_matches_eager(blur, leaf(2, 4, 7, 9), leaf(3, 3), dynamic=True, scale=3)
+    assert_matches_eager(module, leaf(3, 5, 8, 6), leaf(2, 3), scale=3)
