@@ -19,7 +19,7 @@ from sdfg_opt.export import signature, state
 from sdfg_opt.export.refusals import Refusal
 
 Result = TypeVar("Result")
-_SECONDS_TO_STOP = 2
+_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.1, 2
 
 # Entering a dispatch mode saves and restores flags that all threads share.
 _one_at_a_time = threading.Lock()
@@ -69,9 +69,11 @@ def run_isolated(work: Callable[[], Result]) -> Result:
             outcome.set_exception(error)
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="sdfg-opt tracer", daemon=True)
-    thread.start()
     try:
-        concurrent.futures.wait([outcome])
+        # Ctrl-C may come while this waits for the start, and one that comes just before a wait does not end it.
+        thread.start()
+        while not outcome.done():
+            concurrent.futures.wait([outcome], _SECONDS_BETWEEN_LOOKS)
     except BaseException:
         stop.set()
         concurrent.futures.wait([outcome], _SECONDS_TO_STOP)

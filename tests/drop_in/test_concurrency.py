@@ -124,19 +124,22 @@ def test_ctrl_c_ends_the_compiler_and_its_children(ctrl_c, tmp_path, monkeypatch
 
 
 def test_ctrl_c_ends_a_trace(ctrl_c):
-    endless = threading.Event()
+    endless, finished = threading.Event(), []
 
     def function(x):
         if not endless.is_set():
             return x.sin()
         ctrl_c()
-        while True:
-            x.size()
+        for _ in range(3000):
+            time.sleep(0.01 * x.dim())
+        finished.append(True)
 
     module, x = optimized(function), leaf(3, 4)
     endless.set()
     with pytest.raises(KeyboardInterrupt):
         module(x)
+    wait_for(lambda: all(thread.name != "sdfg-opt tracer" for thread in threading.enumerate()))
+    assert not finished
     endless.clear()
     assert_close(module(x), x.sin())
 
