@@ -24,7 +24,8 @@ def _planar(build: Callable[..., Maker]) -> Callable[..., Maker]:
             (*result.strides[:2], result.shape[2] * result.strides[2], result.strides[2]),
         )
         make = build(row, [1, *strides], [0, *pads], [1, *dilations], **rest)
-        return lambda *operands: make(*(operand.unsqueeze(2) for operand in operands)).squeeze(2)
+        # In place, since autograd would forbid the caller to edit a view.
+        return lambda *operands: make(*(operand.unsqueeze(2) for operand in operands)).squeeze_(2)
 
     return prepare
 

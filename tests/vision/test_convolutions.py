@@ -171,3 +171,9 @@ def test_weights_and_groups_that_follow_the_arguments():
 
     module = assert_matches_eager(blur, leaf(2, 4, 7, 9), leaf(3, 3), dynamic=True, scale=3)
     assert_matches_eager(module, leaf(3, 5, 8, 6), leaf(2, 3), scale=3)
+
+
+def test_a_librarys_result_can_be_edited_in_place():
+    layer, x = nn.Conv1d(3, 4, 3, bias=False), leaf(2, 3, 7)
+    expected = torch.autograd.grad(layer(x).relu_().sum(), x)
+    assert_close(torch.autograd.grad(optimized(layer)(x).relu_().sum(), x)[0], expected[0])

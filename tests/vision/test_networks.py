@@ -10,7 +10,7 @@ from torch import nn
 import sdfg_opt
 from benchmarks.step import Step, check, seeds_for
 from benchmarks.workloads import MODELS
-from tests.harness import assert_close, assert_matches_eager, optimized
+from tests.harness import Function, assert_close, assert_matches_eager, optimized
 from tests.test_cuda_builds import WIDE, assert_in_registers
 from tests.vision.test_convolutions import channels_last
 
@@ -36,6 +36,9 @@ def test_a_training_step(name):
 def test_every_gradient_in_float64(name):
     """In float32, rounding moves values across kinks, so eager differs from itself. Here nothing can hide in that."""
     module, (x,) = MODELS[name]()
+    for part in (part for part in module.modules() if isinstance(getattr(part, "gate", None), nn.Hardsigmoid)):
+        # The gradient of PyTorch's own rounds 1/6 to float32.
+        part.gate = Function(lambda x: nn.functional.relu6(x + 3) / 6)
     assert_matches_eager(module.double(), x[:4, :, :96, :96].double().contiguous(), scale=100)
 
 
