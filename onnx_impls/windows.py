@@ -114,10 +114,10 @@ class Window:
         return self.interleaved(sums, sources[0], shape) if len(sums) > 1 else sums.popitem()[1]
 
     def _surplus(self, d: int, cells: Size, windows: Size) -> int:
-        """How many more strides than windows there are along a dimension, at most."""
+        """How many more strides than windows there are along a dimension, at most. Pooling may drop a last window."""
         if isinstance(exact := sizes.normal(cells - windows), int):
             return exact
-        return (self.dilations[d] * (self.kernel[d] - 1) + self.strides[d] - 1) // self.strides[d]
+        return (self.dilations[d] * (self.kernel[d] - 1) + self.strides[d] - 1) // self.strides[d] + 1
 
     def interleaved(self, phases: dict[Tap, Tensor], like: Tensor, shape: Shape) -> Tensor:
         """Each phase gives the elements at that distance from the multiples of the strides. It lies as `like` does."""

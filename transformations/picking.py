@@ -23,7 +23,9 @@ def _only_term(value: Expr, name: Size, extent: Size) -> Expr | None:
     if value.op != "where" or value.args[0].op != "equal" or not value.args[2].is_constant(0):
         return None
     (position, chosen), term, used = value.args[0].args, value.args[1], expr.symbols_used([value])
-    leaves = (node for node in expr.walk([term]) if node.op in ("read", "index") and name in used[node])
+    # A check would fail on the zeros that are read where no term is chosen.
+    kinds = ("read", "index", "check_index", "check_divisor")
+    leaves = (node for node in expr.walk([term]) if node.op in kinds and name in used[node])
     if (
         (position.op, position.detail) != ("index", name)
         or not position.dtype.startswith("int")

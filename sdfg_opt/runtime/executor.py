@@ -164,7 +164,9 @@ class Bound:
         sources, slots = list(map(self._viewer, step.inputs)), [self._slots[name] for name in step.outputs]
         layouts = [self.layouts[name] for name in step.outputs]
         if step.kind == "kept":
-            function = folded_weights.keeper([self.layouts[name] for name in step.inputs], layouts, **attributes)
+            function = folded_weights.keeper(
+                [(name, self.layouts[name]) for name in step.inputs], layouts, **attributes
+            )
         elif step.kind == "allocating":
             function = convolutions.maker(step.name, layouts[0], attributes)
         else:

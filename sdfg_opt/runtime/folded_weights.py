@@ -54,15 +54,15 @@ def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tens
 
 
 def keeper(
-    taken: Sequence[Layout],
+    taken: Sequence[tuple[str, Layout]],
     layouts: Sequence[Layout],
     epsilon: float | None = None,
     packed: dict[str, Any] | None = None,
     example: Sequence[int] = (),
 ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """The function from the weights, the bias and the normalization's tensors to the prepared weights and bias."""
-    compared = [layout.bytes if len(layout.shape) == 1 else min(layout.bytes, _SAMPLE_BYTES) for layout in taken]
-    recipe = json.dumps([str(layouts), epsilon, packed])
+    compared = [layout.bytes if len(layout.shape) == 1 else min(layout.bytes, _SAMPLE_BYTES) for _, layout in taken]
+    recipe = json.dumps([[name for name, _ in taken], str(layouts), epsilon, packed])
 
     def prepare(sources: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad():

@@ -95,3 +95,15 @@ def test_folding_on_each_device_and_in_pure_form(device, pure):
     assert_matches_eager(
         network().requires_grad_(False), torch.randn(1, 3, 24, 26), device=device, prepare=prepare, scale=5
     )
+
+
+@torch.no_grad()
+def test_a_convolution_before_two_normalizations_keeps_both_foldings(monkeypatch):
+    shared, x, folds, fold = nn.Conv2d(4, 4, 1), torch.randn(1, 4, 3, 3), [], folded_weights._fold
+    plain = nn.Sequential(shared, nn.BatchNorm2d(4), shared, nn.BatchNorm2d(4)).eval()
+    plain[3].running_var.fill_(3)
+    monkeypatch.setattr(folded_weights, "_fold", lambda *arguments: folds.append(1) or fold(*arguments))
+    module = optimized(copy.deepcopy(plain))
+    for _ in range(2):
+        assert_close(module(x), plain(x))
+    assert len(folds) == 2
