@@ -49,7 +49,7 @@ def test_it_builds_for_cuda(name):
     built = sdfg_opt.build(optimized(module), *args)
     for part in (built.forward, built.backward):
         assert not re.search(r"\.f64\b|\batom\.|\bred\.", part.ptx)
-        assert_in_registers(part.source, "sm_90")
+        assert set(re.findall(r"(\d+) bytes spill", part._artifact.code["report"].decode())) == {"0"}
 
 
 @pytest.mark.sweep
