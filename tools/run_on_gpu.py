@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TESTS_END, BENCHMARKS_END = 200, 450
 """In seconds from the start."""
+NEED_ONNX_RUNTIME = ("onnx_files", "operators/test_export.py")
 
 
 def is_needed(wheel: Path) -> bool:
@@ -35,6 +36,8 @@ def install_missing(folder: str) -> None:
 
 def run_tests(workers: int, seconds: float) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu and not sweep", "-n", str(workers)]
+    # These import ONNX Runtime, which wheels/ does not have.
+    command += [] if succeeds("import onnxruntime") else [f"--ignore=tests/{name}" for name in NEED_ONNX_RUNTIME]
     with subprocess.Popen(command) as tests:
         try:
             return tests.wait(seconds) == 0
