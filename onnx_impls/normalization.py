@@ -90,8 +90,9 @@ def BatchStandardization(
 ) -> None:
     """Batch normalization in training. It also gives the statistics that PyTorch's running averages take in."""
     axes, shape = [0, *range(2, X.ndim)], _per_channel(X)
-    # The mean of an eighth of the batch lies within three standard deviations of the whole batch's.
-    sample = X[: sizes.ceil_div(X.shape[0], 8)]
+    # With the channels innermost each pass goes to memory, so the first takes an eighth of the batch. The mean of that
+    # lies within three standard deviations of the whole batch's.
+    sample = X[: sizes.ceil_div(X.shape[0], 8)] if X.builder.type_of(X).strides[1] == 1 else X
     shift = (apply(p.stop_gradient, sample) * (1 / sample.count(axes))).sum(axes, True).stored()
     shifted, rest, variance = _around(shift, X, axes)
     count = X.count(axes).astype(variance.dtype)

@@ -66,7 +66,7 @@ def test_names_are_checked():
     module = optimized(Mish())
     with pytest.raises(ValueError, match="already a hook 'default_fuse'"):
         module.append_post_autodiff_hook("default_fuse", print)
-    with pytest.raises(KeyError, match="The hooks are: default_expand"):
+    with pytest.raises(KeyError, match="The hooks are: default_layout"):
         module.remove_hook("fuse")
     with pytest.raises(TypeError, match="its name and a function"):
         module.append_post_onnx_hook(print, "name")

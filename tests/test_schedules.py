@@ -1,5 +1,8 @@
 """Reductions at sizes that need several tiles, partial results and every shape of block."""
 
+import ctypes
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,11 +84,12 @@ def test_threads_follow_torch_and_small_tensors_use_none(monkeypatch):
     counts, launcher = [], targets._cpu_launcher
 
     def spying(library, grid):
+        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
         def kernel(arguments):
-            counts.append(int.from_bytes(arguments[:8], "little"))
+            counts.append(arguments[0])
             return library[grid.kernel](arguments)
 
-        return launcher({grid.kernel: kernel}, grid)
+        return launcher(types.SimpleNamespace(run_steps=library.run_steps, **{grid.kernel: kernel}), grid)
 
     monkeypatch.setattr(targets, "_cpu_launcher", spying)
     module = optimized(torch.tanh, dynamic=True)

@@ -9,7 +9,7 @@ from sdfg_opt.core.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
 from sdfg_opt.toolchain.cuda import prelude
 
-_LOAD, _MANY_LOADS = "so::load<", 32
+_LOADS, _MANY_LOADS = re.compile("so::(?:load|gather|Total)<"), 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +54,9 @@ extern "C" int {name}(const int64_t* arguments) {{
 
 def cuda_entry(kernel: Kernel, name: str, index_bits: int) -> str:
     """Without a least number of blocks in the launch bounds, ptxas spills registers to fit in one more. A kernel that
-    loads a whole window needs the registers of two.
+    holds a window or many sums needs the registers of two.
     """
-    bounds = f"{kernel.block}, {1 if kernel.code.count(_LOAD) > _MANY_LOADS else 2}"
+    bounds = f"{kernel.block}, {1 if len(_LOADS.findall(kernel.code)) > _MANY_LOADS else 2}"
     index = "int" if index_bits == 32 else "int64_t"
     parameters = signature(dict(kernel.arrays), kernel.written, kernel.restrict)
     parameters += [f"{index} {symbol}" for symbol in kernel.symbols]

@@ -17,7 +17,7 @@ from sdfg_opt.runtime.plan import BLOCK
 _CPU_TILE = 1 << 14
 _FEWEST_TILES = 8
 _LONGEST_RUN = 256
-"""How many terms a tile adds to one running total."""
+"""How many terms a tile adds to one running total, where it sums several dimensions."""
 _STREAMING_BYTES = 12 << 20
 """An output of this size would not stay in the cache for its reader, so it bypasses the cache."""
 
@@ -120,7 +120,7 @@ def tile(nest: Nest, device: str, last: bool, block: int = BLOCK) -> Tiling:
             terms = sizes.product(typical(nest.extents[name]) for name in middle if name not in kept)
             taps = sizes.product(typical(nest.extents[name]) for name in middle if name in kept)
             tile_along = max(64, tile_along // taps // 64 * 64)
-            tile_across = _evenly(height, max(1, (_LONGEST_RUN if lines * terms >= 4096 else 64) // terms))
+            tile_across = _evenly(height, max(1, (_LONGEST_RUN if middle and lines * terms >= 4096 else 64) // terms))
             # Short columns leave few tiles, and threads then share the columns.
             pieces = -(-_FEWEST_TILES // max(1, lines // height * -(-height // tile_across)))
             tile_along = min(tile_along, max(64, -(-length // pieces // 64) * 64))

@@ -158,7 +158,7 @@ def test_a_gradient_penalty():
 
 
 def test_batch_statistics_do_not_cancel_where_the_first_image_is_unlike_the_rest():
-    x = 1000 + torch.randn(16, 4, 8, 8)
+    x = 1000 + channels_last(16, 4, 8, 8).detach()
     x[0] += 100
     exact = F.batch_norm(x.double(), None, None, training=True)
     assert (optimized(nn.BatchNorm2d(4))(x) - exact).abs().max() < 1e-5

@@ -119,7 +119,6 @@ SO_INLINE V expm1(V x) {
 }  // namespace detail
 
 SO_UNARY_FLOAT_FUNCTION(exp)
-SO_UNARY_FLOAT_FUNCTION(exp_of_non_positive)
 SO_UNARY_FLOAT_FUNCTION(exp2)
 SO_UNARY_FLOAT_FUNCTION(expm1)
 
@@ -127,7 +126,7 @@ SO_UNARY_FLOAT_FUNCTION(expm1)
 struct NotPositive {};
 template <class T, int N>
 SO_INLINE Vec<T, N> exp(Vec<T, N> x, NotPositive) {
-    return so::exp_of_non_positive(x);
+    return {detail::in_registers([](auto v) SO_INLINE_LAMBDA { return detail::exp_of_non_positive(v); }, x.raw)};
 }
 
 }  // namespace so
