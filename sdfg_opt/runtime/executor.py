@@ -39,7 +39,7 @@ class _Ready:
 def _as_one(steps: Sequence[_Native]) -> Action:
     slots = list(dict.fromkeys(slot for _, places in steps for slot, _ in places))
     number = {slot: at for at, slot in enumerate(slots)}
-    run = native.stretch([(step, [(number[slot], at) for slot, at in places]) for step, places in steps], len(slots))
+    run = native.Stretch([(step, [(number[slot], at) for slot, at in places]) for step, places in steps], len(slots))
     return lambda tensors: run([tensors[slot].data_ptr() for slot in slots])
 
 
@@ -65,6 +65,7 @@ class Bound:
         self._slots = {name: slot for slot, name in enumerate(plan.inputs)}
         self._place = self._places(plan.buffers)
         self._steps: list[_Ready] = []
+        self._allocators: list[Callable[[], Tensor]] = []
         last_use = {self._place[name][0]: at for at, step in enumerate(plan.steps) for name in step.buffers}
         lasting = {*plan.inputs, *plan.outputs, _WORKSPACE}
         for position, step in enumerate(plan.steps):
@@ -77,6 +78,10 @@ class Bound:
         self._actions = [*_actions(self._steps), *self._provide(owners)]
         self._results = [self._slots[owner] for owner in owners]
         self._spare = [None] * (len(self._slots) - len(plan.inputs))
+        work: list[Any] = [ready.work for ready in self._steps]
+        if work and all(isinstance(each, tuple) for each in work):
+            whole = native.Stretch(work, len(self._slots)).as_whole_plan(self._allocators, self._results)
+            self.run = whole  # type: ignore[method-assign, assignment]
         watching.current().bound(plan, self)
 
     def _layout(self, buffer: Buffer) -> Layout:
@@ -106,13 +111,13 @@ class Bound:
         actions: list[Action] = []
         for name in (name for name in names if name not in self._slots):
             slot = self._slots[name] = len(self._slots)
+            if name in made:
+                continue
             if name == _WORKSPACE and self._device.type == "cpu" and self.workspace_bytes >= memory.POOLED_FROM:
-                actions.append(
-                    functools.partial(_put, slot, functools.partial(memory.POOL.workspace, self.workspace_bytes))
-                )
-            elif name not in made:
-                allocator = self.layouts[name].allocator(self._device, varies=bool(self._symbols))
-                actions.append(functools.partial(_put, slot, allocator))
+                self._allocators.append(functools.partial(memory.POOL.workspace, self.workspace_bytes))
+            else:
+                self._allocators.append(self.layouts[name].allocator(self._device, varies=bool(self._symbols)))
+            actions.append(functools.partial(_put, slot, self._allocators[-1]))
         return actions
 
     def _address(self, name: str, skipped: int = 0) -> native.Place:

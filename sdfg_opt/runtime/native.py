@@ -3,10 +3,12 @@
 import ctypes
 import dataclasses
 import functools
+import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 from sdfg_opt.errors import OutOfRangeError, SdfgOptError
 from sdfg_opt.runtime.plan import FAULTS
@@ -27,28 +29,47 @@ class NativeStep:
     constants: tuple[int, ...]
 
     @functools.cached_property
-    def _alone(self) -> Callable[[Sequence[int]], None]:
-        return stretch([(self, [(at, 0) for at in range(self.pointers)])], self.pointers)
+    def _alone(self) -> "Stretch":
+        return Stretch([(self, [(at, 0) for at in range(self.pointers)])], self.pointers)
 
     def __call__(self, pointers: Sequence[int]) -> None:
         self._alone(pointers)
 
 
-def stretch(steps: Sequence[tuple[NativeStep, Sequence[Place]]], addresses: int) -> Callable[[Sequence[int]], None]:
-    """A function that runs the steps in order, given this many addresses."""
-    words = [len(steps), max(1 + step.pointers + len(step.constants) for step, _ in steps)]
-    for step, places in steps:
-        function = ctypes.cast(getattr(step.library, step.function), ctypes.c_void_p).value or 0
-        words += [function, step.threaded, step.pointers, len(step.constants)]
-        words += [*(word for place in places for word in place), *step.constants]
-    program, pack = struct.pack(f"{len(words)}q", *words), struct.Struct(f"{1 + addresses}q").pack
-    run_steps, threads = steps[0][0].library.run_steps, torch.get_num_threads
+class Stretch:
+    """Runs steps in order, given so many addresses."""
 
-    def run(given: Sequence[int]) -> None:
-        if failure := run_steps(program, pack(threads(), *given)):
-            label = steps[failure // 256][0].label
-            if FAULTS[failure % 256 - 1] == "check_index":
-                raise OutOfRangeError(f"An index is out of range in `{label}`. Check the indices against the size.")
-            raise SdfgOptError(f"ZeroDivisionError: `{label}` divides an integer by zero. Check the divisor.")
+    def __init__(self, steps: Sequence[tuple[NativeStep, Sequence[Place]]], addresses: int) -> None:
+        words = [len(steps), max(1 + step.pointers + len(step.constants) for step, _ in steps)]
+        for step, places in steps:
+            function = ctypes.cast(getattr(step.library, step.function), ctypes.c_void_p).value or 0
+            words += [function, step.threaded, step.pointers, len(step.constants)]
+            words += [*(word for place in places for word in place), *step.constants]
+        self._steps, self._pack = steps, struct.Struct(f"{1 + addresses}q").pack
+        self._run = functools.partial(steps[0][0].library.run_steps, struct.pack(f"{len(words)}q", *words))
 
-    return run
+    def _error(self, failure: int) -> SdfgOptError:
+        label = self._steps[failure // 256][0].label
+        if FAULTS[failure % 256 - 1] == "check_index":
+            return OutOfRangeError(f"An index is out of range in `{label}`. Check the indices against the size.")
+        return SdfgOptError(f"ZeroDivisionError: `{label}` divides an integer by zero. Check the divisor.")
+
+    def __call__(self, addresses: Iterable[int]) -> None:
+        if failure := self._run(self._pack(torch.get_num_threads(), *addresses)):
+            raise self._error(failure)
+
+    def as_whole_plan(
+        self, allocators: Sequence[Callable[[], Tensor]], results: Sequence[int]
+    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """In one Python frame, which for small tensors costs more than a kernel. The addresses are those of the inputs
+        and then of what is allocated.
+        """
+        run, pack, threads, call, address = self._run, self._pack, torch.get_num_threads, operator.call, Tensor.data_ptr
+
+        def plan(inputs: Sequence[Tensor]) -> list[Tensor]:
+            tensors = [*inputs, *map(call, allocators)]
+            if failure := run(pack(threads(), *map(address, tensors))):
+                raise self._error(failure)
+            return [*map(tensors.__getitem__, results)]
+
+        return plan
