@@ -9,6 +9,7 @@ from sdfg_opt.core.operations import Store, identity_of
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.runtime.plan import FAULTS
 
+_MOST_SOURCES = 4
 FAULT_ADDRESS = "fault"
 """The symbol that holds where a CPU kernel notes a fault."""
 
@@ -65,6 +66,7 @@ class Statements:
         self._reads: list[str] = []
         self._writes: list[str] = []
         self._contiguous: dict[str, None] = {}
+        self._loaded: dict[str, None] = {}
         self._names: dict[tuple[Expr, int], str] = {}
 
     def pointer(self, access: Access) -> str:
@@ -162,6 +164,7 @@ class Statements:
         if stride != 1:
             return f"so::gather<{width}>({pointer}, {size_code(stride)}, {n})"
         self._contiguous[pointer] = None
+        self._loaded[pointer] = None
         return f"so::load<{width}>({pointer}, {n})"
 
     def write(self, line: str) -> None:
@@ -171,7 +174,9 @@ class Statements:
         pointer, stride = self.pointer(target), self.stride(target)
         if stride == 1 or self.width == 1:
             self._contiguous[pointer] = None
-            line = f"so::{function}({pointer}, {value}, n);"
+            # The store checks where it lies from the loads.
+            alike = self._loaded if function == "stream" and len(self._loaded) <= _MOST_SOURCES else ()
+            line = f"so::{function}({', '.join([pointer, value, 'n', *alike])});"
         else:
             line = f"so::scatter({pointer}, {size_code(stride)}, {value}, n);"
         self.write(f"if ({condition}) {line}" if condition else line)

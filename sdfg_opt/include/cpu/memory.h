@@ -215,14 +215,23 @@ SO_INLINE void scatter(S* p, int64_t stride, Vec<T, N> x, Count n) {
     for (int i = 0; i < detail::count_of<N>(n); ++i) detail::write(p + i * stride, detail::Stored<S>(bits[i]), Full{});
 }
 
+// Whether the next loads from `source` will have the offset within a page that this store has. The processor then takes
+// them for the same address and waits for the store, which takes long if that bypasses the cache.
+template <class S, class Source>
+SO_INLINE bool lies_just_ahead(const S* p, const Source* source) {
+    const uintptr_t distance = reinterpret_cast<uintptr_t>(p) - reinterpret_cast<uintptr_t>(source);
+    return sizeof(S) == sizeof(Source) && (distance - 1) % 4096 < 192;
+}
+
 // A store that bypasses the cache where it can. Call `stream_fence` before another thread reads the result.
-template <class S, class T, int N, class Count>
-SO_INLINE void stream(S* p, Vec<T, N> x, Count n) {
+template <class S, class T, int N, class Count, class... Sources>
+SO_INLINE void stream(S* p, Vec<T, N> x, Count n, [[maybe_unused]] Sources... sources) {
     auto bits = detail::to_stored<S>(x);
 #if defined(__SSE2__)
     using V = decltype(bits);
     if constexpr (std::is_same_v<Count, Full> && sizeof(V) >= 16 && sizeof(V) <= register_bytes) {
-        if (__builtin_expect(reinterpret_cast<uintptr_t>(p) % sizeof(V) == 0, 1)) {
+        const bool aligned = reinterpret_cast<uintptr_t>(p) % sizeof(V) == 0;
+        if (__builtin_expect(aligned && !(lies_just_ahead(p, sources) || ...), 1)) {
             typedef V Aliasing __attribute__((may_alias));
             asm(SO_VEX "movntps %1, %0" : "=m"(*reinterpret_cast<Aliasing*>(p)) : SO_REGISTER(bits));
             return;
