@@ -78,9 +78,9 @@ class Bound:
         self._actions = [*_actions(self._steps), *self._provide(owners)]
         self._results = [self._slots[owner] for owner in owners]
         self._spare = [None] * (len(self._slots) - len(plan.inputs))
-        work: list[Any] = [ready.work for ready in self._steps]
-        if work and all(isinstance(each, tuple) for each in work):
-            whole = native.Stretch(work, len(self._slots)).as_whole_plan(self._allocators, self._results)
+        natives = [ready.work for ready in self._steps if isinstance(ready.work, tuple)]
+        if natives and len(natives) == len(self._steps):
+            whole = native.Stretch(natives, len(self._slots)).as_whole_plan(self._allocators, self._results)
             self.run = whole  # type: ignore[method-assign, assignment]
         watching.current().bound(plan, self)
 
