@@ -97,6 +97,12 @@ def _refuse_recursion(*_: Any) -> None:
     raise Refusal("it has hooks and calls itself", "Remove them.")
 
 
+class _FakeTensors(FakeTensorMode):
+    avoid_device_init = False
+    """Otherwise, where there is no GPU, PyTorch 2.11 registers a pretended one that lives in the tracing thread's
+    memory, and the next backward pass crashes on it."""
+
+
 class _Session:
     def __init__(
         self, call: Invocation, whole: Callable[[str], bool], dynamic: bool, symbolic: Symbolic | None
@@ -107,7 +113,7 @@ class _Session:
         self._symbols = Symbols(symbolic=symbolic is not None)
         opaque = (token.target for token in found.tokens if isinstance(token, signature.Identity))
         self._randomness = isolation.RandomnessWatch(opaque)
-        mode = FakeTensorMode(shape_env=self._symbols.environment, allow_fallback_kernels=False)
+        mode = _FakeTensors(shape_env=self._symbols.environment, allow_fallback_kernels=False)
         devices = [tensor.device for tensor in found.tensors] or [torch.get_default_device()]
         self._stand_ins = StandIns(mode, max(devices, key=lambda device: device.type != "cpu"))
         for position, tensor in enumerate(found.tensors):

@@ -131,3 +131,10 @@ def test_attention_draws_only_with_dropout():
     for p, expected in ((0.0, []), (0.2, ["torch.dropout"])):
         calls = check(attend, leaf(1, 2, 3, 4), p).trace.calls
         assert [call.target for call in calls if call.random] == expected
+
+
+def test_tracing_registers_no_pretended_gpu(monkeypatch):
+    """In PyTorch 2.11 it would die with the tracing thread, and crash the next backward pass."""
+    calls = []
+    monkeypatch.setattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: calls.append(1), raising=False)
+    assert recorded(Function(torch.sin), torch.ones(3)).trace.calls and not calls
