@@ -33,3 +33,29 @@ def test_a_large_mean_costs_no_accuracy(shift, device):
     expected = step(module.double().to(device), x.double())
     for mine, theirs in zip(step(optimized(module.float()), x), expected, strict=True):
         assert_close(mine, theirs.float(), scale=5)
+
+
+CANCELLING = {
+    "softmax": lambda x: x.softmax(-1),
+    "layer norm": lambda x: torch.nn.functional.layer_norm(x, x.shape[-1:]),
+    "written out": lambda x: x - x.mean(-1, keepdim=True),
+}
+
+
+@pytest.mark.in_ci(cpu=6, emulated=1)
+@pytest.mark.parametrize("broadcast", [False, True])
+@pytest.mark.parametrize(
+    ("narrow", "wide"),
+    [(torch.float16, torch.float32), (torch.bfloat16, torch.float32), (torch.float32, torch.float64)],
+)
+@pytest.mark.parametrize("name", CANCELLING)
+def test_a_gradient_is_summed_before_a_conversion_rounds_it(name, narrow, wide, broadcast, device):
+    """As under autocast, where a bias is rounded on its way into a softmax. The large terms of its gradient cancel."""
+
+    def layer(x, bias):
+        return CANCELLING[name](x + bias.to(narrow).to(wide))
+
+    x, bias = torch.randn(6, 9, dtype=wide), torch.randn((9,) if broadcast else (6, 9), dtype=wide)
+    x, bias, seed = x.to(device), bias.to(device).requires_grad_(), (300 + torch.randn_like(x)).to(device)
+    ours, eager = (torch.autograd.grad(function(x, bias), bias, seed)[0] for function in (optimized(layer), layer))
+    assert (ours - eager).norm() <= torch.finfo(narrow).eps * eager.norm()

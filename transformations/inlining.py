@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from sdfg_opt.core import dtypes, expr, indexing, sizes, watching
+from sdfg_opt.core import dtypes, expr, indexing, settings, sizes, watching
 from sdfg_opt.core import primitives as p
 from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.core.expr import Expr
@@ -96,7 +96,8 @@ def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) 
                 more = {leaf.detail.array for leaf in expr.walk([value]) if leaf.op == "read"}
                 if len(more) <= 1 or len(inputs | more) <= MOST_ARRAYS:
                     inputs.update(more)
-                    return p.cast(value, arrays[node.detail.array].dtype) if _rounds(value, node, arrays) else value
+                    name = node.detail.array
+                    return p.cast(value, arrays[name].dtype) if _rounds(value, name, arrays) else value
             reason = "the reader's index does not lead back to one iteration of the writer"
             watching.current().not_inlined(node.detail.array, reason if value is None else TOO_MANY_ARRAYS)
         return p.folded(node)
@@ -107,9 +108,9 @@ def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) 
     return dataclasses.replace(loop.rewrite(rule), label=label_of([*labels, loop.label]))
 
 
-def _rounds(value: Expr, node: Expr, arrays: Arrays) -> bool:
-    """Whether storing `value` in the array that `node` reads can change it."""
-    return value.op != "read" or arrays[value.detail.array].dtype != arrays[node.detail.array].dtype
+def _rounds(value: Expr, name: str, arrays: Arrays) -> bool:
+    """Whether storing `value` in the array can change it."""
+    return value.op != "read" or arrays[value.detail.array].dtype != arrays[name].dtype
 
 
 def is_reused(name: str, reader: Loop, arrays: Arrays) -> bool:
@@ -132,12 +133,22 @@ def _transposes(definition: Definition, arrays: Arrays) -> bool:
     return strides is not None and rearranges(tensor, dataclasses.replace(tensor, strides=strides))
 
 
+def would_round_terms(definition: Definition, arrays: Arrays) -> bool:
+    """Whether computing the value for each use would have autodiff round each term of its gradient."""
+    if settings.current().differentiated:
+        return False
+    value, name = definition.store.value, definition.store.array
+    return p.rounds_gradient(p.cast(value, arrays[name].dtype) if _rounds(value, name, arrays) else value)
+
+
 def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_anyway: bool, arrays: Arrays) -> str:
     """Empty if the array is worth inlining. `volumes` says how often each reader reads it."""
     if definition is None:
         return "it is a reduction, is scattered, or is written in pieces"
     store = definition.store
     cost, size = p.cost([store.value]), max(typical(arrays[store.array].elements), 1)
+    if (sum(volumes) > size or stored_anyway) and would_round_terms(definition, arrays):
+        return "its gradient is summed before it is rounded"
     if cost == 0:
         is_needed = sum(volumes) >= _OFTEN * size and _transposes(definition, arrays)
         return "it is a copy in the layout that its many reads want" if is_needed else ""

@@ -12,7 +12,7 @@ from sdfg_opt.core.scopes import local
 from sdfg_opt.core.tasklet_code import UnreadableError
 from sdfg_opt.transformations import grouping
 from sdfg_opt.transformations.fusion import single_pass
-from sdfg_opt.transformations.inlining import CHEAP_TO_REPEAT, definitions_in
+from sdfg_opt.transformations.inlining import CHEAP_TO_REPEAT, definitions_in, would_round_terms
 
 
 @dace.properties.make_properties
@@ -20,7 +20,7 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
     """Fuses two top-level maps where the second reads what the first writes.
 
     The tasklets stay apart, joined by a scalar. It refuses a reduction's result, maps with other work between them,
-    vectorized maps, and a costly value that the second map broadcasts.
+    vectorized maps, and a value that the second map broadcasts if it is costly or its gradient is rounded.
     """
 
     first_exit = dace.transformation.PatternNode(dace.nodes.MapExit)
@@ -55,7 +55,8 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
             return None
         values = {node: definition.at(node, second.extents) for node in second.reads if node.detail.array == name}
         repeats = len(values) * second.typical_size > first.typical_size
-        if None in values.values() or (repeats and p.cost([definition.store.value]) > CHEAP_TO_REPEAT):
+        is_kept = p.cost([definition.store.value]) > CHEAP_TO_REPEAT or would_round_terms(definition, arrays)
+        if None in values.values() or (repeats and is_kept):
             return None
 
         def rule(node: Expr) -> Expr:

@@ -323,6 +323,16 @@ def _differentiable_args(node: Expr) -> list[Expr]:
     return [arg for arg, rule in zip(node.args, _partials(node), strict=True) if rule]
 
 
+def rounds_gradient(root: Expr) -> bool:
+    """Whether a gradient is rounded to a narrower type on its way from `root` to a read.
+
+    Such a value must be differentiated once for all its uses: terms that cancel would each be rounded.
+    """
+    nodes = walk([root], _differentiable_args)
+    narrowing = (n for n in nodes if n.op.startswith("round_") or (n.op == "cast" and n.dtype == "float64"))
+    return any(map(differentiable_reads, narrowing))
+
+
 def differentiable_reads(root: Expr) -> list[Expr]:
     """The reads that a gradient of `root` reaches."""
     nodes = walk([root], _differentiable_args)
