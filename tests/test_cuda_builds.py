@@ -38,6 +38,13 @@ def test_activations_use_128_bit_accesses_no_spills_and_no_stray_doubles(activat
         assert_in_registers(part.source, architecture)
 
 
+@pytest.mark.parametrize("activation", [w.Mish, w.HardSwish])
+def test_an_elementwise_forward_kernel_leaves_room_for_all_of_a_multiprocessors_threads(activation):
+    forward, _ = passes(activation(), torch.randn(1001, 77))
+    (registers,) = re.findall(r"Used (\d+) registers", compile_cuda(forward.source, "sm_90").report)
+    assert int(registers) <= 65536 // 2048
+
+
 @pytest.mark.in_ci(cpu=4)
 @pytest.mark.parametrize("name", w.KERNELS)
 def test_the_kernel_workloads_build_at_full_size_without_atomics_or_doubles(name):

@@ -31,14 +31,13 @@ class Partial:
     finisher: Nest
 
 
-def digits(number: Size, radices: Mapping[Size, Size]) -> dict[Size, Range]:
-    """A range of one value for each digit of `number`. The first is empty if the number is too large."""
-    ranges = {}
+def digits(number: Size, radices: Mapping[Size, Size]) -> dict[Size, Size]:
+    """The first digit exceeds its radix if the number is too large."""
+    values = {}
     for position, (name, radix) in reversed(list(enumerate(radices.items()))):
-        value = sizes.modulo(number, radix) if position else number
-        ranges[name] = (value, value + 1 if position else sizes.minimum(value + 1, radix), 1)
+        values[name] = sizes.modulo(number, radix) if position else number
         number = sizes.floor_div(number, radix) if position else 0
-    return dict(reversed(ranges.items()))
+    return dict(reversed(values.items()))
 
 
 class _Schedule:
@@ -261,12 +260,15 @@ class _Schedule:
             self.build.tasklet("so::stream_fence();")
 
     @contextlib.contextmanager
-    def _grid(self, blocks: Size, ranges: Mapping[Size, Range]) -> Iterator[None]:
+    def _grid(self, blocks: Size, places: Mapping[Size, Size], threads: Size | None = None) -> Iterator[None]:
+        """Threads from number `threads` on return at once. A loop that may be empty would cost them all registers."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.build.scope({BLOCK_INDEX: (0, blocks, 1)}, "GPU_Device"))
             stack.enter_context(self.build.scope({THREAD_INDEX: (0, self.tiling.block, 1)}, "GPU_ThreadBlock"))
-            for name, bounds in ranges.items():
-                stack.enter_context(self.build.scope({name: bounds}))
+            if threads is not None and threads != blocks * self.tiling.block:
+                self.build.tasklet(f"if ({self.tiling.block} * block + thread >= {size_code(threads)}) return;")
+            for name, at in places.items():
+                stack.enter_context(self.build.scope({name: (at, at + 1, 1)}))
             yield
 
     def on_cuda(self) -> Size:
@@ -275,17 +277,16 @@ class _Schedule:
             blocks = sizes.product(self.tiles.values())
             seat = digits(THREAD_INDEX, {_Y: self.teams, _X: self.tiling.team})
             # Every thread and block has a place, and must reach the barriers.
-            places = {name: (at, at + 1, 1) for name, (at, _, _) in {**digits(BLOCK_INDEX, self.tiles), **seat}.items()}
-            with self._grid(blocks, places):
+            with self._grid(blocks, digits(BLOCK_INDEX, self.tiles) | seat):
                 self._tile()
             return blocks
         # Without reductions each thread takes one vector, and the grid is flat.
         along, vector = self.tiling.along, sizes.symbol("vector")
         radices = {name: extent for name, extent in self.nest.extents.items() if name != along}
         radices[vector] = sizes.ceil_div(self.length, self.nest.width)
-        block = self.tiling.block
-        blocks, first = sizes.ceil_div(sizes.product(radices.values()), block), vector * self.nest.width
-        with self._grid(blocks, {**digits(BLOCK_INDEX * block + THREAD_INDEX, radices), along: (first, first + 1, 1)}):
+        block, threads = self.tiling.block, sizes.product(radices.values())
+        blocks, places = sizes.ceil_div(threads, block), digits(BLOCK_INDEX * block + THREAD_INDEX, radices)
+        with self._grid(blocks, places | {along: vector * self.nest.width}, threads):
             self._emit(self._element_stores(self.nest.passes[0]))
         return blocks
 

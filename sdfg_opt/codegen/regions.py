@@ -124,11 +124,13 @@ def _spread_over_grid(region: Any, label: str) -> sizes.Size:
         for name, (first, last, step) in zip(entry.map.params, bounds, strict=True)
     }
     blocks = sizes.ceil_div(sizes.product(radices.values()), BLOCK)
-    mine = digits(BLOCK_INDEX * BLOCK + THREAD_INDEX, radices).values()
+    mine = list(digits(BLOCK_INDEX * BLOCK + THREAD_INDEX, radices).values())
+    # The threads past the last iteration get an empty range.
+    stops = [sizes.minimum(mine[0] + 1, next(iter(radices.values()))), *(at + 1 for at in mine[1:])]
     entry.map.range = dace.subsets.Range(
         [
             scopes.span(sizes.normal(first + at * step), sizes.normal(first + (stop - 1) * step + 1), step)
-            for (at, stop, _), (first, _, step) in zip(mine, bounds, strict=True)
+            for at, stop, (first, _, step) in zip(mine, stops, bounds, strict=True)
         ]
     )
     for node, _ in region.all_nodes_recursive():
