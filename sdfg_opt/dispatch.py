@@ -51,10 +51,13 @@ def _device(home: torch.device, cuda: bool | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if cuda and home.type == "cpu" else home
 
 
-def _refuse_mixed_devices(tensors: Sequence[Tensor]) -> None:
+def _refuse_mixed_devices(error: UnsupportedError, tensors: Sequence[Tensor]) -> None:
+    """Only if an operator has objected. A module may span devices on purpose, and then runs eagerly."""
     devices = sorted({str(tensor.device) for tensor in tensors if tensor.ndim or tensor.device.type != "cpu"})
-    if len(devices) > 1:
-        raise DeviceError(f"The tensors are on different devices: {', '.join(devices)}. Move them all to one.")
+    if len(devices) > 1 and refusals.is_about_devices(error):
+        raise DeviceError(
+            f"The tensors are on different devices: {', '.join(devices)}. Move them all to one."
+        ) from error.__cause__
 
 
 @dataclasses.dataclass
@@ -258,7 +261,7 @@ class Dispatcher:
                 target = targets.target_for(_device(home, self.options.cuda))
                 model = translate(recording.trace, name)
             except UnsupportedError as error:
-                _refuse_mixed_devices(tensors)
+                _refuse_mixed_devices(error, tensors)
                 if isinstance(error, refusals.InitializingError) and self._initializes(call):
                     return _Once()
                 if self.options.strict:

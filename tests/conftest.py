@@ -13,6 +13,8 @@ from tests import harness
 def pytest_configure(config):
     """Every run starts with an empty cache, which the workers of a parallel run share."""
     torch.set_num_threads(2)
+    # By default cuDNN rounds the factors of a float32 convolution to 11 bits.
+    torch.backends.cudnn.allow_tf32 = False
     config.addinivalue_line(
         "markers", "in_ci(cpu, emulated): how many of a test's cases CI runs on each; the others are left to the sweep"
     )
@@ -39,10 +41,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
-
-
-@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=[pytest.mark.gpu, _NO_GPU])])
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=harness.ON_A_GPU)])
 def device(request, monkeypatch):
     """Where to put the tensors. For `emulated` they stay on the CPU, and the CUDA source runs in the emulator."""
     if request.param == "emulated":

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -15,6 +16,7 @@ from tests.emulator import EmulatedModule
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")]
 
 # Relative and absolute. The half types allow one unit in the last place.
 TOLERANCES = {

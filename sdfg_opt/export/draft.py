@@ -53,12 +53,13 @@ class Draft:
         returned: Sequence[TensorType | None],
         mutates: tuple[str, ...] = (),
         random: bool = False,
+        on_host: bool = False,
     ) -> Call:
         flows = any(map(self.carries_gradient, values_in(arguments)))
         flows = flows and target != STOP_GRADIENT and not schemas.reads_only_type(target)
         results = [self.new_value(kind, flows) if kind else None for kind in returned]
         results += [self.new_value(arguments[name].type, False) for name in mutates]
-        self.calls.append(Call(target, arguments, tuple(results), mutates, random, refusals.current_line()))
+        self.calls.append(Call(target, arguments, tuple(results), mutates, random, refusals.current_line(), on_host))
         return self.calls[-1]
 
     def compute(self, target: str, arguments: dict[str, Any], kind: TensorType) -> Value:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from sdfg_opt.export import interpolation, recurrent, refusals, schemas, signature, state
 from sdfg_opt.export.recorder import UNRECORDED_NAMESPACES, Recorder
@@ -87,8 +88,15 @@ class Interceptor(TorchFunctionMode):
             return self._recorder.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))
         if operator := _library_operator(function, args, kwargs):
             arguments = schemas.bind(operator, args, kwargs)
-            return self._recorder.record_whole(operator, arguments, lambda: operator(*args, **kwargs))
+            return self._recorder.record_whole(operator, arguments, lambda: self._run(operator, args, kwargs))
         return function(*args, **kwargs)
+
+    def _run(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        if operator.namespace != "onnx_symbolic":
+            return result
+        # PyTorch puts these placeholders on the CPU, wherever the operands are.
+        return pytree.tree_map(lambda tensor: tensor.to(self._recorder.stand_ins.device), result)
 
     def _check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if function in _REFUSED:

@@ -95,22 +95,29 @@ def _restore(generator: Any, saved: Any) -> None:
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(saved)
 
 
+def _was_seeded(generator: torch.Generator, before: torch.Tensor) -> bool:
+    """Other threads may draw meanwhile, so only a state fresh from seeding counts."""
+    now = generator.get_state()
+    fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed()).get_state()
+    return not torch.equal(now, before) and torch.equal(now, fresh)
+
+
 class RandomnessWatch:
     """Notices draws that a trace would freeze, and undoes them so that an eager run draws the same."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
         own = [item for item in objects if type(item) in (random.Random, np.random.Generator, np.random.RandomState)]
         self._states = [(generator, _state_of(generator)) for generator in (random, np.random, *own)]
-        self._torch_state = torch.get_rng_state()
+        generators = (torch.default_generator, *torch.cuda.default_generators)
+        self._torch_states = [(generator, generator.get_state()) for generator in generators]
 
     def check_seed(self) -> None:
-        # Other threads may draw meanwhile, so only a state fresh from seeding counts.
         with torch._C._DisableTorchDispatch():
-            now = torch.get_rng_state()
-            seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-            if torch.equal(now, seeded) and not torch.equal(now, self._torch_state):
-                torch.set_rng_state(self._torch_state)
-                raise Refusal("it seeds PyTorch's random number generator", "Seed it before the call.")
+            seeded = [pair for pair in self._torch_states if _was_seeded(*pair)]
+            for generator, before in seeded:
+                generator.set_state(before)
+        if seeded:
+            raise Refusal("it seeds PyTorch's random number generator", "Seed it before the call.")
 
     def check(self) -> None:
         used = [pair for pair in self._states if pickle.dumps(_state_of(pair[0])) != pickle.dumps(pair[1])]

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -166,6 +166,9 @@ class Recorder(TorchDispatchMode):
             self._before_draw()
         return random
 
+    def _on_host(self, results: Sequence[Tensor | None]) -> bool:
+        return self.stand_ins.device.type != "cpu" and all(t is None or t.device.type == "cpu" for t in results)
+
     def _record_call(self, target: OpOverload | str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         declared: tuple[str, ...] = ()
         mutates, random = declared, False
@@ -186,7 +189,9 @@ class Recorder(TorchDispatchMode):
         if any(type_of(arguments[name]).shape != operands[name].type.shape for name in mutates):
             raise Refusal(f"{target} resizes its argument", _OUT_OF_PLACE)
         types = [None if tensor is None else type_of(tensor) for tensor in returned]
-        values = self.draft.add(str(target), operands, types, mutates, random).results
+        values = self.draft.add(
+            str(target), operands, types, mutates, random, self._on_host(returned + written)
+        ).results
         for tensor, value in zip(returned, values, strict=False):
             if tensor is not None and value is not None:
                 self.stand_ins.bind(tensor, Alias(value))
@@ -255,7 +260,8 @@ class Recorder(TorchDispatchMode):
         types = list(map(type_of, computed))
         if twin is aten.copy.default:
             types = [self._stored_type(destinations[0])]
-        values = self.draft.add(str(twin), operands, types, random=self._draws(twin, arguments)).results
+        random = self._draws(twin, arguments)
+        values = self.draft.add(str(twin), operands, types, (), random, self._on_host(destinations)).results
         was_empty = [0 in type_of(tensor).shape for tensor in destinations]
         fits = [tensor.shape == new.shape for tensor, new in zip(destinations, computed, strict=True)]
         result = run()

@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import sys
 import threading
 import traceback
@@ -101,6 +102,11 @@ def explain(error: Exception, forward: Any) -> UnsupportedError:
 def may_be_a_mistake(error: UnsupportedError) -> bool:
     """Whether the module raised an error that eager PyTorch may raise too, such as for sizes that do not match."""
     return error.__cause__ is not None and type(error.__cause__).__module__ != fake_tensor.__name__
+
+
+def is_about_devices(error: UnsupportedError) -> bool:
+    """Whether an operator refused tensors on two devices. PyTorch has no one class for that."""
+    return re.search(r"(different|two|same) devices?", str(error.__cause__)) is not None
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 from sdfg_opt.core import sizes
@@ -133,6 +134,10 @@ class Symbols:
             return int(expression)
         if expression in ours:
             return ours[expression]
+        if type(expression).__name__ == "CeilToInt" and type(expression.args[0]).__name__ == "IntTrueDiv":
+            # As in `math.ceil(length / 32)`, by which attention on a GPU pads its statistics.
+            top, bottom = expression.args[0].args
+            return self._translate(FloorDiv(top + bottom - 1, bottom), ours)
         operands = [self._translate(operand, ours) for operand in expression.args]
         match type(expression).__name__, operands:
             case "Add", _:

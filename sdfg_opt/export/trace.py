@@ -35,6 +35,8 @@ class Call:
     random: bool = False
     location: str = dataclasses.field(default="", compare=False)
     """The line of the user's code, as `file:line: text`."""
+    on_host: bool = False
+    """Whether eager runs it on the CPU although the module is on a GPU."""
 
 
 @dataclasses.dataclass(frozen=True)

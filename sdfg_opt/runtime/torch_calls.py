@@ -10,6 +10,7 @@ from torch import Tensor
 from sdfg_opt.core import sizes
 
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
+ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
 def _decode(value: Any, tensors: Sequence[Tensor], symbols: Mapping[str, int], device: torch.device) -> Any:
@@ -58,13 +59,20 @@ def function_for(
     name: str, attributes: Mapping[str, Any], symbols: Mapping[str, int], device: torch.device
 ) -> Function:
     operator: Any = functools.reduce(getattr, name.split("."), torch.ops)
+    if name == ATTENTION and len(attributes.get("reversals", ())) > 1:
+        # The fused kernels have no second derivative.
+        operator = torch.ops.aten._scaled_dot_product_attention_math.default
+    # What eager draws on the CPU comes from the CPU's generator.
+    place = torch.device("cpu") if attributes.get("on_host") else device
 
     def function(tensors: Sequence[Tensor]) -> list[Tensor]:
-        arguments = {key: _decode(value, tensors, symbols, device) for key, value in attributes["arguments"].items()}
+        tensors = tensors if place is device else [tensor.to(place) for tensor in tensors]
+        arguments = {key: _decode(value, tensors, symbols, place) for key, value in attributes["arguments"].items()}
         arguments.update({key: arguments[key].clone() for key in attributes["mutates"]})
         returned = operator(**arguments)
         results = [*(_flat(returned) if operator._schema.returns else ()), *map(arguments.get, attributes["mutates"])]
-        return [results[position] for position in attributes["results"]]
+        # A kernel must never get an address on the host.
+        return [results[position].to(device) for position in attributes["results"]]
 
     chained: Function = function
     for reversal in attributes.get("reversals", ()):

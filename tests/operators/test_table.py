@@ -1,10 +1,13 @@
 """Every row against eager PyTorch. CI takes a cut through the grid of rows, cases and devices; the sweep takes all."""
 
+import contextlib
 import zlib
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.harness import HALVES
 from tests.operators.rows import EVERY
 from tests.operators.runner import Case, assert_rows_match
 from tests.operators.table import ELEMENTWISE, FAMILIES
@@ -76,7 +79,9 @@ def test_a_reduction_of_one_element_or_none(name, sizes):
 @families
 @cases([ORDINARY, SECOND_ORDER, *OTHER_TYPES, *SHAPES])
 def test_whole_grid(family, case, device):
-    assert_rows_match(FAMILIES[family], case, device=device)
+    # On a GPU, attention in halves would be PyTorch's own, which is less accurate than the table asks.
+    with sdpa_kernel(SDPBackend.MATH) if device == "cuda" and case.dtype in HALVES else contextlib.nullcontext():
+        assert_rows_match(FAMILIES[family], case, device=device)
 
 
 @pytest.mark.sweep

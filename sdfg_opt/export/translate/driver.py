@@ -79,7 +79,7 @@ class _Translation:
 
     def add(self, call: Call) -> None:
         g, known = self.g, len(self.g.types)
-        g.location = call.location
+        g.location, g.on_host = call.location, call.on_host
         g.results = [value.type if value and value.name in self.used else None for value in call.results]
         g.result = next(value.type for value in call.results if value)
         for value, ref in zip(call.results, self._apply(call), strict=True):

@@ -114,6 +114,7 @@ class Emitter:
         self.nodes: list[Node] = []
         self.types: dict[str, ValueType] = {}
         self.location = ""
+        self.on_host = False
         self.results: Sequence[TensorType | None] = ()
         """The types of the current call's results; None for those that nothing uses."""
         self.result = TensorType("float32", (), ())

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import sizes
+from sdfg_opt.core import dtypes, sizes
 from sdfg_opt.core.sizes import Size
 from sdfg_opt.export.translate.activations import dropout, number
 from sdfg_opt.export.translate.arithmetic import scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+from sdfg_opt.export.translate.opaque import call_torch
 
 
 def _product(g: Emitter, left: Ref, right: Ref) -> Ref:
@@ -51,10 +52,7 @@ def _inverse_root(g: Emitter, size: Size) -> Ref:
     return g.convert(1 / math.sqrt(size or 1)) if isinstance(size, int) else g.op("Rsqrt", g.convert(size))
 
 
-@rule(
-    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
-)
+@rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
     g: Emitter,
     query: Ref,
@@ -63,10 +61,7 @@ def attention(
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
-    attn_mask: Ref | None = None,
-    attn_bias: Ref | None = None,
-    compute_log_sumexp: bool = False,
-    return_debug_mask: bool = False,
+    attn_mask: Ref | None,
 ) -> Ref:
     """In float32 throughout, since PyTorch's fused kernels never round the scores."""
 
@@ -84,10 +79,31 @@ def attention(
     if is_causal:
         allowed = g.op("Trilu", g.convert(True, "bool").expand(scores.shape[-2:]), None, upper=0)
         scores = g.where(allowed, scores, -math.inf)
-    if mask := attn_mask or attn_bias:
-        scores = scores + mask
+    if attn_mask:
+        scores = scores + attn_mask
     weights = g.op("SafeSoftmax", scores, axis=3)
     return _product(g, dropout(g, weights, dropout_p) if dropout_p else weights, for_each_head(value))
+
+
+@rule("_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def attention_on_a_gpu(
+    g: Emitter,
+    attn_bias: Ref | None = None,
+    compute_log_sumexp: bool = False,
+    return_debug_mask: bool = False,
+    **arguments: Any,
+) -> Ref | list[Ref | None]:
+    """Halves go to PyTorch's fused kernels, as products in float32 would leave the tensor cores idle.
+
+    The call is to the public operator, which picks a kernel for the layouts that it gets. Its gradient runs it again,
+    and so could not repeat a dropout.
+    """
+    is_masked_twice = attn_bias is not None and arguments["is_causal"]
+    if g.result.dtype not in dtypes.HALVES or arguments["dropout_p"] or is_masked_twice:
+        return attention(g, attn_mask=attn_bias, **arguments)
+    grouped = arguments["query"].shape[1] != arguments["key"].shape[1]
+    arguments |= {"attn_mask": attn_bias, "enable_gqa": grouped}
+    return call_torch(g, "aten.scaled_dot_product_attention.default", arguments, [g.result])
 
 
 def _affine(g: Emitter, weight: Ref | None, bias: Ref | None, shape: Sequence[Size]) -> tuple[Ref, Ref]:

@@ -52,6 +52,8 @@ def call_torch(
         "mutates": mutates,
         "results": used,
     }
+    if g.on_host:
+        call["on_host"] = True
     if random:
         if target.split(".")[1] not in _WITHOUT_GRADIENT.split() and any(ref.dtype in dtypes.FLOATS for ref in inputs):
             raise UnsupportedError(

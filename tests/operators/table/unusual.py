@@ -14,7 +14,9 @@ def fused_attention(name, function, *more, **options):
     def reference(query, key, value, mask=None):
         return F.scaled_dot_product_attention(query, key, value, mask, **options)
 
-    return Row(name, lambda *tensors: function(*tensors)[0], *HEADS, *more, skip=("second order",), reference=reference)
+    # Halves go to PyTorch's kernels; see tests/gpu.
+    settings = {"dtypes": WIDE, "skip": ("second order",), "reference": reference}
+    return Row(name, lambda *tensors: function(*tensors)[0], *HEADS, *more, **settings)
 
 
 CHOSEN_ON_A_GPU = [
@@ -44,7 +46,7 @@ CHOSEN_ON_A_GPU = [
 def symbolic(op, reference, *samples, **attributes):
     def function(*tensors):
         like = reference(*(tensor.detach() for tensor in tensors))
-        return torch.onnx.ops.symbolic(op, tensors, attributes, dtype=like.dtype, shape=like.shape).to(like.device)
+        return torch.onnx.ops.symbolic(op, tensors, attributes, dtype=like.dtype, shape=like.shape)
 
     return Row(f"{op} {attributes or ''}".strip(), function, *(samples or [X]), dtypes=WIDE, reference=reference)
 

@@ -1,0 +1,193 @@
+"""PyTorch takes a call apart in other ways for CUDA tensors than for the CPU's."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import sdfg_opt
+from tests.gpu.common import assert_same_step, pair, step
+from tests.harness import HALVES, ON_A_GPU, Function, assert_matches_eager, leaf, optimized
+from tests.test_workloads import language_model
+
+pytestmark = ON_A_GPU
+
+BACKENDS = {
+    "default": None,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def assert_as_accurate(found, expected, exact):
+    """Half precision is rounded less often than in eager, so both are measured against float32."""
+    for at, (mine, theirs, wide) in enumerate(zip(found, expected, exact, strict=True)):
+        assert (mine is None) == (theirs is None), at
+        if mine is not None:
+            assert (mine.dtype, mine.device) == (theirs.dtype, theirs.device), at
+            assert (mine - wide).norm() <= 2 * (theirs - wide).norm() + 4e-3 * wide.norm() + 1e-6, at
+
+
+@pytest.mark.parametrize(
+    ("backend", "form"),
+    [
+        *(("default", form) for form in ("causal", "mask", "bias", "grouped", "odd width", "cross")),
+        *(("flash", form) for form in ("causal", "grouped", "odd width")),
+        *(("efficient", form) for form in ("mask", "bias", "cross")),
+        *(("cudnn", form) for form in ("causal", "mask")),
+        ("math", "mask"),
+    ],
+)
+def test_attention(backend, form):
+    width, keys, heads = 12 if form == "odd width" else 16, 11 if form == "cross" else 7, 2 if form == "grouped" else 4
+    args = [leaf(2, 4, 7, width), leaf(2, heads, keys, width), leaf(2, heads, keys, width)]
+    args += {"mask": [torch.ones(7, 7).tril().bool()], "bias": [leaf(4, 7, 7)]}.get(form, [])
+    options = {"is_causal": form in ("causal", "cross"), "enable_gqa": form == "grouped"}
+    ours, plain = pair(Function(lambda *given: F.scaled_dot_product_attention(*given, **options)))
+    halves = [arg.to("cuda", torch.float16 if arg.is_floating_point() else None) for arg in args]
+    exact = step(plain, *[arg.float() if arg.is_floating_point() else arg for arg in halves])
+    with sdpa_kernel(BACKENDS[backend]) if BACKENDS[backend] else contextlib.nullcontext():
+        assert_as_accurate(step(ours, *halves), step(plain, *halves), exact)
+
+
+def test_attention_in_halves_is_pytorchs_own_unless_the_math_backend_is_chosen():
+    heads = [leaf(2, 4, 7, 16, dtype=torch.bfloat16).cuda() for _ in range(3)]
+    for backend, calls in ((SDPBackend.FLASH_ATTENTION, 1), (SDPBackend.MATH, 0)):
+        with sdpa_kernel(backend):
+            built = sdfg_opt.build(optimized(F.scaled_dot_product_attention), *heads)
+        names = [getattr(step, "name", "") for step in built.forward._artifact.plan.steps]
+        assert sum("attention" in name for name in names) == calls and ("MatMul" in names) == (not calls)
+
+
+def test_attention_in_halves_has_a_second_derivative():
+    def penalty(function, x):
+        (gradient,) = torch.autograd.grad(function(x, x, x).float().square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.float().square().sum(), x)
+
+    x, attention = leaf(1, 2, 5, 16, dtype=torch.float16).cuda().mul(0.5), F.scaled_dot_product_attention
+    found = penalty(optimized(attention), x)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_as_accurate(found, penalty(attention, x), penalty(attention, x.float()))
+
+
+def test_attention_in_halves_drops_the_same_weights_each_way():
+    module = optimized(lambda keys, values: F.scaled_dot_product_attention(keys, keys, values, dropout_p=0.5))
+    values = torch.eye(16, dtype=torch.float16, device="cuda").view(1, 1, 16, 16).requires_grad_()
+    weights = module(torch.zeros_like(values), values)
+    (gradient,) = torch.autograd.grad(weights, values, values.detach())
+    assert torch.equal(gradient, weights.mT) and 0 < weights.count_nonzero() < 256
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_masked_attention_needs_at_most_two_dynamic_builds(dtype):
+    """PyTorch pads a mask unless its rows are aligned."""
+    ours, plain = pair(Function(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)), dynamic=True)
+    builds = []
+    ours.append_post_compile_hook("count", builds.append)
+    for length in (6, 16, 7, 32, 21, 48):
+        x, mask = leaf(2, 3, length, 16, dtype=dtype).cuda(), torch.ones(length, length).tril().bool().cuda()
+        assert_as_accurate(step(ours, x, mask), step(plain, x, mask), step(plain, x.float(), mask))
+    assert len(builds) <= 2
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+def test_a_language_model_under_autocast(family, dtype):
+    (ours, plain), tokens = pair(language_model(family).cuda()), torch.randint(50, (3, 9)).cuda()
+    exact = step(plain, tokens)
+    with torch.autocast("cuda", dtype):
+        assert_as_accurate(step(ours, tokens), step(plain, tokens), exact)
+
+
+LAYERS = {
+    "softmax": lambda: (nn.Sequential(nn.Linear(5, 9), nn.Softmax(-1)), leaf(6, 5)),
+    "log softmax": lambda: (nn.Sequential(nn.Linear(5, 9), nn.LogSoftmax(-1)), leaf(6, 5)),
+    "log sigmoid": lambda: (nn.Sequential(nn.Linear(5, 9), nn.LogSigmoid()), leaf(6, 5)),
+    "rms norm": lambda: (nn.Sequential(nn.RMSNorm(5), nn.Linear(5, 9), nn.RMSNorm(9)), leaf(6, 5)),
+    "batch norm": lambda: (nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.SiLU()), leaf(2, 3, 6, 6)),
+    "fixed batch norm": lambda: (nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval(), leaf(2, 3, 6, 6)),
+    "instance norm": lambda: (nn.InstanceNorm1d(3, affine=True, track_running_stats=True), leaf(2, 3, 6)),
+    "group norm": lambda: (nn.Sequential(nn.Conv1d(3, 4, 3), nn.GroupNorm(2, 4)), leaf(2, 3, 6)),
+    "depthwise": lambda: (nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.AdaptiveAvgPool2d(1)), leaf(2, 4, 6, 6)),
+    "transposed": lambda: (
+        nn.Sequential(nn.ConvTranspose2d(3, 4, 3, 2), nn.Upsample(scale_factor=2)),
+        leaf(2, 3, 3, 3),
+    ),
+    "encoder": lambda: (nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True), leaf(2, 5, 16)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_in_float32_and_under_autocast(name):
+    module, x = LAYERS[name]()
+    (ours, plain), x = pair(module.cuda()), x.cuda()
+    assert_same_step(ours, plain, x)
+    exact = step(plain, x)
+    with torch.autocast("cuda"):
+        assert_as_accurate(step(ours, x), step(plain, x), exact)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_with_weights_in_one_storage(layer):
+    module, plain = layer(5, 6).cuda(), layer(5, 6).cuda()
+    plain.load_state_dict(module.state_dict())
+    assert len({parameter.untyped_storage().data_ptr() for parameter in module.parameters()}) == 1
+    ours = optimized(module)
+    for _ in range(2):
+        assert_same_step(ours, plain, leaf(2, 3, 5).cuda())
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_one_build_of_a_language_model_serves_all_sizes(family):
+    builds = []
+    module = optimized(language_model(family), dynamic=True)
+    module.append_post_compile_hook("count", builds.append)
+    for shape in [(3, 9), (2, 16), (5, 4)]:
+        assert_matches_eager(module, torch.randint(50, shape), device="cuda")
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_checkpointing_repeats_the_mask(inside):
+    def layer(x):
+        return F.dropout(x, 0.5).square()
+
+    module = optimized(lambda x: checkpoint(layer, x, use_reentrant=False)) if inside else optimized(layer)
+    x = torch.ones(200, device="cuda", requires_grad=True)
+    y = module(x) if inside else checkpoint(module, x, use_reentrant=False)
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y) and 0 < y.count_nonzero() < 200
+
+
+def test_training_with_a_gradient_scaler_follows_eager():
+    x, labels, losses = torch.randn(16, 5).cuda(), torch.randint(3, (16,)).cuda(), []
+    for module in pair(nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, 3)).cuda()):
+        # The first step overflows, and is skipped.
+        scaler = torch.amp.GradScaler(init_scale=2.0**30, backoff_factor=2.0**-20)
+        optimizer = torch.optim.AdamW(module.parameters(), 0.01)
+        for _ in range(10):
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                loss = F.cross_entropy(module(x), labels)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        losses.append((loss.item(), scaler.get_scale()))
+    assert losses[0] == pytest.approx(losses[1], rel=5e-3) and losses[0][1] == 2.0**10
+
+
+def test_a_seed_in_forward_is_refused():
+    def seeded(x):
+        torch.cuda.manual_seed(3)
+        return x * torch.rand(5, device=x.device)
+
+    ours, plain = pair(Function(seeded), strict=False)
+    with pytest.warns(sdfg_opt.FallbackWarning, match="seeds"):
+        assert_same_step(ours, plain, leaf(5).cuda())
+    assert_same_step(ours, plain, leaf(5).cuda())
