@@ -10,7 +10,7 @@ BIN := .venv/bin
 # Named after what it was installed from, so that a change to either installs again.
 INSTALLED := .venv/installed-$(firstword $(shell { cat pyproject.toml; echo '$(TORCH)'; } | cksum))
 
-.PHONY: demo test lint format sweep onnx-tests bench wheels gpu venv
+.PHONY: demo test lint format sweep onnx-tests bench wheels gpu mock-gpu venv
 
 demo: venv
 	$(BIN)/python examples/mish.py $(ARGS)
@@ -38,6 +38,10 @@ onnx-tests: venv
 
 bench: venv
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+# The GPU tests, without a GPU.
+mock-gpu: venv
+	$(BIN)/python -m tests.mock_gpu -m pytest -n $(WORKERS) -m 'gpu and not sweep' $(ARGS)
 
 # Run this where there is a network, and take wheels/ along to the machine that runs `make gpu`.
 wheels: venv

@@ -1,6 +1,6 @@
 """Steps in above autograd, where PyTorch's functions have not yet been taken apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,8 @@ class Interceptor(TorchFunctionMode):
         if function in (F.group_norm, torch.group_norm) and (image := args[0] if args else kwargs["input"]).ndim > 1:
             # Asking for the number of channels fixes it, and the groups need that.
             int(image.shape[1])
+        if function in (F.rms_norm, torch.rms_norm):
+            args, kwargs = _rms_norm_arguments(*args, **kwargs), {}
         if function in _CONVOLUTIONS:
             # The same for weights that are arguments, whose shape decides how a convolution runs.
             weight, groups = args[1] if len(args) > 1 else kwargs["weight"], (*args[6:], kwargs.get("groups", 1))[0]
@@ -96,6 +98,7 @@ class Interceptor(TorchFunctionMode):
         if operator.namespace != "onnx_symbolic":
             return result
         # PyTorch puts these placeholders on the CPU, wherever the operands are.
+        self._recorder.whole_nodes.update(tensor.grad_fn for tensor in pytree.tree_leaves(result))
         return pytree.tree_map(lambda tensor: tensor.to(self._recorder.stand_ins.device), result)
 
     def _check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -111,6 +114,12 @@ class Interceptor(TorchFunctionMode):
         # Checkpointing changes what is kept, but not the gradient.
         if pack != self._recorder.stand_ins.note_saved and getattr(pack, "__module__", "") != "torch.utils.checkpoint":
             raise Refusal("it installs saved_tensors_hooks")
+
+
+def _rms_norm_arguments(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> tuple[Any, ...]:
+    """On a GPU, a symbol in the shape sends PyTorch another way than a number does, and no size could stay a symbol."""
+    to_fix = input.is_cuda and isinstance(normalized_shape, Sequence)
+    return input, list(map(int, normalized_shape)) if to_fix else normalized_shape, weight, eps
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:

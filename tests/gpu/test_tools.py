@@ -12,6 +12,7 @@ from sdfg_opt.cli import main
 from tests.gpu.common import assert_same, assert_same_step, pair, step, two_gpus
 from tests.harness import ON_A_GPU, leaf, optimized
 from tests.project.processes import ROOT, python
+from tests.project.test_examples import run_notebook
 from tests.tools.conftest import model_file as model_file
 from tests.tools.test_verify import slightly_off
 
@@ -84,3 +85,14 @@ def test_as_a_backend_of_torch_compile():
 def test_the_demo(tmp_path):
     printed = python(ROOT / "examples" / "mish.py", "--shape", 3, 37, "--rounds", 2, "--no-compile", cwd=tmp_path)
     assert torch.cuda.get_device_name() in printed and "match eager" in printed
+
+
+def test_the_notebook(tmp_path, monkeypatch):
+    # The peers' compilers take long, and their kernels do not run on a mock GPU.
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    monkeypatch.setenv("PYTORCH_TENSOREXPR", "0")
+    assert "sdfg-opt" in run_notebook(tmp_path, monkeypatch, "x.is_cuda")[-1].text
+
+
+def test_the_benchmarks():
+    assert "Share of copy bandwidth" in python("-m", "benchmarks", "mish_64", "--no-compile", "--seconds", 0.1)

@@ -10,8 +10,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import sdfg_opt
+from sdfg_opt.export.tracer import record
+from sdfg_opt.export.translate import translate
 from tests.gpu.common import assert_same_step, pair, step
 from tests.harness import HALVES, ON_A_GPU, Function, assert_matches_eager, leaf, optimized
+from tests.operators.runner import Case, arguments
+from tests.operators.table import FAMILIES
 from tests.test_workloads import language_model
 
 pytestmark = ON_A_GPU
@@ -32,6 +36,20 @@ def assert_as_accurate(found, expected, exact):
         if mine is not None:
             assert (mine.dtype, mine.device) == (theirs.dtype, theirs.device), at
             assert (mine - wide).norm() <= 2 * (theirs - wide).norm() + 4e-3 * wide.norm() + 1e-6, at
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_table_needs_no_fallback_and_keeps_symbols(family, dtype):
+    def model(row, device):
+        given = tuple(arguments(row, Case("any", dtype), device))
+        recording = record(Function.forward, Function(row.function), given, {}, dtype == torch.float32, lambda _: True)
+        return translate(recording.trace, "Row")
+
+    for row in (row for row in FAMILIES[family] if dtype in row.dtypes):
+        found = model(row, "cuda")
+        assert not found.fallbacks, row.name
+        assert found.symbols or dtype != torch.float32 or not model(row, "cpu").symbols, row.name
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ namespace {
 using Address = uintptr_t;
 constexpr int devices = 2;
 constexpr Address device_bytes = Address(1) << 40, distance = devices * device_bytes, page = 4096;
-const Address base = Address(mmap(nullptr, 2 * distance, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+const auto base = Address(mmap(nullptr, 2 * distance, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
 std::mutex lock;
 std::map<Address, size_t> allocations;
@@ -59,14 +59,14 @@ int failure(int code) { return last_error = code; }
 int current_device() { return contexts.back() ? contexts.back() - 1 : 0; }
 int device_of(Address address) { return address - base < distance ? (address - base) / device_bytes : -1; }
 char* bytes_at(const void* address) { return (char*)address + (device_of(Address(address)) < 0 ? 0 : distance); }
-double now() { return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double now() { return 1e-6 * std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 }  // namespace
 
 extern "C" {
 
 // device.py reads and writes these.
-Address mock_distance = distance, mock_captured_stream, mock_capture, mock_waits, mock_allocations;
+Address mock_distance = distance, mock_captured_stream, mock_capture;
 int (*mock_replay)(Address graph);
 int (*mock_launch)(const char* image, size_t image_bytes, const char* name, int device, unsigned blocks,
                    unsigned threads, Address stream, const char* arguments, size_t argument_bytes);
@@ -74,7 +74,7 @@ int mock_device_of(Address address) { return device_of(address); }
 
 static bool forbidden() { return mock_capture && capture_mode != cudaStreamCaptureModeRelaxed; }
 static bool is_captured(Address stream) { return mock_capture && stream == mock_captured_stream; }
-static int wait(bool refused) { return ++mock_waits, refused ? failure(cudaErrorStreamCaptureUnsupported) : 0; }
+static int wait(bool refused) { return refused ? failure(cudaErrorStreamCaptureUnsupported) : 0; }
 
 // Devices
 
@@ -114,7 +114,7 @@ int cudaMalloc(Address* address, size_t size) {
     }
     // As a float of any type, this is NaN.
     memset((char*)*address + distance, 0xff, size);
-    allocations[*address] = size, taken += (size / page + 2) * page, ++mock_allocations;
+    allocations[*address] = size, taken += (size / page + 2) * page;
     return 0;
 }
 
@@ -184,10 +184,19 @@ int cudaLaunchKernelExC() { return failure(cudaErrorNotSupported); }
 // The driver
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, index < devices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = CUcontext(device + 1L), CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) { return *flags = 0, *active = 1, CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = CUcontext(contexts.back()), CUDA_SUCCESS; }
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+    return *device = index, index < devices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+    return *context = CUcontext(device + 1L), CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
+    return *flags = 0, *active = 1, CUDA_SUCCESS;
+}
 
 #undef cuCtxPushCurrent
 CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(Address(context)), CUDA_SUCCESS; }

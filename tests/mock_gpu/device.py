@@ -1,4 +1,4 @@
-"""The state of the mock devices: their memory, their counters and the graph being captured. It imports no PyTorch."""
+"""The state of the mock devices: their memory and the graph being captured. It imports no PyTorch."""
 
 import collections
 import ctypes
@@ -16,12 +16,12 @@ _graphs: dict[int, list[Callable[[], object]]] = collections.defaultdict(list)
 _callbacks = []
 
 
-def read(name: str) -> int:
-    """A variable of cuda.cpp, such as the number of `waits` or `allocations` so far."""
+def _read(name: str) -> int:
+    """A variable of cuda.cpp."""
     return ctypes.c_size_t.in_dll(_library, f"mock_{name}").value
 
 
-DISTANCE = read("distance")
+DISTANCE = _read("distance")
 """From an address on a device to where the host finds its bytes."""
 
 
@@ -31,13 +31,13 @@ def owner(address: int) -> int:
 
 
 def is_captured(stream: int) -> bool:
-    return bool(read("capture")) and stream == read("captured_stream")
+    return bool(_read("capture")) and stream == _read("captured_stream")
 
 
 def submit(stream: int, work: Callable[[], object]) -> None:
     """Does the work, or leaves it to each replay if the stream is being captured."""
     if is_captured(stream):
-        _graphs[read("capture")].append(work)
+        _graphs[_read("capture")].append(work)
     else:
         work()
 

@@ -13,15 +13,18 @@ def test_the_notebook_is_stored_without_outputs():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in read_notebook().cells)
 
 
-def test_the_notebook_runs(tmp_path, monkeypatch):
+def run_notebook(folder, monkeypatch, check):
     nbclient, notebook = pytest.importorskip("nbclient"), read_notebook()
     (setup,) = (cell for cell in notebook.cells if "shape = (8, 32, 224, 224)" in cell.source)
     setup.source = setup.source.replace("(8, 32, 224, 224)", "(2, 3, 5, 37)")
-    notebook.cells[-1].source += "\nassert 'an intermediate' in saved_before and saved_after == ['the input']"
+    notebook.cells[-1].source += f"\nassert {check}"
     monkeypatch.setenv("PYTHONPATH", search_path(ROOT))
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    outputs = run_notebook(tmp_path, monkeypatch, "'an intermediate' in saved_before and saved_after == ['the input']")
     drawings = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})]
     assert len(drawings) == 4
     assert not any("<script src=" in drawing for drawing in drawings)
