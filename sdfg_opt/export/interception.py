@@ -10,7 +10,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from sdfg_opt.export import interpolation, recurrent, refusals, schemas, signature, state
+from sdfg_opt.export import interpolation, older_torch, recurrent, refusals, schemas, signature, state
 from sdfg_opt.export.recorder import UNRECORDED_NAMESPACES, Recorder
 from sdfg_opt.export.refusals import Refusal
 
@@ -67,6 +67,8 @@ class Interceptor(TorchFunctionMode):
             raise
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if otherwise := older_torch.replacement(function, args, kwargs):
+            return otherwise()
         self._check(function, args, kwargs)
         if function in recurrent.DECOMPOSITIONS:
             if torch._C._is_any_autocast_enabled():

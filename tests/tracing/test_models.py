@@ -55,6 +55,7 @@ def test_language_models(family):
     check(language_model(family), torch.randint(32, (2, 5)))
 
 
+@pytest.mark.xfail(torch.__version__ < "2.13", reason="attention with dropout fixes its sizes", strict=False)
 def test_one_recording_of_gpt2_serves_many_batches():
     model = language_model("gpt2")
     recording = recorded(model, torch.randint(32, (2, 5)), dynamic=True)
