@@ -59,3 +59,17 @@ def test_a_gradient_is_summed_before_a_conversion_rounds_it(name, narrow, wide, 
     x, bias, seed = x.to(device), bias.to(device).requires_grad_(), (300 + torch.randn_like(x)).to(device)
     ours, eager = (torch.autograd.grad(function(x, bias), bias, seed)[0] for function in (optimized(layer), layer))
     assert (ours - eager).norm() <= torch.finfo(narrow).eps * eager.norm()
+
+
+@pytest.mark.parametrize("other_use", [lambda half: half, lambda half: half @ half.T])
+def test_that_also_holds_where_the_half_is_stored(other_use):
+    def layer(x):
+        half = x.bfloat16()
+        return CANCELLING["written out"](half.float()), other_use(half)
+
+    x, seed = torch.randn(6, 9, requires_grad=True), 300 + torch.randn(6, 9)
+    found = []
+    for function in (optimized(layer), layer):
+        centred, other = function(x)
+        found += torch.autograd.grad([centred, other], x, [seed, torch.full_like(other, 0.125)])
+    assert (found[0] - found[1]).norm() <= torch.finfo(torch.bfloat16).eps * found[1].norm()

@@ -138,7 +138,11 @@ def would_round_terms(definition: Definition, arrays: Arrays) -> bool:
     if settings.current().differentiated:
         return False
     value, name = definition.store.value, definition.store.array
-    return p.rounds_gradient(p.cast(value, arrays[name].dtype) if _rounds(value, name, arrays) else value)
+    if not _rounds(value, name, arrays):
+        return False
+    # The gradient of an array of halves is one too.
+    widens = value.op == "read" and arrays[value.detail.array].dtype in dtypes.HALVES
+    return widens or p.rounds_gradient(p.cast(value, arrays[name].dtype))
 
 
 def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_anyway: bool, arrays: Arrays) -> str:
