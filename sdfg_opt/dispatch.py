@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -54,10 +55,15 @@ def _device(home: torch.device, cuda: bool | None) -> torch.device:
 def _refuse_mixed_devices(error: UnsupportedError, tensors: Sequence[Tensor]) -> None:
     """Only if an operator has objected. A module may span devices on purpose, and then runs eagerly."""
     devices = sorted({str(tensor.device) for tensor in tensors if tensor.ndim or tensor.device.type != "cpu"})
-    if len(devices) > 1 and refusals.is_about_devices(error):
+    if len(devices) > 1 and ("meta" in devices or refusals.is_about_devices(error)):
         raise DeviceError(
             f"The tensors are on different devices: {', '.join(devices)}. Move them all to one."
         ) from error.__cause__
+
+
+def _sums_in_any_order(built: Build) -> bool:
+    passes = filter(None, (built.forward, built.backward))
+    return any(re.search(r"\b(atom|red)\.[\w.]*add[\w.]*\.f\d", part.ptx or "") for part in passes)
 
 
 @dataclasses.dataclass
@@ -307,11 +313,11 @@ class Dispatcher:
             self._warn("eager", message)
         self.refusal = reason
 
-    def _warn(self, topic: str, message: str) -> None:
+    def _warn(self, topic: str, message: str, category: type[Warning] = FallbackWarning) -> None:
         log.info("%s", message)
         if topic not in self._warned and not self.adopted:
             line, level = refusals.caller()
-            warnings.warn(f"{message}\n  called at {line}" if line else message, FallbackWarning, stacklevel=level)
+            warnings.warn(f"{message}\n  called at {line}" if line else message, category, stacklevel=level)
             self._warned.add(topic)
 
     def _compile(
@@ -340,7 +346,15 @@ class Dispatcher:
 
         progress.stage("preparing")
         compiler = Compiler(model, recording.examples, self.options, self.hooks, target)
-        return compiler, compiler.build(show)
+        built = compiler.build(show)
+        if torch.are_deterministic_algorithms_enabled() and _sums_in_any_order(built):
+            self._warn(
+                "atomics",
+                f"Deterministic algorithms are on, but {model.name} has a scatter, such as an embedding's gradient, "
+                "that sums in any order on a GPU. Leave that layer out of the decorated module.",
+                UserWarning,
+            )
+        return compiler, built
 
     def build(
         self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], target: targets.Target

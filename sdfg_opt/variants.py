@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sdfg_opt import cache
@@ -219,6 +220,13 @@ class Compiler:
             return self.further[parent, request]
 
 
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.is_cpu and device.type != "cpu" and tensor.ndim == 0 and not tensor.requires_grad:
+        # A copy would wait for the device, which a graph capture forbids. Eager passes the number, too.
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+    return tensor.to(device)
+
+
 class Runner:
     """Runs a forward pass on the caller's tensors, wherever they are."""
 
@@ -235,7 +243,7 @@ class Runner:
     def __call__(self, values: tuple[int, ...], inputs: list[Tensor]) -> Sequence[Tensor]:
         for position in self._copied:
             layout = self.stage.bind(values).layouts[self.stage.artifact.plan.inputs[position]]
-            inputs[position] = layout.copy_of(inputs[position].to(self.stage.device))
+            inputs[position] = layout.copy_of(_moved(inputs[position], self.stage.device))
         outputs = self.stage(values, inputs)
         return outputs if self._home is None else [output.to(self._home) for output in outputs]
 

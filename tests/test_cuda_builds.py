@@ -1,6 +1,7 @@
 """What the generated CUDA looks like once it is assembled. No GPU is needed."""
 
 import re
+import warnings
 
 import pytest
 import torch
@@ -86,6 +87,18 @@ def test_the_kernels_with_64_bit_indices_compute_the_same(device, monkeypatch):
 
 def test_more_rows_than_a_second_grid_dimension_has(device):
     assert_matches_eager(torch.add, leaf(66_000, 2).detach(), leaf(66_000, 1), device=device)
+
+
+def test_a_scatter_warns_where_results_are_to_repeat():
+    torch.use_deterministic_algorithms(True)
+    try:
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            passes(w.BiasGelu(5), leaf(300, 5))
+            passes(nn.Embedding(9, 4), torch.tensor([1, 1]), target="cpu")
+        with pytest.warns(UserWarning, match="sums in any order"):
+            passes(nn.Embedding(9, 4), torch.tensor([1, 1]))
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_build_does_not_run_or_change_the_module():

@@ -45,6 +45,8 @@ def _prepare(left: Tensor, right: Tensor, result: Tensor) -> Product:
     repeated = [d for d in range(result.ndim) if result.stride(d) == 0 and result.shape[d] > 1]
     if repeated:
         return functools.partial(_first_along, repeated[0] - result.ndim)
+    if not result.is_cpu and not result.is_floating_point():
+        return _on_the_host
     if result.is_cpu and prefers_openblas() and _suits_openblas(left, result):
         return openblas.prepare(left, right, result) or through_torch(left, right, result)
     return through_torch(left, right, result)
@@ -61,6 +63,11 @@ def _suits_openblas(left: Tensor | Layout, result: Tensor | Layout) -> bool:
     """It packs its operands in a buffer taken under a lock, which thin and tiny matrices do not repay."""
     sides = (*result.shape[-2:], left.shape[-1])
     return min(sides) >= _THINNEST and math.prod(sides) >= _SMALLEST
+
+
+def _on_the_host(left: Tensor, right: Tensor, result: Tensor) -> None:
+    """cuBLAS has no product of integers, which ONNX files and `cuda=True` can ask for."""
+    result.copy_(left.cpu() @ right.cpu())
 
 
 def _first_along(dimension: int, left: Tensor, right: Tensor, result: Tensor) -> None:

@@ -48,6 +48,11 @@ def test_cuda_true_takes_cpu_tensors_there_and_back():
         assert_same_step(ours, plain, leaf(9, 37))
 
 
+def test_cuda_true_multiplies_integers():
+    left, right = torch.randint(2**30, (3, 5)), torch.randint(2**30, (5, 4))
+    assert torch.equal(optimized(torch.mm, cuda=True)(left, right), left @ right)
+
+
 def test_the_default_device():
     with torch.device("cuda"):
         ours, plain = pair(Function(lambda x: x * torch.arange(9) + torch.tensor([2.0]) + torch.ones(3, 1)))

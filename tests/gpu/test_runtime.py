@@ -81,6 +81,15 @@ def test_a_graph_draws_a_new_mask_in_each_replay():
     assert not torch.equal(*masks)
 
 
+def test_a_number_on_the_cpu_can_be_captured():
+    module, x, graph = optimized(torch.mul), torch.ones(5, device="cuda"), torch.cuda.CUDAGraph()
+    module(x, torch.tensor(2.0))
+    with torch.cuda.graph(graph):
+        y = module(x, torch.tensor(3.0))
+    graph.replay()
+    assert_same([y], [3 * x])
+
+
 def test_make_graphed_callables():
     ours, plain = pair(nn.Sequential(nn.Linear(8, 37), BiasGelu(37)).cuda())
     graphed = torch.cuda.make_graphed_callables(ours, (leaf(9, 8).detach().cuda().requires_grad_(),))

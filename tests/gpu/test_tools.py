@@ -7,7 +7,7 @@ from torch import nn
 
 import sdfg_opt
 from benchmarks.workloads import BiasGelu
-from sdfg_opt import onnx_backend
+from sdfg_opt import dynamo, onnx_backend
 from sdfg_opt.cli import main
 from tests.gpu.common import assert_same, assert_same_step, pair, step, two_gpus
 from tests.harness import ON_A_GPU, leaf, optimized
@@ -79,7 +79,7 @@ def test_info(capsys):
 
 def test_as_a_backend_of_torch_compile():
     plain, x = network(), leaf(9, 5).cuda()
-    assert_same(step(torch.compile(plain, backend="sdfg_opt"), x), step(plain, x))
+    assert_same(step(torch.compile(plain, backend=dynamo.backend), x), step(plain, x))
 
 
 def test_the_demo(tmp_path):

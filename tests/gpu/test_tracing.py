@@ -83,6 +83,29 @@ def test_attention_in_halves_is_pytorchs_own_unless_the_math_backend_is_chosen()
         assert sum("attention" in name for name in names) == calls and ("MatMul" in names) == (not calls)
 
 
+def test_flash_attention_aligns_a_causal_mask_with_the_last_key():
+    def attend(query, keys):
+        return torch.ops.aten._scaled_dot_product_flash_attention(query, keys, keys, is_causal=True)[0]
+
+    def reference(query, keys):
+        return F.scaled_dot_product_attention(query, keys, keys, torch.ones(3, 7, device="cuda").tril(4).bool())
+
+    args = [leaf(2, 4, length, 16, dtype=torch.float16).cuda() for length in (3, 7)]
+    with pytest.warns(sdfg_opt.FallbackWarning, match="flash_attention"):
+        found = step(optimized(attend, strict=False), *args)
+    assert_as_accurate(found, step(Function(attend), *args), step(Function(reference), *[x.float() for x in args]))
+
+
+@pytest.mark.parametrize("keys", [32, 30])
+def test_a_padding_mask_is_not_written_out_for_all_heads(keys):
+    ours, plain = pair(Function(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)))
+    x, mask = leaf(2, 4, keys, 8, dtype=torch.float16).cuda(), leaf(2, 1, 1, keys, dtype=torch.float16).cuda()
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert_as_accurate(step(ours, x, mask), step(plain, x, mask), step(plain, x.float(), mask.float()))
+    for sdfg in (ours.forward_sdfg, ours.backward_sdfg):
+        assert all(sdfg.arrays[node.data].total_size <= x.numel() for node in sdfg.data_nodes())
+
+
 def test_attention_in_halves_has_a_second_derivative():
     def penalty(function, x):
         (gradient,) = torch.autograd.grad(function(x, x, x).float().square().sum(), x, create_graph=True)

@@ -21,12 +21,16 @@ def _each_head(tensor, query):
     return _wide(tensor).repeat_interleave(query.shape[1] // tensor.shape[1], 1)
 
 
+def _causal_bias(query, key, shift):
+    return torch.full((query.shape[2], key.shape[2]), -math.inf).triu(shift + 1)
+
+
 def _attention_weights(query, key, bias, causal, scale, dropout, seed):
     """The softmax, the factors of its dropout, and the scale."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = _wide(query) @ _each_head(key, query).mT * scale + (0 if bias is None else bias)
     if causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+        scores = scores + _causal_bias(query, key, 0)
     drawn = torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed)))
     return aten._safe_softmax(scores, -1), (drawn >= dropout) / (1 - dropout), scale
 
@@ -74,15 +78,21 @@ def _cudnn_backward(gradient, query, key, value, _, __, seed, ___, bias, *rest, 
     return tuple(_attention_backward(gradient, query, key, value, bias, *rest[-2:], scale, seed)[:3])
 
 
+def _flash_bias(query, key, causal):
+    """Here the last query sees all keys."""
+    return _causal_bias(query, key, key.shape[2] - query.shape[2]) if causal else None
+
+
 @replaces(aten._scaled_dot_product_flash_attention.default)
-def _flash(query, key, value, *rest, scale=None):
-    return _cudnn(query, key, value, None, True, *rest, scale=scale)
+def _flash(query, key, value, dropout=0.0, causal=False, _=False, scale=None):
+    return _cudnn(query, key, value, _flash_bias(query, key, causal), True, dropout, scale=scale)
 
 
 @replaces(aten._scaled_dot_product_flash_attention_backward.default)
 def _flash_backward(gradient, query, key, value, *rest, scale=None):
     dropout, causal, seed, _ = rest[-4:]
-    return tuple(_attention_backward(gradient, query, key, value, None, dropout, causal, scale, seed)[:3])
+    bias = _flash_bias(query, key, causal)
+    return tuple(_attention_backward(gradient, query, key, value, bias, dropout, False, scale, seed)[:3])
 
 
 @replaces(aten._fused_rms_norm.default)

@@ -19,10 +19,11 @@ aten = torch.ops.aten
 # These launch no kernel.
 _UNTOUCHED = """empty empty_strided as_strided view _reshape_alias unfold view_as_real view_as_complex resize_ set_
     is_set_to record_stream _local_scalar_dense _efficientzerotensor _fused_sdp_choice _use_cudnn_ctc_loss
-    _copy_from _copy_from_and_resize""".split()  # noqa: SIM905
+    _use_miopen_ctc_loss _copy_from _copy_from_and_resize""".split()  # noqa: SIM905
 # These serve all devices with one entry, and then call CUDA's libraries directly.
 _FOR_ALL_DEVICES = ("aten::copy_", "aten::convolution", "aten::_convolution", "aten::_trilinear")
 _TAKE_HOST_TENSORS = ("copy_", "index", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward")
+_ONLY_FOR_FLOATS = ("mm", "bmm", "addmm", "baddbmm", "addmv", "dot")
 
 _library = torch.library.Library("aten", "IMPL")
 _drawing = threading.Lock()
@@ -104,6 +105,8 @@ def _run(operator, *args, **kwargs):
     leaves, tree = pytree.tree_flatten((args, kwargs))
     with _plainly():
         place = _place_of(operator, leaves)
+        if operator._opname in _ONLY_FOR_FLOATS and not args[0].is_floating_point():
+            raise NotImplementedError(f"{operator} is not implemented for {args[0].dtype} on a GPU")
         stream = torch.cuda.current_stream(place)
         if _waits(operator, args):
             stream.synchronize()

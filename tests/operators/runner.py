@@ -151,7 +151,7 @@ def _failures(rows, cases, device, options):
     return found
 
 
-def _applies(row, case):
+def _applies(row, case, device):
     if case.dtype not in row.dtypes or case.name in row.skip:
         return False
     if case.may_be_refused:
@@ -159,12 +159,17 @@ def _applies(row, case):
             _expected(row, case, "cpu")
         except (RuntimeError, IndexError, ValueError, TypeError):
             return False
+    if device == "cuda" and not case.dtype.is_floating_point:
+        try:
+            _expected(row, case, device)
+        except NotImplementedError:
+            return False
     return True
 
 
 def assert_rows_match(rows, *cases, device="cpu", **options):
     """One optimized module runs the cases in turn."""
-    rows = [row for row in rows if all(_applies(row, case) for case in cases)]
+    rows = [row for row in rows if all(_applies(row, case, device) for case in cases)]
     builds = math.ceil(len(rows) / _ROWS_PER_BUILD)
     failures = [line for start in range(builds) for line in _failures(rows[start::builds], cases, device, options)]
     if failures:

@@ -85,7 +85,14 @@ def attention(
     return _product(g, dropout(g, weights, dropout_p) if dropout_p else weights, for_each_head(value))
 
 
-@rule("_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+@rule("_scaled_dot_product_flash_attention")
+def flash_attention(g: Emitter, **arguments: Any) -> Ref | list[Ref | None]:
+    """Unlike all others, it aligns a causal mask with the last query and key, not the first."""
+    require(not arguments["is_causal"] or arguments["query"].shape[2] == arguments["key"].shape[2])
+    return attention_on_a_gpu(g, **arguments)
+
+
+@rule("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
 def attention_on_a_gpu(
     g: Emitter,
     attn_bias: Ref | None = None,
@@ -102,8 +109,17 @@ def attention_on_a_gpu(
     if g.result.dtype not in dtypes.HALVES or arguments["dropout_p"] or is_masked_twice:
         return attention(g, attn_mask=attn_bias, **arguments)
     grouped = arguments["query"].shape[1] != arguments["key"].shape[1]
-    arguments |= {"attn_mask": attn_bias, "enable_gqa": grouped}
+    arguments |= {"attn_mask": attn_bias and _unexpanded(g, attn_bias), "enable_gqa": grouped}
     return call_torch(g, "aten.scaled_dot_product_attention.default", arguments, [g.result])
+
+
+def _unexpanded(g: Emitter, mask: Ref) -> Ref:
+    """PyTorch expands a mask to all heads and queries, and the call's copy of that would be as large as the scores."""
+    producer = next((node for node in reversed(g.nodes) if mask.name in node.outputs), None)
+    source = g.types[producer.inputs[0]].shape if producer and producer.op == "Expand" else mask.shape
+    for axis, extent in enumerate((*[1] * (mask.ndim - len(source)), *source[:-1])):
+        mask = mask.narrow(axis, 0, 1) if extent == 1 and mask.shape[axis] != 0 else mask
+    return mask
 
 
 def _affine(g: Emitter, weight: Ref | None, bias: Ref | None, shape: Sequence[Size]) -> tuple[Ref, Ref]:
