@@ -85,6 +85,9 @@ class Interceptor(TorchFunctionMode):
             # The same for weights that are arguments, whose shape decides how a convolution runs.
             weight, groups = args[1] if len(args) > 1 else kwargs["weight"], (*args[6:], kwargs.get("groups", 1))[0]
             list(map(int, (*weight.shape, groups)))
+            if len({value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}) > 1:
+                # The fake convolution of PyTorch 2.11 lets this pass.
+                raise RuntimeError("Expected all tensors of a convolution to be on the same device")
         if function is torch.cosine_similarity:
             return _cosine_similarity(*args, **kwargs)
         if function is F.softsign and self._whole(SOFTSIGN):

@@ -1,5 +1,7 @@
 """Streams, graphs and the allocator."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -49,6 +51,9 @@ def test_repeated_calls_take_no_more_memory():
     seen = set()
     for count in range(6):
         step(module, x)
+        if count == 0:
+            # What earlier tests and the build have left.
+            gc.collect()
         if count > 2:
             seen.add((torch.cuda.memory_allocated(), torch.cuda.memory_stats()["num_device_alloc"]))
     assert len(seen) == 1

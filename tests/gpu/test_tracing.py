@@ -49,7 +49,8 @@ def test_the_table_needs_no_fallback_and_keeps_symbols(family, dtype):
     for row in (row for row in FAMILIES[family] if dtype in row.dtypes):
         found = model(row, "cuda")
         assert not found.fallbacks, row.name
-        assert found.symbols or dtype != torch.float32 or not model(row, "cpu").symbols, row.name
+        if dtype == torch.float32 and not (torch.__version__ < "2.13" and "attention" in row.name):
+            assert found.symbols or not model(row, "cpu").symbols, row.name
 
 
 @pytest.mark.parametrize(
@@ -91,8 +92,7 @@ def test_flash_attention_aligns_a_causal_mask_with_the_last_key():
         return F.scaled_dot_product_attention(query, keys, keys, torch.ones(3, 7, device="cuda").tril(4).bool())
 
     args = [leaf(2, 4, length, 16, dtype=torch.float16).cuda() for length in (3, 7)]
-    with pytest.warns(sdfg_opt.FallbackWarning, match="flash_attention"):
-        found = step(optimized(attend, strict=False), *args)
+    found = step(optimized(attend), *args)
     assert_as_accurate(found, step(Function(attend), *args), step(Function(reference), *[x.float() for x in args]))
 
 

@@ -67,9 +67,9 @@ def attention(
 
     def for_each_head(tensor: Ref) -> Ref:
         batch, heads, *rest = tensor.shape
-        repeats = sizes.floor_div(query.shape[1], heads)
-        if repeats == 1:
+        if heads == query.shape[1]:
             return g.convert(tensor)
+        repeats = sizes.floor_div(query.shape[1], heads)
         grouped = g.convert(tensor).reshape([batch, heads, 1, *rest]).expand([batch, heads, repeats, *rest])
         return grouped.reshape([batch, query.shape[1], *rest])
 
@@ -88,7 +88,10 @@ def attention(
 @rule("_scaled_dot_product_flash_attention")
 def flash_attention(g: Emitter, **arguments: Any) -> Ref | list[Ref | None]:
     """Unlike all others, it aligns a causal mask with the last query and key, not the first."""
-    require(not arguments["is_causal"] or arguments["query"].shape[2] == arguments["key"].shape[2])
+    queries, keys = arguments["query"].shape[2], arguments["key"].shape[2]
+    if arguments["is_causal"] and queries != keys:
+        allowed = g.positions(keys) + queries <= g.positions(queries).reshape([queries, 1]) + keys
+        arguments |= {"is_causal": False, "attn_bias": g.convert(g.where(allowed, 0, -math.inf), g.result.dtype)}
     return attention_on_a_gpu(g, **arguments)
 
 

@@ -19,9 +19,22 @@ def fused_attention(name, function, *more, **options):
     return Row(name, lambda *tensors: function(*tensors)[0], *HEADS, *more, **settings)
 
 
+def lower_right(query, keys):
+    rows, columns = query.shape[2], keys.shape[2]
+    return torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril(columns - rows)
+
+
 CHOSEN_ON_A_GPU = [
     fused_attention(
         "flash attention", lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, 0.0, True), is_causal=True
+    ),
+    Row(
+        "flash attention with more keys",
+        lambda query, keys: aten._scaled_dot_product_flash_attention(query, keys, keys, 0.0, True)[0],
+        *(normal("2ab8"), normal("2ac8")),
+        dtypes=WIDE,
+        skip=("second order",),
+        reference=lambda query, keys: F.scaled_dot_product_attention(query, keys, keys, lower_right(query, keys)),
     ),
     fused_attention(
         "efficient attention",
