@@ -115,11 +115,14 @@ def SeededDropout(X: Tensor, seed: Tensor, Y: Output, *, ratio: float) -> None:
 
 @operator
 def BinaryCrossEntropy(X: Tensor, target: Tensor, Y: Output) -> None:
-    """As in PyTorch, the logarithms stop at -100, and the gradient's denominator at 1e-12."""
+    """As in PyTorch, the logarithms stop at -100, and the gradient's denominator at float32's 1e-12."""
 
     def loss(x: Tensor, floor: float | None) -> Tensor:
         return (target - 1) * apply(p.log1p, -x).clip(floor, None) - target * apply(p.log, x).clip(floor, None)
 
-    steep = X * (1 - X) < 1e-12
-    tangent = apply(p.stop_gradient, (X - target) * 1e12) * X + loss(apply(p.stop_gradient, where(steep, X, 0.5)), None)
+    least = float(np.float32(1e-12))
+    steep = least > X * (1 - X)
+    tangent = apply(p.stop_gradient, (X - target) / least) * X + loss(
+        apply(p.stop_gradient, where(steep, X, 0.5)), None
+    )
     Y[:] = apply(p.with_gradient, loss(X, -100), where(steep, tangent, loss(where(steep, 0.5, X), None)))

@@ -46,7 +46,11 @@ def _per_channel(x: Tensor) -> tuple[Any, ...]:
 def Variance(X: Tensor, Y: Output, *, axes: list[int], correction: float) -> None:
     variance = _moments(X, axes)[2]
     count = X.count(axes).astype(variance.dtype)
-    Y[:] = (variance * (count / (count - correction).clip(0, None))).reshape(Y.shape)
+    corrected = variance * (count / (count - correction).clip(0, None))
+    if correction > 1:
+        # With fewer elements than that, PyTorch's gradient divides by the negative difference.
+        corrected = apply(p.with_gradient, corrected, variance * (count / (count - correction)))
+    Y[:] = corrected.reshape(Y.shape)
 
 
 @operator

@@ -70,7 +70,9 @@ def test_dynamic_sizes():
     assert_rows_match(spread(8, ORDINARY), ORDINARY, *RESIZED, dynamic=True)
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("prod among zeros", {"a": 1}), ("group_norm of images", {"c": 0})])
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("prod among zeros", {"a": 1}), ("group_norm of images", {"c": 0}), ("var_mean", {"c": 1})]
+)
 def test_a_reduction_of_one_element_or_none(name, sizes):
     assert_rows_match([row for row in ROWS if row.name == name], Case("degenerate", sizes=sizes))
 

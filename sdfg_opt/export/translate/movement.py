@@ -52,7 +52,7 @@ rule("select")(lambda g, self, dim, index: _selected(self, dim, index))
 rule("unbind")(lambda g, self, dim: [used and _selected(self, dim, at) for at, used in enumerate(g.results)])
 
 
-@rule("split_with_sizes")
+@rule("split_with_sizes unsafe_split_with_sizes")
 def split_with_sizes(g: Emitter, self: Ref, split_sizes: Sequence[Size], dim: int) -> list[Ref | None]:
     if not all(g.results):
         # ONNX's Split cannot leave out a result.

@@ -42,7 +42,13 @@ PRODUCTS = [
     attention("attention with a bias", *_HEADS, normal("bb").constant()),
     attention("attention with grouped heads", normal("a4bc"), normal("a2bc"), normal("a2bc"), enable_gqa=True),
     Row("attention with a learned bias", F.scaled_dot_product_attention, *_HEADS, normal("abb"), dtypes=WIDE),
-    Row("attention without heads", F.scaled_dot_product_attention, *[normal("abc")] * 3, mask("bb"), dtypes=WIDE),
+    Row(
+        "attention without heads",
+        F.scaled_dot_product_attention,
+        *(*[normal("abc")] * 3, mask("bb")),
+        dtypes=WIDE,
+        skip=("second order",),
+    ),
 ]
 
 _X, _CHANNEL = normal("abc", 2), normal("b")

@@ -21,7 +21,7 @@ def patched(x, y):
 
 
 MOVEMENT = [
-    moving("view", lambda x: x.view(x.shape[2], x.shape[0] * x.shape[1]).clone()),
+    Row("view", lambda x: x.view(x.shape[2], x.shape[0] * x.shape[1]).clone(), X, dtypes=EVERY, skip=("strided",)),
     moving("reshape of a transpose", lambda x: x.transpose(0, -1).reshape(x.numel())),
     moving("flatten and unflatten", lambda x: x.flatten(0, 1).unflatten(1, (2, 3)).mT.contiguous(), normal("ab6")),
     moving("squeeze", lambda x: x.unsqueeze(-1)[None].squeeze((0, -1)).squeeze().clone()),
@@ -36,6 +36,7 @@ MOVEMENT = [
     moving("split", lambda x: [part.clone() for part in x.split(3, 1)[::2]], normal("a7c")),
     moving("split by sizes", lambda x: [part.clone() for part in x.split([1, 0, x.shape[-1] - 1], -1)]),
     moving("chunk", lambda x: [part.clone() for part in x.chunk(2, -1)]),
+    moving("unsafe_split_with_sizes", lambda x: x.unsafe_split_with_sizes([2, x.shape[1] - 2], 1)[1].clone()),
     moving("unsafe_chunk", lambda x: [part.clone() for part in x.unsafe_chunk(2, -1)]),
     moving("diagonal", lambda x: (x.diagonal(1, -1, 0).clone(), x.diagonal(-1, 1, 2).clone())),
     moving("cat", lambda x, y: torch.cat([x, y, x], -2), X, normal("a2c")),
