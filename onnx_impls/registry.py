@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from sdfg_opt.core import settings, sizes
@@ -63,6 +63,24 @@ class OnnxOperator(Operator):
     arrives through the next connector, or the type, shape and values of a small constant. `_outputs` lists the
     positions of the outputs that are connected, among `_arity` in all.
     """
+
+    @classmethod
+    def for_node(
+        cls,
+        label: str,
+        attributes: Mapping[str, Any],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        known: Mapping[str, dict[str, Any]],
+    ) -> Operator:
+        """An empty name is an omitted input or output. `known` has the small constants."""
+        return cls.of(
+            label,
+            **attributes,
+            _inputs=[known.get(name, "array") if name else None for name in inputs],
+            _outputs=[position for position, name in enumerate(outputs) if name],
+            _arity=len(outputs),
+        )
 
     @property
     def is_library_call(self) -> bool:

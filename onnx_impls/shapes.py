@@ -1,7 +1,9 @@
 """NumPy's rules for shapes, over symbolic sizes."""
 
+import contextlib
+import contextvars
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sdfg_opt.core import sizes
@@ -11,15 +13,40 @@ from sdfg_opt.core.sizes import Size
 Shape = tuple[Size, ...]
 Part = tuple[Shape, list[Size]]
 """The shape of a part of a tensor, and where each of its elements lies in the whole."""
+Assumption = tuple[Size, str, Size]
+"""Two sizes, with `==` or `<=` between them."""
+
+_assumed: contextvars.ContextVar[list[Assumption] | None] = contextvars.ContextVar("sdfg_opt_assumed", default=None)
+
+
+@contextlib.contextmanager
+def assumptions() -> Iterator[list[Assumption]]:
+    """Collects what these rules cannot decide for symbolic sizes, and leave to a guard."""
+    found: list[Assumption] = []
+    token = _assumed.set(found)
+    try:
+        yield found
+    finally:
+        _assumed.reset(token)
+
+
+def assume_equal(*extents: Size) -> None:
+    if (found := _assumed.get()) is not None:
+        found += [(left, "==", right) for left, right in itertools.pairwise(extents) if left != right]
+
+
+def _assume_ordered(*positions: Size) -> None:
+    if (found := _assumed.get()) is not None:
+        found += [(low, "<=", high) for low, high in itertools.pairwise(positions) if not sizes.at_most(low, high)]
 
 
 def broadcast(*shapes: Sequence[Size]) -> Shape:
     result = []
     for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         distinct = [extent for extent in dict.fromkeys(extents) if extent != 1]
-        # Symbolic sizes that are written differently are kept equal by a guard.
         if sum(isinstance(extent, int) for extent in distinct) > 1:
             raise ValueError(f"shapes {', '.join(map(str, shapes))} do not broadcast")
+        assume_equal(*distinct)
         result.append(distinct[0] if distinct else 1)
     return tuple(reversed(result))
 
@@ -42,6 +69,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     before, after = ([d for d, extent in enumerate(shape) if extent != 1] for shape in (old, new))
     if sizes.product(old) != sizes.product(new) and isinstance(sizes.product(old) - sizes.product(new), int):
         raise ValueError(f"shape {old} cannot be reshaped to {new}")
+    assume_equal(sizes.product(old), sizes.product(new))
     groups = []
     while before and after:
         counts = itertools.product(range(1, len(before) + 1), range(1, len(after) + 1))
@@ -79,6 +107,7 @@ def subscript(shape: Shape, key: Any) -> Part:
             raise IndexError(f"index {part} is out of range for size {extent}")
         else:
             index.append(_from_end(part, extent))
+            _assume_ordered(0, index[-1], extent - 1)
     return tuple(result), index
 
 
@@ -87,6 +116,7 @@ def may_tile(parts: Sequence[Part], whole: Shape) -> bool:
     surplus = sizes.normal(sum(sizes.product(shape) for shape, _ in parts) - sizes.product(whole))
     if isinstance(surplus, int) and surplus:
         return False
+    assume_equal(surplus, 0)
     boxes = [[_places(shape, at) for at in index] for shape, index in parts] if len(parts) > 1 else []
     return not any(all(map(_meet, one, other)) for one, other in itertools.combinations(boxes, 2))
 
@@ -122,4 +152,5 @@ def _range(part: slice, extent: Size) -> tuple[Size, Size, int]:
     first, last = (0, extent) if step > 0 else (extent - 1, -1)
     start = first if part.start is None else _from_end(part.start, extent)
     stop = last if part.stop is None else _from_end(part.stop, extent)
+    _assume_ordered(*(first, start, stop, last)[:: 1 if step > 0 else -1])
     return start, sizes.ceil_div(stop - start if step > 0 else start - stop, abs(step)), step

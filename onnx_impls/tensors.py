@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import sympy
 
 from sdfg_opt.core import dtypes, expr, sizes
 from sdfg_opt.core import primitives as p
@@ -244,7 +245,7 @@ class Tensor:
         return self.builder.array(name)
 
     def broadcast_to(self, shape: Sequence[Size]) -> "Tensor":
-        shape = tuple(shape)
+        shape = tuple(map(sizes.normal, shape))
         if shapes.broadcast(shape, self.shape) != shape:
             raise ValueError(f"shape {self.shape} does not broadcast to {shape}")
         return self if shape == self.shape else self.at(shape, whole_index(shape)[len(shape) - self.ndim :])
@@ -258,7 +259,7 @@ class Tensor:
         return self.transpose([*range(self.ndim - 2), -1, -2])
 
     def reshape(self, shape: Sequence[Size]) -> "Tensor":
-        shape = tuple(shape)
+        shape = tuple(map(sizes.normal, shape))
         if shape == self.shape:
             return self
         if 0 in shape:
@@ -323,6 +324,10 @@ class Tensor:
         return self._extreme("minimum", axis, keepdims)
 
     def __matmul__(self, other: "Tensor") -> "Tensor":
+        inner = self.shape[-1], other.shape[-2]
+        if all(isinstance(extent, int) for extent in inner) and inner[0] != inner[1]:
+            raise ValueError(f"shapes {self.shape} and {other.shape} cannot be multiplied")
+        shapes.assume_equal(*inner)
         batch = shapes.broadcast(self.shape[:-2], other.shape[:-2])
         operands = [operand.broadcast_to((*batch, *operand.shape[-2:])) for operand in (self, other)]
         return self.builder.call("MatMul", operands, (*batch, self.shape[-2], other.shape[-1]))
@@ -345,6 +350,8 @@ def apply(function: Callable[..., Expr], *operands: Any) -> Tensor:
     shape = shapes.broadcast(*(tensor.shape for tensor in tensors))
 
     def element(operand: Any) -> Any:
+        if isinstance(operand, sympy.Expr):
+            return tensors[0].builder.known([sizes.checked(operand)], "int64").value
         if not isinstance(operand, Tensor):
             return operand.item() if isinstance(operand, np.generic | np.ndarray) else operand
         repeated = sizes.product(operand.shape) != sizes.product(shape)

@@ -91,16 +91,12 @@ def lower(model: onnx.ModelProto) -> Lowered:
             tensor, has_strides = types[name]
             alike = [arrays[source] for source in inputs if arrays[source].shape == tensor.shape and not has_strides]
             names[name] = arrays.declare(node.op_type, dense_like(alike[0] if alike else tensor, tensor.dtype))
+        operator: Operator
         if node.domain == TORCH_DOMAIN:
             operator = TorchOperator(labelled(attributes["target"], [(at, False)]), attributes["call"])
         else:
-            operator = OnnxOperator.of(  # type: ignore[assignment]
-                labelled(node.op_type, [(at, False)]),
-                **attributes,
-                _inputs=[known.get(name, "array") if name else None for name in node.input],
-                _outputs=[position for position, name in enumerate(node.output) if name],
-                _arity=len(node.output),
-            )
+            label = labelled(node.op_type, [(at, False)])
+            operator = OnnxOperator.for_node(label, attributes, node.input, node.output, known)
         operations.append(Call(operator, inputs, tuple(names[name] for name in node.output if name)))
     return Lowered(operations, arrays, names)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from sdfg_opt.core.sizes import Size
-from sdfg_opt.export import cleanup, isolation, module_hooks, refusals, signature
+from sdfg_opt.export import cleanup, isolation, module_hooks, refusals, rehearsal, signature
 from sdfg_opt.export.aliases import Alias
 from sdfg_opt.export.epilogue import Epilogue, Planner
 from sdfg_opt.export.history import argument_names
@@ -227,14 +227,15 @@ class _Session:
         rewriter = Rewriter(translate, hints, names)
         ends, saved = [*(entry.alias for entry in used.values()), *roots], self._stand_ins.saved_memory()
         constant = [entry.alias for entry in entries if entry.is_constant]
+        trace = rewriter.trace(trace, tuple(map(str, hints)))
         return Capture(
-            trace=rewriter.trace(trace, tuple(map(str, hints))),
+            trace=trace,
             epilogue=epilogue.rewritten(rewriter),
             positions=tuple(used),
             extras=tuple(entry.real for entry in entries[self._count :]),
             constants=frozenset(position for position, entry in enumerate(entries) if entry.is_constant),
             met_directly=frozenset(self._stand_ins.met_directly),
             hints=hints,
-            read_sizes=self._symbols.reader(),
+            read_sizes=self._symbols.reader(rehearsal.assumptions(trace)),
             editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),
         )

@@ -10,7 +10,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from sdfg_opt.export import interpolation, older_torch, recurrent, refusals, schemas, signature, state
+from sdfg_opt.export import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, signature, state
 from sdfg_opt.export.recorder import UNRECORDED_NAMESPACES, Recorder
 from sdfg_opt.export.refusals import Refusal
 
@@ -88,6 +88,8 @@ class Interceptor(TorchFunctionMode):
             if len({value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}) > 1:
                 # The fake convolution of PyTorch 2.11 lets this pass.
                 raise RuntimeError("Expected all tensors of a convolution to be on the same device")
+        if function is F.scaled_dot_product_attention:
+            operand_checks.check_attention_mask(*args, **kwargs)
         if function is torch.cosine_similarity:
             return _cosine_similarity(*args, **kwargs)
         if function is F.softsign and self._whole(SOFTSIGN):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdfg_opt.core import sizes
 from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.export import aliases, refusals, schemas, structure
+from sdfg_opt.export import aliases, operand_checks, refusals, schemas, structure
 from sdfg_opt.export.aliases import Alias, View
 from sdfg_opt.export.draft import size_of, type_of
 from sdfg_opt.export.refusals import Refusal
@@ -184,6 +184,8 @@ class Recorder(TorchDispatchMode):
             raise Refusal(f"{target} writes to a list of tensors", _OUT_OF_PLACE)
         result = run()
         returned = [] if result is None else list(schemas.tensors_in(result))
+        if isinstance(target, OpOverload) and returned and returned[0] is not None:
+            operand_checks.check(schemas.name_of(target), arguments, returned[0])
         returned = [None if any(tensor is other for other in written) else tensor for tensor in returned]
         self._check_fresh(target, arguments, returned)
         if any(type_of(arguments[name]).shape != operands[name].type.shape for name in mutates):
@@ -257,6 +259,7 @@ class Recorder(TorchDispatchMode):
         arguments = {parameter.name: arguments[parameter.name] for parameter in twin._schema.arguments}
         operands = self._operands(arguments)
         computed = [tensor for tensor in schemas.tensors_in(schemas.invoke(twin, arguments)) if tensor is not None]
+        operand_checks.check(schemas.name_of(twin), arguments, computed[0])
         types = list(map(type_of, computed))
         if twin is aten.copy.default:
             types = [self._stored_type(destinations[0])]

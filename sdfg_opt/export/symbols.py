@@ -18,6 +18,7 @@ from sdfg_opt.core.sizes import Size
 from sdfg_opt.export import equalities
 from sdfg_opt.export.draft import size_of
 from sdfg_opt.export.traversal import canonical
+from sdfg_opt.onnx_impls.shapes import Assumption
 
 SizeReader = Callable[[Sequence[Tensor], bool], tuple[int, ...] | None]
 """From the tensors of a call to the values of the symbols, or None if the tensors do not have the traced types.
@@ -100,6 +101,9 @@ class Symbols:
     def _free(self) -> list[Size]:
         return [symbol for symbol in (*self._places, *self._quotients) if self._resolved(symbol) == symbol]
 
+    def _renaming(self) -> dict[Size, Size]:
+        return {symbol: sizes.symbol(f"s{index}") for index, symbol in enumerate(self._free())}
+
     def _resolved(self, expression: Size) -> Size:
         return self.environment.replace(expression).xreplace(self._solution)
 
@@ -111,7 +115,7 @@ class Symbols:
         equal = (test for test in self._conditions() if isinstance(test, sympy.Eq))
         differences = [self.environment.replace(test.lhs - test.rhs) for test in equal]
         self._solution, self._quotients = equalities.solve(differences, self._hints)
-        ours = {symbol: sizes.symbol(f"s{index}") for index, symbol in enumerate(self._free())}
+        ours = self._renaming()
 
         @functools.cache
         def translate(expression: Size) -> Size:
@@ -178,9 +182,13 @@ class Symbols:
         conditions += [check.expr for checks in self.environment.deferred_runtime_asserts.values() for check in checks]
         return list(dict.fromkeys(conditions + self._assumptions))
 
-    def reader(self) -> SizeReader:
-        """Generated as Python source, because it runs on every call."""
+    def reader(self, required: Sequence[Assumption]) -> SizeReader:
+        """Generated as Python source, because it runs on every call. `required` is in our symbols."""
         printer = PythonPrinter()
+        theirs = {ours: sizes.symbol(str(symbol)) for symbol, ours in self._renaming().items()}
+
+        def written(size: Size) -> str:
+            return sizes.to_text(sizes.substitute(size, theirs)).replace("Min", "min").replace("Max", "max")
 
         def listed(expressions: Sequence[Size]) -> str:
             final = (size if isinstance(size, int) else self._resolved(size) for size in expressions)
@@ -196,6 +204,7 @@ class Symbols:
         for test in self._conditions():
             applies = "" if test.has(sympy.Eq) else "guarded and "
             lines.append(f"if {applies}not ({printer.doprint(test)}): return None")
+        lines += [f"if not {written(left)} {test} {written(right)}: return None" for left, test, right in required]
         lines.append(f"return {listed(self._free())}")
         body = "".join(f"\n        {line}" for line in lines)
         scope: dict[str, Any] = {**SYMPY_INTERP, "math": math, "torch": torch, "differ": strides_differ}

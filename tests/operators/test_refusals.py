@@ -44,6 +44,17 @@ def test_an_index_out_of_range_raises_and_the_module_stays_usable():
         assert_close(ours, theirs)
 
 
+@pytest.mark.in_ci(cpu=2)
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_any_index_into_an_empty_tensor_raises(name):
+    function, index = LOOKUPS[name][0], torch.zeros(5, dtype=torch.int64)
+    x = leaf(5, 0) if name in ("index_select", "gather one of each row", "index", "cross_entropy") else leaf(0, 5)
+    with pytest.raises((IndexError, RuntimeError)):
+        function(x, index)
+    with pytest.raises((IndexError, RuntimeError)):
+        optimized(function, strict=False)(x, index)
+
+
 DIVISIONS = [torch.floor_divide, torch.remainder, torch.fmod, lambda a, b: a.div(b, rounding_mode="trunc")]
 
 

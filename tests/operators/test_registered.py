@@ -1,10 +1,13 @@
 """Operators that users add with `python_pure_op_implementation`."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import sdfg_opt
 from sdfg_opt import UnsupportedError
 from sdfg_opt.onnx_impls import python_pure_op_implementation
 from sdfg_opt.onnx_impls.registry import REGISTERED
@@ -66,6 +69,84 @@ def test_every_way_to_name_one_fuses_and_differentiates(device):
     module = optimized(function)
     assert_same(module, reference, torch.randn(5, 19, dtype=torch.float64, device=device, requires_grad=True))
     assert len(kernels_in(module.forward_sdfg)) == len(kernels_in(module.backward_sdfg)) == 1
+
+
+@torch.library.custom_op("sdfg_opt_tests::pair", mutates_args=())
+def pair(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    raise AssertionError("the registered implementation should run")
+
+
+pair.register_fake(lambda x, y: torch.empty_like(x))
+
+# A body that suits NumPy and PyTorch, the shapes of `y` beside an `x` of (3, 6), and a shape that does not fit.
+UNCHECKED = {
+    "broadcast": (lambda x, y: x * y, [(6,), (1,)], (5,)),
+    "broadcast at first": (lambda x, y: x * y, [(3, 1), (3, 6)], (2, 6)),
+    "product": (lambda x, y: x @ y, [(6, 6)], (7, 6)),
+    "reshape": (lambda x, y: x + y.reshape(x.shape), [(18,)], (17,)),
+    "slice": (lambda x, y: x * y[:4].sum(), [(9,), (2,)], None),
+    "slice from the end": (lambda x, y: x * y[-x.shape[0] :].sum(), [(9,)], None),
+    "position": (lambda x, y: x * y[3], [(9,)], (3,)),
+    "fraction of a size": (lambda x, y: x * y * (x.shape[1] / 4), [(6,)], None),
+    "root of a size": (lambda x, y: x * y * x.shape[1] ** 1.5, [(6,)], None),
+    "size as a number": (lambda x, y: x * y / math.sqrt(x.shape[1]), [(6,)], None),
+}
+
+
+@pytest.mark.in_ci(emulated=0)
+@pytest.mark.parametrize("name", UNCHECKED)
+def test_dynamic_sizes_that_the_fake_kernel_does_not_compare(name, device):
+    body, fitting, misfit = UNCHECKED[name]
+
+    @python_pure_op_implementation
+    def Pair(X, Y, Z):
+        Z[:] = body(X, Y)
+
+    module, x = optimized(lambda x, y: pair(x, y), dynamic=True), torch.randn(3, 6, device=device)
+    for shape in fitting:
+        y = torch.randn(shape, device=device, requires_grad=True)
+        assert_same(lambda y: module(x, y), lambda y: body(x, y), y)
+    if misfit:
+        with pytest.raises(UnsupportedError, match="`Pair` failed"):
+            module(x, torch.randn(misfit, device=device, requires_grad=True))
+
+
+@pytest.mark.in_ci(emulated=0)
+def test_a_body_may_divide_dynamic_sizes(device):
+    def body(x, y):
+        rows, n = x.shape
+        halves = x[:, : n // 2 * 2].reshape((rows, n // 2, 2))
+        return (n % 4) * x * halves[:, :, 0].sum() / n + x[:, -(-n // 3) :].sum() * y
+
+    @python_pure_op_implementation
+    def Pair(X, Y, Z):
+        Z[:] = body(X, Y)
+
+    builds, module = [], optimized(lambda x, y: pair(x, y), dynamic=True)
+    module.append_post_compile_hook("count", builds.append)
+    y = torch.tensor(2.0, device=device)
+    for shape in [(3, 6), (2, 11), (4, 5)]:
+        x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+        assert_same(lambda x: module(x, y), lambda x: body(x, y), x)
+    assert len(builds) == 1
+
+
+def test_one_build_serves_all_sizes_that_fit_and_so_does_its_file(tmp_path):
+    @python_pure_op_implementation
+    def Pair(X, Y, Z):
+        Z[:] = X * Y[: Y.shape[0] // 2]
+
+    builds, module = [], optimized(lambda x, y: pair(x, y), dynamic=True)
+    module.append_post_compile_hook("count", builds.append)
+    calls = [(torch.randn(3, 6), torch.randn(12)), (torch.randn(5, 4), torch.randn(9))]
+    for x, y in calls:
+        assert_close(module(x, y), x * y[: x.shape[1]])
+    assert len(builds) == 1
+    sdfg_opt.save(module, tmp_path / "pair")
+    loaded = sdfg_opt.load(tmp_path / "pair")
+    assert_close(loaded(x, y), x * y[:4])
+    with pytest.raises(sdfg_opt.SdfgOptError):
+        loaded(x, torch.randn(6))
 
 
 def test_reductions_products_and_slices():

@@ -12,7 +12,7 @@ HEADS = [normal("2ab8")] * 3
 
 def fused_attention(name, function, *more, **options):
     def reference(query, key, value, mask=None):
-        return F.scaled_dot_product_attention(query, key, value, mask, **options)
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True, **options)
 
     # Halves go to PyTorch's kernels; see tests/gpu. Without heads, the reference gives its mask no gradient at all.
     settings = {"dtypes": WIDE, "skip": ("second order", *["no rows"] * len(more)), "reference": reference}
@@ -34,7 +34,9 @@ CHOSEN_ON_A_GPU = [
         *(normal("2ab8"), normal("2ac8")),
         dtypes=WIDE,
         skip=("second order",),
-        reference=lambda query, keys: F.scaled_dot_product_attention(query, keys, keys, lower_right(query, keys)),
+        reference=lambda query, keys: F.scaled_dot_product_attention(
+            query, keys, keys, lower_right(query, keys), enable_gqa=True
+        ),
     ),
     fused_attention(
         "efficient attention",
