@@ -122,7 +122,6 @@ def BinaryCrossEntropy(X: Tensor, target: Tensor, Y: Output) -> None:
 
     least = float(np.float32(1e-12))
     steep = least > X * (1 - X)
-    tangent = apply(p.stop_gradient, (X - target) / least) * X + loss(
-        apply(p.stop_gradient, where(steep, X, 0.5)), None
-    )
+    at_the_edge = apply(p.stop_gradient, where(steep, X, 0.5))
+    tangent = apply(p.stop_gradient, (X - target) / least) * X + loss(at_the_edge, None)
     Y[:] = apply(p.with_gradient, loss(X, -100), where(steep, tangent, loss(where(steep, 0.5, X), None)))

@@ -9,6 +9,7 @@ from sdfg_opt.core import settings, sizes
 from sdfg_opt.core.labels import gradient_label
 from sdfg_opt.core.operations import Arrays, Call, Operation, Operator
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.onnx_impls import user_operands
 from sdfg_opt.onnx_impls.tensors import Builder, Output, Tensor
 
 Body = Callable[..., None]
@@ -123,8 +124,12 @@ class OnnxOperator(Operator):
         body = REGISTERED.get(self.name) or BUILT_IN.get(self.name, _missing)
         # ONNX leaves out optional inputs at the end.
         inputs += [None] * (BUILT_IN.get(self.name, _missing).__code__.co_argcount - len(inputs) - len(outputs))
+        operands = [*inputs, *outputs]
+        extents = (extent for name in (*call.inputs, *call.outputs) for extent in arrays[name].shape)
+        if self.name in REGISTERED and any(map(sizes.symbols_in, extents)):
+            operands = user_operands.wrap(operands)
         try:
-            body(*inputs, *outputs, **attributes)
+            body(*operands, **attributes)
             return builder.finish(call.outputs)
         except Exception as error:
             origin = "registered" if self.name in REGISTERED else "built-in"

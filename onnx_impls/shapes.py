@@ -35,7 +35,7 @@ def assume_equal(*extents: Size) -> None:
         found += [(left, "==", right) for left, right in itertools.pairwise(extents) if left != right]
 
 
-def _assume_ordered(*positions: Size) -> None:
+def assume_ordered(*positions: Size) -> None:
     if (found := _assumed.get()) is not None:
         found += [(low, "<=", high) for low, high in itertools.pairwise(positions) if not sizes.at_most(low, high)]
 
@@ -107,7 +107,7 @@ def subscript(shape: Shape, key: Any) -> Part:
             raise IndexError(f"index {part} is out of range for size {extent}")
         else:
             index.append(_from_end(part, extent))
-            _assume_ordered(0, index[-1], extent - 1)
+            assume_ordered(0, index[-1], extent - 1)
     return tuple(result), index
 
 
@@ -152,5 +152,5 @@ def _range(part: slice, extent: Size) -> tuple[Size, Size, int]:
     first, last = (0, extent) if step > 0 else (extent - 1, -1)
     start = first if part.start is None else _from_end(part.start, extent)
     stop = last if part.stop is None else _from_end(part.stop, extent)
-    _assume_ordered(*(first, start, stop, last)[:: 1 if step > 0 else -1])
+    assume_ordered(*(first, start, stop, last)[:: 1 if step > 0 else -1])
     return start, sizes.ceil_div(stop - start if step > 0 else start - stop, abs(step)), step

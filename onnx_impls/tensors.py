@@ -245,7 +245,7 @@ class Tensor:
         return self.builder.array(name)
 
     def broadcast_to(self, shape: Sequence[Size]) -> "Tensor":
-        shape = tuple(map(sizes.normal, shape))
+        shape = tuple(shape)
         if shapes.broadcast(shape, self.shape) != shape:
             raise ValueError(f"shape {self.shape} does not broadcast to {shape}")
         return self if shape == self.shape else self.at(shape, whole_index(shape)[len(shape) - self.ndim :])
@@ -259,7 +259,7 @@ class Tensor:
         return self.transpose([*range(self.ndim - 2), -1, -2])
 
     def reshape(self, shape: Sequence[Size]) -> "Tensor":
-        shape = tuple(map(sizes.normal, shape))
+        shape = tuple(shape)
         if shape == self.shape:
             return self
         if 0 in shape:
@@ -351,7 +351,9 @@ def apply(function: Callable[..., Expr], *operands: Any) -> Tensor:
 
     def element(operand: Any) -> Any:
         if isinstance(operand, sympy.Expr):
-            return tensors[0].builder.known([sizes.checked(operand)], "int64").value
+            if any(tensor.dtype not in (*dtypes.FLOATS, "int64") for tensor in tensors):
+                raise TypeError("a symbolic size would widen a narrow integer, which a number does not")
+            return tensors[0].builder.known([operand], "int64").value
         if not isinstance(operand, Tensor):
             return operand.item() if isinstance(operand, np.generic | np.ndarray) else operand
         repeated = sizes.product(operand.shape) != sizes.product(shape)

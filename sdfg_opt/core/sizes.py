@@ -54,11 +54,6 @@ def normal(size: Size) -> Size:
 @functools.lru_cache(maxsize=1 << 16)
 def _expanded(size: Size) -> Size:
     size = sympy.expand(size)
-    if size.has(sympy.floor, sympy.ceiling, sympy.Mod):
-        # What `//` and `%` make of a symbol, as in an operator that a user has written.
-        size = size.replace(sympy.floor, lambda ratio: sympy.sympify(floor_div(*ratio.as_numer_denom())))
-        size = size.replace(sympy.ceiling, lambda ratio: sympy.sympify(ceil_div(*ratio.as_numer_denom())))
-        size = sympy.expand(size.replace(sympy.Mod, lambda top, bottom: sympy.sympify(modulo(top, bottom))))
     return int(size) if size.is_Integer else size
 
 
@@ -199,14 +194,6 @@ def _syntax(text: str) -> ast.expr:
 @functools.lru_cache(maxsize=1 << 16)
 def from_text(text: str) -> Size:
     return from_syntax(_syntax(text))
-
-
-def checked(expression: Size) -> Size:
-    """ValueError for what is no size, such as `n / 2`."""
-    size = normal(expression)
-    if from_text(to_text(size)) != size:
-        raise ValueError(f"`{size}` is not an integer expression of sizes")
-    return size
 
 
 def evaluate(text: str, values: Mapping[str, int]) -> int:

@@ -28,6 +28,8 @@ def check_attention_mask(
         return
     shared = (*key.shape[:-3], 1) if rest.get("enable_gqa") else key.shape[:-2]
     scores = (*torch.broadcast_shapes(query.shape[:-2], shared), query.shape[-2], key.shape[-2])
+    if query.ndim == key.ndim == value.ndim == 3:
+        scores = (1, *scores)
     if not _expands(attn_mask.shape, scores):
         raise RuntimeError(f"a mask of shape {tuple(attn_mask.shape)} does not fit attention scores of shape {scores}")
 
@@ -41,6 +43,7 @@ def _checks(names: str) -> Callable[[Check], Check]:
 
 
 def _expands(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Asking for 1 first keeps a guard off the target's size where the operand broadcasts."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(extent == 1 or extent == wanted for extent, wanted in pairs)
 
@@ -117,6 +120,12 @@ def _pooled_volume(result: Tensor, self: Tensor, **_: Any) -> bool:
 @_checks("max min")
 def _extreme(result: Tensor, self: Tensor, dim: int | None = None, **rest: Any) -> bool:
     return "other" in rest or not self.ndim or 0 not in (self.shape if dim is None else [self.shape[dim]])
+
+
+@_checks("constant_pad_nd")
+def _cropped(result: Tensor, self: Tensor, pad: Sequence[int], **_: Any) -> bool:
+    crops = [-min(amount, 0) if isinstance(amount, int) else 0 for amount in pad]
+    return all(sum(crops[2 * at : 2 * at + 2]) <= extent for at, extent in enumerate(reversed(self.shape)))
 
 
 @_checks("gather")

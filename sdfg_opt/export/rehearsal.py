@@ -1,7 +1,4 @@
-"""Finds what an implementation takes for granted of symbolic sizes, where no fake kernel of PyTorch's vouches for it.
-
-That is so for an operator that the user has registered or named. Its fake kernel need not compare any sizes.
-"""
+"""Collects the conditions on symbolic sizes that a user's operator relies on, as its fake kernel may check none."""
 
 from typing import Any
 
@@ -24,7 +21,7 @@ def assumptions(trace: Trace) -> list[shapes.Assumption]:
     known = {node.outputs[0]: _constant(model, node) for node in model.nodes if node.op in ("Constant", "Sizes")}
     with shapes.assumptions() as found:
         for node in model.nodes:
-            if node.op in named or node.op in REGISTERED:
+            if node.op in named or node.op in REGISTERED or (node.op == "Gemm" and "MatMul" in REGISTERED):
                 _expand(model, node, known)
     return list(dict.fromkeys(found))
 
@@ -43,4 +40,6 @@ def _expand(model: Model, node: Node, known: dict[str, dict[str, Any]]) -> None:
         return tuple(arrays.declare("", TensorType(k.dtype, k.shape, sizes.dense_strides(k.shape))) for k in kinds)
 
     operator = OnnxOperator.for_node(node.op, node.attributes, node.inputs, node.outputs, known)
-    operator.expand(Call(operator, declare(node.inputs), declare(node.outputs)), arrays)
+    for inner in operator.expand(Call(operator, declare(node.inputs), declare(node.outputs)), arrays) or ():
+        if isinstance(inner, Call) and inner.operator.name in REGISTERED:
+            inner.operator.expand(inner, arrays)

@@ -81,6 +81,7 @@ NEEDING_ELEMENTS = {
     "max": torch.max,
     "min along an axis": lambda x: x.min(-1).values,
     "interpolate": lambda x: F.interpolate(x, (4, 4), mode="bilinear"),
+    "cropping": lambda x: F.pad(x, (-1, 2)),
     "adaptive_avg_pool2d": lambda x: F.adaptive_avg_pool2d(x, 2),
     "adaptive_avg_pool3d": lambda x: F.adaptive_avg_pool3d(x, 2),
 }
@@ -93,6 +94,11 @@ def test_an_empty_operand_raises_as_in_eager(name):
         function(x)
     with pytest.raises(expected.type):
         optimized(function, strict=False)(x)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="older releases refuse it")
+def test_attention_without_a_batch_takes_a_mask_with_one():
+    assert_matches_eager(F.scaled_dot_product_attention, *(leaf(6, n, 8) for n in (4, 5, 5)), torch.randn(1, 1, 4, 5))
 
 
 def test_assigned_values_broadcast_under_dynamic_sizes():

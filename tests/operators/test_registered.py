@@ -89,11 +89,16 @@ UNCHECKED = {
     "position": (lambda x, y: x * y[3], [(9,)], (3,)),
     "fraction of a size": (lambda x, y: x * y * (x.shape[1] / 4), [(6,)], None),
     "root of a size": (lambda x, y: x * y * x.shape[1] ** 1.5, [(6,)], None),
+    "branch on a size": (lambda x, y: y.sum() * (x if y.shape[0] == 1 else x / (y.shape[0] - 1)), [(2,), (1,)], None),
+    "branch on a remainder": (lambda x, y: x * y.sum() if y.shape[0] % 2 else x - y.sum(), [(2,), (3,)], None),
+    "branch on a shape": (lambda x, y: x * y if x.shape == y.shape else x + y.sum(), [(3, 6), (3, 5)], None),
+    "loop over rows": (lambda x, y: x * sum(y), [(2, 6), (3, 6)], None),
+    "negative divisor": (lambda x, y: x * y.sum() * (7 // (y.shape[0] - 5)), [(7,), (3,)], None),
     "size as a number": (lambda x, y: x * y / math.sqrt(x.shape[1]), [(6,)], None),
 }
 
 
-@pytest.mark.in_ci(emulated=0)
+@pytest.mark.in_ci(cpu=6, emulated=0)
 @pytest.mark.parametrize("name", UNCHECKED)
 def test_dynamic_sizes_that_the_fake_kernel_does_not_compare(name, device):
     body, fitting, misfit = UNCHECKED[name]
@@ -131,6 +136,26 @@ def test_a_body_may_divide_dynamic_sizes(device):
     assert len(builds) == 1
 
 
+def test_a_matrix_product_that_branches_on_a_size_serves_linear_layers():
+    @python_pure_op_implementation
+    def MatMul(A, B, C):
+        C[:] = (A[:, :, None] * B).sum(1) * (1 if A.shape[0] % 2 else 2)
+
+    module, weight, bias = optimized(F.linear, dynamic=True), torch.randn(4, 5), torch.randn(4)
+    for rows, factor in [(3, 1), (2, 2)]:
+        x = torch.randn(rows, 5)
+        assert_close(module(x, weight, bias), factor * x @ weight.T + bias)
+
+
+def test_a_dynamic_size_does_not_widen_integers():
+    @python_pure_op_implementation
+    def Pair(X, Y, Z):
+        Z[:] = X * X.shape[0] // 2
+
+    x = torch.tensor([100, 200, 3], dtype=torch.uint8)
+    assert_close(optimized(lambda x: pair(x, x), dynamic=True)(x), x * 3 // 2)
+
+
 def test_one_build_serves_all_sizes_that_fit_and_so_does_its_file(tmp_path):
     @python_pure_op_implementation
     def Pair(X, Y, Z):
@@ -149,7 +174,8 @@ def test_one_build_serves_all_sizes_that_fit_and_so_does_its_file(tmp_path):
         loaded(x, torch.randn(6))
 
 
-def test_reductions_products_and_slices():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reductions_products_and_slices(dynamic):
     @python_pure_op_implementation
     def Mixed(X, Y):
         centred = X - np.mean(X, axis=-1, keepdims=True)
@@ -160,7 +186,11 @@ def test_reductions_products_and_slices():
         product = (x - x.mean(-1, keepdim=True)) @ x.T
         return torch.cat([x.amax(1, keepdim=True).expand(-1, 2), product[:, 2:].flip(0)], 1)
 
-    assert_same(optimized(lambda x: symbolic("Mixed", x)), reference, leaf(5, 5))
+    builds, module = [], optimized(lambda x: symbolic("Mixed", x), dynamic=dynamic)
+    module.append_post_compile_hook("count", builds.append)
+    for size in (5, 7)[: 1 + dynamic]:
+        assert_same(module, reference, leaf(size, size))
+    assert len(builds) == 1
 
 
 def test_an_output_assigned_backwards():
