@@ -128,6 +128,11 @@ def _cropped(result: Tensor, self: Tensor, pad: Sequence[int], **_: Any) -> bool
     return all(sum(crops[2 * at : 2 * at + 2]) <= extent for at, extent in enumerate(reversed(self.shape)))
 
 
+@_checks("fill")
+def _fill(result: Tensor, value: Any, **_: Any) -> bool:
+    return not isinstance(value, Tensor) or value.ndim == 0
+
+
 @_checks("gather")
 def _gather(result: Tensor, self: Tensor, index: Tensor, **_: Any) -> bool:
     return 0 not in self.shape or 0 in index.shape
@@ -138,10 +143,10 @@ def _index_select(result: Tensor, index: Tensor, **_: Any) -> bool:
     return index.ndim <= 1
 
 
-@_checks("index_add")
-def _index_add(result: Tensor, self: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> bool:
+@_checks("index_add index_copy")
+def _slices_by_index(result: Tensor, self: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> bool:
     if not self.ndim or not source.ndim:
-        return index.numel() == source.numel() == 1 and self.ndim <= 1
+        return not self.ndim or self.ndim == index.numel() == 1
     before, after = self.shape[: dim % self.ndim], self.shape[dim % self.ndim + 1 :]
     return index.ndim <= 1 and source.shape == (*before, index.numel(), *after)
 
