@@ -47,8 +47,8 @@ def Variance(X: Tensor, Y: Output, *, axes: list[int], correction: float) -> Non
     variance = _moments(X, axes)[2]
     count = X.count(axes).astype(variance.dtype)
     corrected = variance * (count / (count - correction).clip(0, None))
-    if correction > 1:
-        # With fewer elements than that, PyTorch's gradient divides by the negative difference.
+    if correction > 1 and len(axes) < X.ndim:
+        # Along an axis with fewer elements than that, PyTorch's gradient divides by the negative difference.
         corrected = apply(p.with_gradient, corrected, variance * (count / (count - correction)))
     Y[:] = corrected.reshape(Y.shape)
 

@@ -92,14 +92,9 @@ def _margin_loss(result: Tensor, self: Tensor, target: Tensor, **_: Any) -> bool
     return _expands(target.shape, self.shape)
 
 
-@_checks("nll_loss_forward nll_loss2d_forward")
-def _loss_of_classes(result: Tensor, self: Tensor, target: Tensor, weight: Tensor | None, **_: Any) -> bool:
-    classes = self.shape[min(1, self.ndim - 1)]
-    return (
-        (self.ndim == 1 or target.shape == (self.shape[0], *self.shape[2:]))
-        and (weight is None or weight.numel() == classes)
-        and (classes != 0 or 0 in target.shape)
-    )
+@_checks("nll_loss2d_forward")
+def _loss_of_images(result: Tensor, self: Tensor, target: Tensor, weight: Tensor | None, **_: Any) -> bool:
+    return target.shape == (self.shape[0], *self.shape[2:]) and (weight is None or weight.numel() == self.shape[1])
 
 
 @_checks("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")

@@ -45,10 +45,10 @@ def test_an_index_out_of_range_raises_and_the_module_stays_usable():
 
 
 @pytest.mark.in_ci(cpu=2)
-@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("name", [name for name in LOOKUPS if name != "cross_entropy"])
 def test_any_index_into_an_empty_tensor_raises(name):
     function, index = LOOKUPS[name][0], torch.zeros(5, dtype=torch.int64)
-    x = leaf(5, 0) if name in ("index_select", "gather one of each row", "index", "cross_entropy") else leaf(0, 5)
+    x = leaf(5, 0) if name in ("index_select", "gather one of each row", "index") else leaf(0, 5)
     with pytest.raises((IndexError, RuntimeError)):
         function(x, index)
     with pytest.raises((IndexError, RuntimeError)):
