@@ -50,7 +50,9 @@ def test_repeated_calls_take_no_more_memory():
     module, x = optimized(block()), images()
     seen = set()
     for count in range(6):
-        step(module, x)
+        # Autograd's own thread for the device lets go of the gradients a moment after the call has returned.
+        with torch.autograd.set_multithreading_enabled(False):
+            step(module, x)
         if count == 0:
             # What earlier tests and the build have left.
             gc.collect()
