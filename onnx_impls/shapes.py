@@ -67,9 +67,10 @@ def flat_index(shape: Shape, dimensions: Sequence[int]) -> Size:
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of dimensions that hold equally many elements before and after, without those of size 1."""
     before, after = ([d for d, extent in enumerate(shape) if extent != 1] for shape in (old, new))
-    if sizes.product(old) != sizes.product(new) and isinstance(sizes.product(old) - sizes.product(new), int):
+    held, wanted = sizes.product(old), sizes.product(new)
+    if held != wanted and isinstance(held - wanted, int):
         raise ValueError(f"shape {old} cannot be reshaped to {new}")
-    assume_equal(sizes.product(old), sizes.product(new))
+    assume_equal(held, wanted)
     groups = []
     while before and after:
         counts = itertools.product(range(1, len(before) + 1), range(1, len(after) + 1))

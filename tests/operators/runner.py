@@ -36,6 +36,11 @@ class Case:
         return bool(self.sizes) or self.rank_zero
 
 
+def usual_case(row):
+    dtype = next(dtype for dtype in (torch.float32, torch.int64) if dtype in row.dtypes)
+    return Case(str(dtype), dtype)
+
+
 def _as_type(values, dtype):
     if dtype.is_floating_point or not values.is_floating_point():
         return values.to(dtype)
@@ -176,8 +181,12 @@ def assert_rows_match(rows, *cases, device="cpu", **options):
         raise AssertionError("\n".join(failures))
 
 
+def recorded(function, *args, dynamic=False):
+    return record(Function.forward, Function(function), args, {}, dynamic, lambda target: True)
+
+
 def traced(function, *args):
-    return record(Function.forward, Function(function), args, {}, False, lambda target: True).trace
+    return recorded(function, *args).trace
 
 
 def exported(function, *args):

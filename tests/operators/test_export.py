@@ -18,16 +18,11 @@ from sdfg_opt.export.translate.emitter import RULES
 from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY
 from tests.harness import assert_close
 from tests.operators.rows import Row, normal
-from tests.operators.runner import Case, arguments, traced
+from tests.operators.runner import arguments, traced, usual_case
 from tests.operators.table import FAMILIES
 
 # Their results depend on the generator, so test_dropout.py checks them.
 RANDOM = [Row("dropout", F.dropout), Row("draws", lambda x: F.dropout1d(x[None]) + torch.rand(x.shape))]
-
-
-def usual_case(row):
-    dtype = next(dtype for dtype in (torch.float32, torch.int64) if dtype in row.dtypes)
-    return Case(str(dtype), dtype)
 
 
 @functools.cache

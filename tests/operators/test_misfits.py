@@ -8,10 +8,9 @@ import torch.nn.functional as F
 
 from sdfg_opt import UnsupportedError
 from sdfg_opt.core import sizes
-from sdfg_opt.export.tracer import record
 from sdfg_opt.export.translate import translate
-from tests.harness import Function, assert_matches_eager, leaf, optimized
-from tests.operators.runner import Case, arguments, exported
+from tests.harness import assert_matches_eager, leaf, optimized
+from tests.operators.runner import arguments, exported, recorded, usual_case
 from tests.operators.table import FAMILIES
 
 
@@ -55,11 +54,10 @@ def stretches_a_symbol(recording, values):
 
 
 def faults(row):
-    dtype = torch.float32 if torch.float32 in row.dtypes else row.dtypes[-1]
-    drawn = zip(arguments(row, Case("usual", dtype)), row.samples, strict=True)
+    drawn = zip(arguments(row, usual_case(row)), row.samples, strict=True)
     # An index of zero is in range at any size.
     usual = tuple(t.detach() * 0 if sample.dtype in (torch.int32, torch.int64) else t.detach() for t, sample in drawn)
-    general = record(Function.forward, Function(row.function), usual, {}, True, lambda target: True)
+    general = recorded(row.function, *usual, dynamic=True)
     for tensors in (usual, *changed(usual)):
         same_ranks = [tensor.ndim for tensor in tensors] == [tensor.ndim for tensor in usual]
         values = general.sizes(tensors) if same_ranks else None

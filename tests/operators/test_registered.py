@@ -11,6 +11,7 @@ import sdfg_opt
 from sdfg_opt import UnsupportedError
 from sdfg_opt.onnx_impls import python_pure_op_implementation
 from sdfg_opt.onnx_impls.registry import REGISTERED
+from tests.drop_in.common import counting
 from tests.harness import assert_close, assert_matches_eager, kernels_in, leaf, optimized
 
 
@@ -127,8 +128,8 @@ def test_a_body_may_divide_dynamic_sizes(device):
     def Pair(X, Y, Z):
         Z[:] = body(X, Y)
 
-    builds, module = [], optimized(lambda x, y: pair(x, y), dynamic=True)
-    module.append_post_compile_hook("count", builds.append)
+    module = optimized(lambda x, y: pair(x, y), dynamic=True)
+    builds = counting(module)
     y = torch.tensor(2.0, device=device)
     for shape in [(3, 6), (2, 11), (4, 5)]:
         x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
@@ -161,8 +162,8 @@ def test_one_build_serves_all_sizes_that_fit_and_so_does_its_file(tmp_path):
     def Pair(X, Y, Z):
         Z[:] = X * Y[: Y.shape[0] // 2]
 
-    builds, module = [], optimized(lambda x, y: pair(x, y), dynamic=True)
-    module.append_post_compile_hook("count", builds.append)
+    module = optimized(lambda x, y: pair(x, y), dynamic=True)
+    builds = counting(module)
     calls = [(torch.randn(3, 6), torch.randn(12)), (torch.randn(5, 4), torch.randn(9))]
     for x, y in calls:
         assert_close(module(x, y), x * y[: x.shape[1]])
@@ -186,8 +187,8 @@ def test_reductions_products_and_slices(dynamic):
         product = (x - x.mean(-1, keepdim=True)) @ x.T
         return torch.cat([x.amax(1, keepdim=True).expand(-1, 2), product[:, 2:].flip(0)], 1)
 
-    builds, module = [], optimized(lambda x: symbolic("Mixed", x), dynamic=dynamic)
-    module.append_post_compile_hook("count", builds.append)
+    module = optimized(lambda x: symbolic("Mixed", x), dynamic=dynamic)
+    builds = counting(module)
     for size in (5, 7)[: 1 + dynamic]:
         assert_same(module, reference, leaf(size, size))
     assert len(builds) == 1
