@@ -14,13 +14,13 @@ import dill
 import torch
 from torch import Tensor, fx, nn
 
-from sdfg_opt.errors import DeviceError, FallbackWarning, SdfgOptError, UnsupportedError
+from sdfg_opt.errors import DeviceError, FallbackWarning, FormatError, SdfgOptError, UnsupportedError
 from sdfg_opt.export import first_calls, history, refusals
 from sdfg_opt.export.capture import Invocation
 from sdfg_opt.export.tracer import Recording, record
 from sdfg_opt.export.translate import translate
 from sdfg_opt.export.watch import Layouts, Repeats, Watch
-from sdfg_opt.hooks import DEFAULT_HOOKS, Hook
+from sdfg_opt.hooks import DEFAULT_HOOKS, FORMAT_1_DEFAULTS, Hook, join_defaults, split_defaults
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, targets
 from sdfg_opt.runtime.autograd import Stage
@@ -34,6 +34,7 @@ MOST_VARIANTS = 128
 MOST_REBUILDS = 8
 """How many values of one Python object, or how many sizes that no symbol can stand for, get builds of their own."""
 _REMEMBERED_CALLS = 512
+_PICKLE_FORMAT = 2
 
 log = logging.getLogger("sdfg_opt")
 os.register_at_fork(after_in_child=BUILDING._at_fork_reinit)  # type: ignore[attr-defined]
@@ -134,8 +135,14 @@ class Dispatcher:
         return [variant for family in list(self._families.values()) for variant in family.variants]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Builds are found again in the cache. Hooks may be lambdas, which need dill."""
-        return _restore, (1, vars(self.options), dill.dumps(self.hooks, recurse=True))
+        """Pickle the options and how the hooks differ from the defaults, so that a later release adds its new passes.
+
+        Builds are found again in the cache. Hooks may be lambdas, which need dill.
+        """
+        changes: Any = [], [], self.hooks
+        if self.options.auto_optimize:
+            changes = split_defaults(self.hooks, [hook.name for hook in DEFAULT_HOOKS])
+        return _restore, (_PICKLE_FORMAT, vars(self.options), dill.dumps(changes, recurse=True))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dispatcher":
         return Dispatcher(self.options, self.hooks, self.adopted)
@@ -365,5 +372,13 @@ class Dispatcher:
 
 
 def _restore(version: int, options: dict[str, Any], hooks: bytes) -> Dispatcher:
-    """Pickles name this function, so it must stay, and go on reading every version."""
-    return Dispatcher(Options(**options), dill.loads(hooks))
+    """Unpickle a dispatcher of any format. Pickles name this function, so it must stay here."""
+    if version > _PICKLE_FORMAT:
+        raise FormatError(
+            f"The module was pickled in format {version}, but this sdfg-opt reads up to {_PICKLE_FORMAT}. Upgrade it."
+        )
+    restored, stored = Options(**options), dill.loads(hooks)
+    if not restored.auto_optimize:
+        return Dispatcher(restored, stored if version == 1 else stored[-1])
+    # Format 1 lists all hooks.
+    return Dispatcher(restored, join_defaults(*(split_defaults(stored, FORMAT_1_DEFAULTS) if version == 1 else stored)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 POST_ONNX, POST_AUTODIFF, POST_COMPILE = STAGES = ("post_onnx", "post_autodiff", "post_compile")
@@ -25,6 +25,14 @@ class BuiltIn:
         for argument in arguments:
             # A module's graph, or the graph itself.
             function(argument.sdfg)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the function's name alone, since its module may move."""
+        return {"name": self.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        functions = (vars(hook.function) for hook in DEFAULT_HOOKS)
+        vars(self).update(next(fields for fields in functions if fields["name"] == state["name"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,3 +73,31 @@ DEFAULT_HOOKS = (
     Hook("default_alias_copies", POST_AUTODIFF, BuiltIn("transformations.aliasing", "alias_copies")),
     Hook("default_vectorize", POST_AUTODIFF, BuiltIn("transformations.vectorization", "vectorize")),
 )
+
+FORMAT_1_DEFAULTS = (
+    *("default_layout", "default_fold_weights", "default_expand", "default_clean", "default_fuse"),
+    *("default_save_or_recompute", "default_expand_both", "default_clean_both", "default_fuse_both"),
+    *("default_share_exponentials", "default_alias_copies", "default_vectorize"),
+)
+"""The default hooks at the time of pickle format 1. One of these that such a pickle lacks was removed by the user."""
+
+
+def split_defaults(hooks: Sequence[Hook], known: Iterable[str]) -> tuple[list[Hook], list[str], list[Hook]]:
+    """Split a list into the user's hooks before the defaults, the `known` defaults that it lacks, and the hooks after.
+
+    A default that the user has added again in another place counts as the user's.
+    """
+    runs = [range(0)]
+    for at, hook in enumerate(hooks):
+        if hook in DEFAULT_HOOKS:
+            follows = at - 1 in runs[-1] and hooks[at - 1] in DEFAULT_HOOKS[: DEFAULT_HOOKS.index(hook)]
+            runs.append(range(runs[-1].start if follows else at, at + 1))
+    defaults = max(runs, key=len)
+    kept = {hooks[at].name for at in defaults}
+    return list(hooks[: defaults.start]), [name for name in known if name not in kept], list(hooks[defaults.stop :])
+
+
+def join_defaults(before: Sequence[Hook], removed: Iterable[str], after: Sequence[Hook]) -> list[Hook]:
+    """The inverse of `split_defaults`, with today's defaults. A user's hook displaces a default of the same name."""
+    absent = {*removed, *(hook.name for hook in (*before, *after))}
+    return [*before, *(hook for hook in DEFAULT_HOOKS if hook.name not in absent), *after]
