@@ -34,26 +34,26 @@ sweep: venv
 
 # Runs all of ONNX's node tests, and writes docs/onnx_operators.md.
 onnx-tests: venv
-	$(BIN)/python -m tools.onnx_node_tests $(ARGS)
+	$(BIN)/python -m scripts.onnx_node_tests $(ARGS)
 
 bench: venv
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 # The GPU tests, without a GPU.
 mock-gpu: venv
-	$(BIN)/python -m tests.mock_gpu -m pytest -n $(WORKERS) -m 'gpu and not sweep' $(ARGS)
+	$(BIN)/python -m tests.support.mock_gpu -m pytest -n $(WORKERS) -m 'gpu and not sweep' $(ARGS)
 
 # Run this where there is a network, and take wheels/ along to the machine that runs `make gpu`.
 wheels: venv
 	rm -rf wheels
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir wheels $$(grep -o 'dace==[^"]*' pyproject.toml)
 	$(BIN)/pip download --quiet --no-deps --dest wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
-		--requirement tools/offline-requirements.txt
+		--requirement scripts/offline-requirements.txt
 	du -sh wheels
 
 # Uses the machine's own Python and PyTorch, and no network.
 gpu:
-	$(PYTHON) tools/run_on_gpu.py $(ARGS)
+	$(PYTHON) scripts/run_on_gpu.py $(ARGS)
 
 venv: $(INSTALLED)
 

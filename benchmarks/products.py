@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.report import hardware
 from sdfg_opt.profiling import time_funcs
-from sdfg_opt.runtime import openblas, products
+from sdfg_opt.runtime.libraries import openblas, products
 
 # The batch, rows, columns and depth, and which operands are transposed.
 SHAPES = {

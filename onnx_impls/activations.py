@@ -8,12 +8,12 @@ import math
 
 import numpy as np
 
-from sdfg_opt.core import expr, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.operations import whole_index
+from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.operations import whole_index
 from sdfg_opt.onnx_impls.arithmetic import clamp, elementwise
+from sdfg_opt.onnx_impls.language.tensors import Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.registry import operator
-from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply, where
 
 elementwise("Relu", p.relu)
 elementwise("Sigmoid", p.sigmoid)

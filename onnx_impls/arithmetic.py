@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.expr import Expr
-from sdfg_opt.onnx_impls import scalar_functions
+from sdfg_opt.ir import dtypes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.onnx_impls.language import scalar_functions
+from sdfg_opt.onnx_impls.language.scalar_functions import UFUNCS
+from sdfg_opt.onnx_impls.language.tensors import Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.registry import BUILT_IN, operator
-from sdfg_opt.onnx_impls.scalar_functions import UFUNCS
-from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply, where
 
 _AS_IN_NUMPY = {
     "Abs": "absolute",

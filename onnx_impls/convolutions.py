@@ -9,15 +9,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, settings, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.operations import Arrays, Call, param
+from sdfg_opt import settings
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.operations import Arrays, Call, param
 from sdfg_opt.onnx_impls import winograd
+from sdfg_opt.onnx_impls.language.shapes import Shape
+from sdfg_opt.onnx_impls.language.tensors import Output, Tensor, apply
 from sdfg_opt.onnx_impls.products import is_matrix_by_vector
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
-from sdfg_opt.onnx_impls.shapes import Shape
-from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply
 from sdfg_opt.onnx_impls.windows import Window, activation_type, is_channels_last, padded, total
 
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 48, 128

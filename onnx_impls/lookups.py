@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, expr, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.operations import param, whole_index
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import dtypes, expr, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.operations import param, whole_index
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.tensors import Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.registry import operator
-from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply, where
 
 
 def _within(indices: Tensor, extent: Size) -> Tensor:

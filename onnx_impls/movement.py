@@ -4,13 +4,13 @@ give that shape are ignored.
 
 from typing import Any
 
-from sdfg_opt.core import expr, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.operations import param, whole_index
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.operations import param, whole_index
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.shapes import Shape
+from sdfg_opt.onnx_impls.language.tensors import Output, Tensor, where
 from sdfg_opt.onnx_impls.registry import BUILT_IN, operator
-from sdfg_opt.onnx_impls.shapes import Shape
-from sdfg_opt.onnx_impls.tensors import Output, Tensor, where
 
 
 def known(tensor: Tensor | None) -> Any:

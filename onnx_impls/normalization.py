@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core import sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir import sizes
+from sdfg_opt.onnx_impls.language.tensors import Axes, Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.registry import operator
-from sdfg_opt.onnx_impls.tensors import Axes, Output, Tensor, apply, where
 
 
 def _around(shift: Tensor, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:

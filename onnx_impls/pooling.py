@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.operations import param
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.operations import param
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.shapes import Shape
+from sdfg_opt.onnx_impls.language.tensors import Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
-from sdfg_opt.onnx_impls.shapes import Shape
-from sdfg_opt.onnx_impls.tensors import Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.windows import Window, padded, total
 
 

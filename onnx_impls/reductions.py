@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from sdfg_opt.core import dtypes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.operations import Arrays, Call, param
+from sdfg_opt.ir import dtypes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.operations import Arrays, Call, param
+from sdfg_opt.onnx_impls.language.tensors import Axes, Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.movement import along, known
 from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY, Library, operator
-from sdfg_opt.onnx_impls.tensors import Axes, Output, Tensor, apply, where
 
 
 def _product(x: Tensor, axes: Axes) -> Tensor:

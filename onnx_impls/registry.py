@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from sdfg_opt.core import settings, sizes
-from sdfg_opt.core.labels import gradient_label
-from sdfg_opt.core.operations import Arrays, Call, Operation, Operator
+from sdfg_opt import settings
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.onnx_impls import user_operands
-from sdfg_opt.onnx_impls.tensors import Builder, Output, Tensor
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.labels import gradient_label
+from sdfg_opt.ir.operations import Arrays, Call, Operation, Operator
+from sdfg_opt.onnx_impls.language import user_operands
+from sdfg_opt.onnx_impls.language.tensors import Builder, Output, Tensor
 
 Body = Callable[..., None]
 AnyBody = TypeVar("AnyBody", bound=Body)

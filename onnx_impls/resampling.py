@@ -1,10 +1,10 @@
 """Interpolation along one axis, with the very roundings of PyTorch's index arithmetic."""
 
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.operations import whole_index
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.operations import whole_index
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.tensors import Builder, Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.registry import operator
-from sdfg_opt.onnx_impls.tensors import Builder, Output, Tensor, apply, where
 
 _SHARPNESS = -0.75
 """The free parameter of cubic convolution."""

@@ -8,14 +8,14 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from sdfg_opt.core import expr, sizes
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.expr import Access
-from sdfg_opt.core.labels import labelled, origins_of
-from sdfg_opt.core.operations import Loop, Store, dense_like, param
-from sdfg_opt.core.sizes import Size
-from sdfg_opt.onnx_impls.shapes import Shape
-from sdfg_opt.onnx_impls.tensors import Tensor
+from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.labels import labelled, origins_of
+from sdfg_opt.ir.operations import Loop, Store, dense_like, param
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.shapes import Shape
+from sdfg_opt.onnx_impls.language.tensors import Tensor
 
 Tap = tuple[int, ...]
 _MOST_TAPS = 64

@@ -7,13 +7,13 @@ Tiles and weights are transformed by sums, multiplied as 16 matrix products, and
 import itertools
 from collections.abc import Callable, Sequence
 
-from sdfg_opt.core import sizes
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.expr import Access
-from sdfg_opt.core.operations import Loop, Store, param
-from sdfg_opt.core.sizes import Size
-from sdfg_opt.onnx_impls.shapes import Shape
-from sdfg_opt.onnx_impls.tensors import Output, Tensor
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.operations import Loop, Store, param
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.shapes import Shape
+from sdfg_opt.onnx_impls.language.tensors import Output, Tensor
 from sdfg_opt.onnx_impls.windows import Tap, Window, padded
 
 Line = Callable[..., Sequence[Tensor]]

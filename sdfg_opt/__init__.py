@@ -38,12 +38,12 @@ __all__ = [
 
 _SUBMODULES = ("onnx_backend", "onnx_impls", "profiling", "transformations")
 _HOMES = {
-    "explain": "explanation",
+    "explain": "tools.explanation",
     "from_onnx": "onnx_files",
-    "load": "shipping",
-    "save": "shipping",
-    "tune": "tuning",
-    "verify": "verification",
+    "load": "tools.shipping",
+    "save": "tools.shipping",
+    "tune": "tools.tuning",
+    "verify": "tools.verification",
 }
 
 

@@ -13,11 +13,11 @@ from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from sdfg_opt.dispatch import Dispatcher
-from sdfg_opt.export.state import is_tracing
-from sdfg_opt.export.structure import MODULE_TABLES, OWN_ATTRIBUTE, PLAIN_CLASS
+from sdfg_opt.guards.structure import MODULE_TABLES, OWN_ATTRIBUTE, PLAIN_CLASS
 from sdfg_opt.hooks import POST_AUTODIFF, POST_COMPILE, POST_ONNX, STAGES, Hook
 from sdfg_opt.options import Options
 from sdfg_opt.runtime.targets import target_named
+from sdfg_opt.tracing.state import is_tracing
 from sdfg_opt.variants import Build
 
 Module = TypeVar("Module", bound=nn.Module | type[nn.Module])

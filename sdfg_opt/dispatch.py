@@ -15,15 +15,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from sdfg_opt.errors import DeviceError, FallbackWarning, FormatError, SdfgOptError, UnsupportedError
-from sdfg_opt.export import first_calls, history, refusals
-from sdfg_opt.export.capture import Invocation
-from sdfg_opt.export.tracer import Recording, record
 from sdfg_opt.export.translate import translate
-from sdfg_opt.export.watch import Layouts, Repeats, Watch
+from sdfg_opt.guards import first_calls, recompiles
+from sdfg_opt.guards.guard_cache import Layouts, Repeats, Watch
 from sdfg_opt.hooks import DEFAULT_HOOKS, FORMAT_1_DEFAULTS, Hook, join_defaults, split_defaults
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, targets
 from sdfg_opt.runtime.autograd import Stage
+from sdfg_opt.tracing import refusals
+from sdfg_opt.tracing.fake_run import Invocation
+from sdfg_opt.tracing.generalization import Recording, record
 from sdfg_opt.variants import BUILDING, Build, Compiler, Variant, current_listener
 
 Forward = Callable[..., Any]
@@ -71,7 +72,7 @@ def _sums_in_any_order(built: Build) -> bool:
 class _Family:
     """The calls that differ only in the sizes and strides of their arguments."""
 
-    facts: history.Facts
+    facts: recompiles.Facts
     first: Layouts
     variants: tuple[Variant, ...] = ()
     """Oldest first, so that a call which checkpointing repeats gets the variant that it had."""
@@ -121,8 +122,8 @@ class Dispatcher:
         self.last: Variant | None = None
         self.refusal: str | None = None
         """Why the module last had to run eagerly."""
-        self.sizes = history.Sizes()
-        self._values = history.Values(MOST_REBUILDS)
+        self.sizes = recompiles.Sizes()
+        self._values = recompiles.Values(MOST_REBUILDS)
         self._first_calls = first_calls.FirstCalls()
         self._watch, self._split_at = Watch(), 0
         self._families: dict[Hashable, _Family] = {}
@@ -225,13 +226,13 @@ class Dispatcher:
                 # Another thread may have built it meanwhile.
                 if found := family.serving(tensors) or self._covering(family, call):
                     return found
-                reason = history.size_changes(family.facts.tensor_names, family.first, layouts)
+                reason = recompiles.size_changes(family.facts.tensor_names, family.first, layouts)
                 if len(family.variants) >= MOST_REBUILDS and self.options.dynamic is not False:
                     remedy = "Pad the inputs to a few sizes, or use dynamic=False to build for each."
                     if self._gives_up(call, f"No build serves other sizes, and now {reason}.", remedy):
                         return None
             else:
-                facts = history.Facts(call.forward, call.module, call.args, call.kwargs)
+                facts = recompiles.Facts(call.forward, call.module, call.args, call.kwargs)
                 remedy = "Keep the value in a tensor, and update that in place."
                 restless = self._values.restless(facts)
                 if restless and self._gives_up(call, f"Each new value of {restless} needs a build.", remedy):

@@ -56,8 +56,8 @@ def editors_among(hooks: Iterable[Hook]) -> str:
 
 
 DEFAULT_HOOKS = (
-    Hook("default_layout", POST_ONNX, BuiltIn("networks.layout", "choose_layout")),
-    Hook("default_fold_weights", POST_ONNX, BuiltIn("networks.folding", "fold_weights")),
+    Hook("default_layout", POST_ONNX, BuiltIn("onnx_impls.passes.layout", "choose_layout")),
+    Hook("default_fold_weights", POST_ONNX, BuiltIn("onnx_impls.passes.folding", "fold_weights")),
     Hook("default_expand", POST_ONNX, BuiltIn("transformations.expansion", "expand_default")),
     Hook("default_clean", POST_ONNX, BuiltIn("transformations.cleanup", "clean")),
     Hook("default_fuse", POST_ONNX, BuiltIn("transformations.fusion", "fuse")),

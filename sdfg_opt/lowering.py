@@ -8,11 +8,12 @@ from typing import Any
 
 import onnx
 
-from sdfg_opt.core import expr, sizes, tasklet_code
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.labels import gradient_label, labelled, origins_of
-from sdfg_opt.core.operations import Arrays, Call, Loop, Operation, Operator, dense_like
-from sdfg_opt.export.graph import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
+from sdfg_opt.dace_bridge import tasklet_code
+from sdfg_opt.export.model import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
+from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.labels import gradient_label, labelled, origins_of
+from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Operator, dense_like
 from sdfg_opt.onnx_impls.registry import REGISTERED, OnnxOperator
 
 

@@ -8,22 +8,23 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sdfg_opt import lowering
+from sdfg_opt import lowering, settings, watching
 from sdfg_opt.autodiff.backward import Backward, Differentiator
 from sdfg_opt.codegen import planning
-from sdfg_opt.core import scopes, settings, sizes, storage, watching
-from sdfg_opt.core.dace_workarounds import configured, leaving_no_files
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.graph import Graph, new_sdfg, writing_once
-from sdfg_opt.core.operations import dense_like
-from sdfg_opt.core.settings import Settings
+from sdfg_opt.dace_bridge import scopes, storage
+from sdfg_opt.dace_bridge.graph import Graph, new_sdfg, writing_once
+from sdfg_opt.dace_bridge.workarounds import configured, leaving_no_files
 from sdfg_opt.errors import HookError, UnsupportedError
 from sdfg_opt.export import serialize
-from sdfg_opt.export.graph import Model
+from sdfg_opt.export.model import Model
 from sdfg_opt.hooks import POST_AUTODIFF, POST_ONNX, Hook, editors_among
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.operations import dense_like
 from sdfg_opt.runtime.artifact import Artifact, Interface
 from sdfg_opt.runtime.autograd import Order, Request
 from sdfg_opt.runtime.plan import Plan
+from sdfg_opt.settings import Settings
 from sdfg_opt.transformations.expansion import expand_default
 
 _OBJECTS_PER_COLLECTION = 200_000

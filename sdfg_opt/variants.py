@@ -14,12 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdfg_opt import cache
-from sdfg_opt.core import watching
-from sdfg_opt.core.settings import Choices, Settings, Survey
+from sdfg_opt import cache, watching
 from sdfg_opt.errors import BuildError, HookError, SdfgOptError
-from sdfg_opt.export.graph import Model
-from sdfg_opt.export.tracer import Recording
+from sdfg_opt.export.model import Model
 from sdfg_opt.hooks import POST_COMPILE, POST_ONNX, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.options import Options
@@ -27,6 +24,8 @@ from sdfg_opt.runtime import progress, tuned
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.targets import Target
+from sdfg_opt.settings import Choices, Settings, Survey
+from sdfg_opt.tracing.generalization import Recording
 
 BUILDING = threading.RLock()
 """DaCe, SymPy's caches and the tracer's bookkeeping are not made for threads."""

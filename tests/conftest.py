@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 
-from tests import harness
+from tests.support import harness
 
 
 def pytest_configure(config):

@@ -3,7 +3,7 @@ import pytest
 from benchmarks.workloads import BiasGelu, Mish
 from sdfg_opt import BuildError, HookError, pipeline
 from sdfg_opt.toolchain import cpu
-from tests.harness import assert_matches_eager, kernels_in, leaf, optimized
+from tests.support.harness import assert_matches_eager, kernels_in, leaf, optimized
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch import nn
 import sdfg_opt
 from benchmarks.workloads import BiasGelu, Mish
 from sdfg_opt import optimized_module
-from tests.harness import assert_close, assert_matches_eager, leaf, optimized
+from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized
 
 
 @optimized_module(strict=True)

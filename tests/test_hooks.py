@@ -5,7 +5,7 @@ import torch
 from benchmarks.workloads import Mish
 from sdfg_opt import SdfgOptError
 from sdfg_opt.transformations import expand_pure
-from tests.harness import assert_close, assert_matches_eager, kernels_in, leaf, optimized
+from tests.support.harness import assert_close, assert_matches_eager, kernels_in, leaf, optimized
 
 
 def test_hooks_run_by_stage_and_then_in_order():

@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from sdfg_opt.core import indexing, settings, sizes
-from sdfg_opt.core.expr import Access
-from sdfg_opt.core.graph import Graph, editing
-from sdfg_opt.core.operations import (
+from sdfg_opt import settings
+from sdfg_opt.dace_bridge.graph import Graph, editing
+from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.operations import (
     Alias,
     Call,
     Foreign,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sdfg_opt.core import settings
+from sdfg_opt import settings
 from sdfg_opt.transformations.aliasing import alias_copies
 from sdfg_opt.transformations.cleanup import clean
 from sdfg_opt.transformations.expansion import expand_default

@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable
 
-from sdfg_opt.core import settings
-from sdfg_opt.core.expr import Expr
-from sdfg_opt.core.graph import Graph, editing
-from sdfg_opt.core.operations import Call, Foreign, Loop, Operation, map_loops, needed_for, renamed, store_counts
+from sdfg_opt import settings
+from sdfg_opt.dace_bridge.graph import Graph, editing
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.operations import Call, Foreign, Loop, Operation, map_loops, needed_for, renamed, store_counts
 
 
 def _without_gradient_rules(node: Expr) -> Expr:

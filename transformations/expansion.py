@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
-from sdfg_opt.core.graph import Graph, editing
-from sdfg_opt.core.operations import Arrays, Call, Operation
+from sdfg_opt.dace_bridge.graph import Graph, editing
+from sdfg_opt.ir.operations import Arrays, Call, Operation
 
 
 def expanded(operations: Iterable[Operation], arrays: Arrays, pure: bool = False) -> list[Operation]:

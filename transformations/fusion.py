@@ -3,12 +3,12 @@
 import collections
 from collections.abc import Callable, Collection
 
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core import settings, watching
-from sdfg_opt.core.expr import Expr, rewrite, walk
-from sdfg_opt.core.graph import Graph, editing
-from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, Store, in_order, label_of, map_loops, needed_for
-from sdfg_opt.core.scopes import without_locals
+from sdfg_opt import settings, watching
+from sdfg_opt.dace_bridge.graph import Graph, editing
+from sdfg_opt.dace_bridge.scopes import without_locals
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Expr, rewrite, walk
+from sdfg_opt.ir.operations import Arrays, Loop, Operation, Rows, Store, in_order, label_of, map_loops, needed_for
 from sdfg_opt.transformations.grouping import Group, group
 from sdfg_opt.transformations.inlining import inline
 from sdfg_opt.transformations.picking import pick

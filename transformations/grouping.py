@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from sdfg_opt.core import indexing, settings, sizes, watching
-from sdfg_opt.core.expr import Access
-from sdfg_opt.core.operations import Arrays, Loop, Operation, by_array, store_counts
-from sdfg_opt.core.rows import is_reduction, loop_order
-from sdfg_opt.core.sizes import Size
+from sdfg_opt import settings, watching
+from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.operations import Arrays, Loop, Operation, by_array, store_counts
+from sdfg_opt.ir.rows import is_reduction, loop_order
+from sdfg_opt.ir.sizes import Size
 from sdfg_opt.transformations.inlining import MOST_ARRAYS, TOO_MANY_ARRAYS
 
 _FEWEST_ROWS = {"cpu": 16, "cuda": 128}

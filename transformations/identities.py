@@ -1,9 +1,9 @@
 """Identities between primitives that save exponentials."""
 
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.expr import Expr
-from sdfg_opt.core.graph import Graph, editing
-from sdfg_opt.core.operations import Operation, map_loops
+from sdfg_opt.dace_bridge.graph import Graph, editing
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.operations import Operation, map_loops
 
 _TANH_IS_ONE = 19.1
 """From here on tanh rounds to 1, even in float64."""

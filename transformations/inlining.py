@@ -4,13 +4,14 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from sdfg_opt.core import dtypes, expr, indexing, settings, sizes, watching
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.expr import Expr
-from sdfg_opt.core.operations import Arrays, Loop, Operation, Store, label_of, needed_for, store_counts
-from sdfg_opt.core.settings import typical
-from sdfg_opt.core.sizes import Size
+from sdfg_opt import settings, watching
+from sdfg_opt.ir import dtypes, expr, indexing, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.operations import Arrays, Loop, Operation, Store, label_of, needed_for, store_counts
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.settings import typical
 
 _CHEAP = 4
 """The cost up to which computing a value again beats loading it."""

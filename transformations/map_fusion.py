@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core import watching
-from sdfg_opt.core.dace_workarounds import dace
-from sdfg_opt.core.expr import Expr
-from sdfg_opt.core.graph import Graph
-from sdfg_opt.core.operations import Loop, Operation, label_of, needed_for, store_counts
-from sdfg_opt.core.scopes import local
-from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt import watching
+from sdfg_opt.dace_bridge.graph import Graph
+from sdfg_opt.dace_bridge.scopes import local
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge.workarounds import dace
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.operations import Loop, Operation, label_of, needed_for, store_counts
 from sdfg_opt.transformations import grouping
 from sdfg_opt.transformations.fusion import single_pass
 from sdfg_opt.transformations.inlining import CHEAP_TO_REPEAT, definitions_in, would_round_terms

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from sdfg_opt.core import expr, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.expr import Access, Expr
-from sdfg_opt.core.operations import Arrays, Loop, Operation, Store, store_counts
-from sdfg_opt.core.rows import is_reduction
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Access, Expr
+from sdfg_opt.ir.operations import Arrays, Loop, Operation, Store, store_counts
+from sdfg_opt.ir.rows import is_reduction
+from sdfg_opt.ir.sizes import Size
 
 
 def _is_placed_by(node: Expr, name: Size) -> bool:

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
-from sdfg_opt.core import expr, indexing
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.expr import Expr
-from sdfg_opt.core.operations import Arrays, Foreign, Loop, Operation, Rows, in_order, renamed
-from sdfg_opt.core.rows import separate
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.ir import expr, indexing
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.operations import Arrays, Foreign, Loop, Operation, Rows, in_order, renamed
+from sdfg_opt.ir.rows import separate
 
 
 def value_keys(loop: Loop) -> dict[Expr, Hashable]:

@@ -10,14 +10,15 @@ from typing import Any
 
 import networkx as nx
 
-from sdfg_opt.core import dtypes, settings, sizes
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.expr import Access, Expr, walk
-from sdfg_opt.core.graph import Graph
-from sdfg_opt.core.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
-from sdfg_opt.core.rows import memory_order
-from sdfg_opt.core.scopes import without_locals
-from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt import settings
+from sdfg_opt.dace_bridge.graph import Graph
+from sdfg_opt.dace_bridge.scopes import without_locals
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.expr import Access, Expr, walk
+from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
+from sdfg_opt.ir.rows import memory_order
 from sdfg_opt.transformations.recomputation import packed, recomputing, stored_type, value_keys
 
 # The price of a saved byte. One that the forward pass would not otherwise write costs time as well.

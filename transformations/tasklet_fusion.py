@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sdfg_opt.core import scopes
-from sdfg_opt.core.dace_workarounds import dace
-from sdfg_opt.core.expr import Expr
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.workarounds import dace
+from sdfg_opt.ir.expr import Expr
 
 
 @dace.properties.make_properties

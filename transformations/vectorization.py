@@ -4,14 +4,16 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, scopes, settings, sizes
-from sdfg_opt.core.dace_workarounds import dace
-from sdfg_opt.core.expr import symbols_used
-from sdfg_opt.core.graph import Graph, editing
-from sdfg_opt.core.operations import Arrays, Loop, Operation, Rows, loops_in, map_loops
-from sdfg_opt.core.rows import loop_order
-from sdfg_opt.core.sizes import Size
-from sdfg_opt.core.tasklet_code import Lanes, UnreadableError
+from sdfg_opt import settings
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.graph import Graph, editing
+from sdfg_opt.dace_bridge.tasklet_code import Lanes, UnreadableError
+from sdfg_opt.dace_bridge.workarounds import dace
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.expr import symbols_used
+from sdfg_opt.ir.operations import Arrays, Loop, Operation, Rows, loops_in, map_loops
+from sdfg_opt.ir.rows import loop_order
+from sdfg_opt.ir.sizes import Size
 
 WIDEST = {"cpu": 64, "cuda": 16}
 

@@ -10,12 +10,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, expr, indexing, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.expr import Access
-from sdfg_opt.core.graph import Graph
-from sdfg_opt.core.operations import (
+from sdfg_opt.dace_bridge.graph import Graph
+from sdfg_opt.ir import dtypes, expr, indexing, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.operations import (
     Arrays,
     Call,
     Foreign,
@@ -28,8 +28,8 @@ from sdfg_opt.core.operations import (
     renamed,
     whole_index,
 )
-from sdfg_opt.core.settings import typical
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.settings import typical
 
 _MOST_TERMS = 32
 """A longer sum is made in stages, since a kernel takes only so many arrays."""

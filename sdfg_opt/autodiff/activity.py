@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from sdfg_opt.core import dtypes, scopes
-from sdfg_opt.core.dace_workarounds import dace
-from sdfg_opt.core.graph import OperatorNode
-from sdfg_opt.core.operations import Arrays, postorder
-from sdfg_opt.core.primitives import differentiable_reads
-from sdfg_opt.core.scopes import Edge
-from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.graph import OperatorNode
+from sdfg_opt.dace_bridge.scopes import Edge
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.ir import dtypes
+from sdfg_opt.ir.operations import Arrays, postorder
+from sdfg_opt.ir.primitives import differentiable_reads
 
 
 def _refusal(label: str, reason: str) -> UnsupportedError:

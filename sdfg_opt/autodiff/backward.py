@@ -8,14 +8,14 @@ from typing import Any
 from sdfg_opt.autodiff.accumulation import Accumulator
 from sdfg_opt.autodiff.activity import Activity
 from sdfg_opt.autodiff.generator import Generator
-from sdfg_opt.core import scopes
-from sdfg_opt.core.dace_workarounds import dace
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.graph import Graph, new_sdfg, plain_loops
-from sdfg_opt.core.operations import Foreign, Operation, Rows, needed_for
-from sdfg_opt.core.rows import separate
-from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.graph import Graph, new_sdfg, plain_loops
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.operations import Foreign, Operation, Rows, needed_for
+from sdfg_opt.ir.rows import separate
 from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.recomputation import recomputing
 

@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from sdfg_opt.autodiff.activity import Activity
-from sdfg_opt.core import scopes, tasklet_code
-from sdfg_opt.core.dace_workarounds import autodiff, dace
-from sdfg_opt.core.expr import Access, read, walk
-from sdfg_opt.core.graph import OperatorNode
-from sdfg_opt.core.labels import gradient_label
-from sdfg_opt.core.operations import Arrays, Call, Operation, Operator, dense_like
-from sdfg_opt.core.primitives import backpropagate
-from sdfg_opt.core.scopes import Edge, Node
-from sdfg_opt.core.tasklet_code import Assignment
+from sdfg_opt.dace_bridge import scopes, tasklet_code
+from sdfg_opt.dace_bridge.graph import OperatorNode
+from sdfg_opt.dace_bridge.scopes import Edge, Node
+from sdfg_opt.dace_bridge.tasklet_code import Assignment
+from sdfg_opt.dace_bridge.workarounds import autodiff, dace
+from sdfg_opt.ir.expr import Access, read, walk
+from sdfg_opt.ir.labels import gradient_label
+from sdfg_opt.ir.operations import Arrays, Call, Operation, Operator, dense_like
+from sdfg_opt.ir.primitives import backpropagate
 
 engine = autodiff()
 

@@ -11,11 +11,11 @@ from sdfg_opt.codegen.sources import Kernel
 from sdfg_opt.codegen.stash import Stash
 from sdfg_opt.codegen.statements import Statements, combiner, ctype, neutral, size_code, vector_type
 from sdfg_opt.codegen.tiling import Tiling, extent_of, kept_by, tile_count
-from sdfg_opt.core import expr, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.expr import Access
-from sdfg_opt.core.operations import Store, param
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.operations import Store, param
+from sdfg_opt.ir.sizes import Size
 
 _TILE_ACROSS, _TILE_ALONG, _TURN = map(sizes.symbol, ("tile_across", "tile_along", "turn"))
 BLOCK_INDEX, THREAD_INDEX = map(sizes.symbol, ("block", "thread"))

@@ -5,13 +5,13 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
-from sdfg_opt.core import expr, indexing, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.expr import Access, Expr
-from sdfg_opt.core.operations import Arrays, Loop, Rows, Store, loops_in, param
-from sdfg_opt.core.rows import is_reduction, loop_order
-from sdfg_opt.core.scopes import without_locals
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.dace_bridge.scopes import without_locals
+from sdfg_opt.ir import expr, indexing, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Access, Expr
+from sdfg_opt.ir.operations import Arrays, Loop, Rows, Store, loops_in, param
+from sdfg_opt.ir.rows import is_reduction, loop_order
+from sdfg_opt.ir.sizes import Size
 
 Dimensions = tuple[tuple[Size, Size], ...]
 """Parameters and their extents, from outermost to innermost."""

@@ -7,13 +7,17 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from sdfg_opt import settings, watching
 from sdfg_opt.codegen import choices, kernels, regions, sources, workspace
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
 from sdfg_opt.codegen.tiling import Tiling, tile
-from sdfg_opt.core import dtypes, scopes, settings, sizes, watching
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.graph import Graph, OperatorNode
-from sdfg_opt.core.operations import (
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.graph import Graph, OperatorNode
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
+from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.operations import (
     Alias,
     Arrays,
     Call,
@@ -27,11 +31,9 @@ from sdfg_opt.core.operations import (
     postorder,
     store_counts,
 )
-from sdfg_opt.core.rows import separate
-from sdfg_opt.core.settings import typical
-from sdfg_opt.core.tasklet_code import UnreadableError
-from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.ir.rows import separate
 from sdfg_opt.runtime.plan import NARROW_REACH, THREADED_FROM, CallStep, KernelStep, Plan, Step
+from sdfg_opt.settings import typical
 from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.vectorization import vectorized
 

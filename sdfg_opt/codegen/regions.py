@@ -9,14 +9,15 @@ from sdfg_opt.codegen.kernels import BLOCK_INDEX, THREAD_INDEX, digits
 from sdfg_opt.codegen.nests import flattened
 from sdfg_opt.codegen.sources import Kernel
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, Statements
-from sdfg_opt.core import scopes, sizes
-from sdfg_opt.core.dace_workarounds import EMPTY, dace
-from sdfg_opt.core.operations import Arrays, Loop
-from sdfg_opt.core.scopes import Node
-from sdfg_opt.core.settings import typical
-from sdfg_opt.core.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.scopes import Node
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.operations import Arrays, Loop
 from sdfg_opt.runtime.plan import BLOCK
+from sdfg_opt.settings import typical
 
 
 def extract(sdfg: Any, nodes: Sequence[Node]) -> Any:

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, ctype
-from sdfg_opt.core import scopes, sizes
-from sdfg_opt.core.dace_workarounds import count_in_64_bits, dace
-from sdfg_opt.core.expr import Access
-from sdfg_opt.core.scopes import Node
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.scopes import Node
+from sdfg_opt.dace_bridge.workarounds import count_in_64_bits, dace
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.sizes import Size
 
 Range = tuple[Size, Size, int]
 """Start, stop and step."""

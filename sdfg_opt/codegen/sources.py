@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, ctype, signature
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
 from sdfg_opt.toolchain.cuda import prelude
 

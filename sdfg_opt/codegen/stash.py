@@ -4,10 +4,10 @@ import dataclasses
 
 from sdfg_opt.codegen.nests import Nest, Pass
 from sdfg_opt.codegen.statements import Statements, ctype, size_code
-from sdfg_opt.core import dtypes, expr, sizes
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.expr import Expr
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import dtypes, expr, sizes
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.sizes import Size
 
 _COSTLY = 12
 _MOST_BYTES = 256 << 10

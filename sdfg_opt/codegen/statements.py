@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 
-from sdfg_opt.core import dtypes, expr, sizes
-from sdfg_opt.core.expr import Access, Expr
-from sdfg_opt.core.operations import Store, identity_of
-from sdfg_opt.core.sizes import Size
+from sdfg_opt.ir import dtypes, expr, sizes
+from sdfg_opt.ir.expr import Access, Expr
+from sdfg_opt.ir.operations import Store, identity_of
+from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import FAULTS
 
 _MOST_SOURCES = 4

@@ -1,1 +1,1 @@
-"""From a call of a module to an ONNX graph that trains as the module does."""
+"""Translates a trace into an ONNX model that trains as the module does."""

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from sdfg_opt.core import sizes
-from sdfg_opt.export.graph import EXACT_ATTRIBUTES, OWN_DOMAIN, STRIDES, TORCH_DOMAIN, Model, Node, ValueType
+from sdfg_opt.export.model import EXACT_ATTRIBUTES, OWN_DOMAIN, STRIDES, TORCH_DOMAIN, Model, Node, ValueType
+from sdfg_opt.ir import sizes
 
 _OPSET = 24
 _IR_VERSION = 11

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.errors import FormatError, SdfgOptError, UnsupportedError
-from sdfg_opt.export.refusals import Refusal
-from sdfg_opt.onnx_files import folding, limits, stand_in
+from sdfg_opt.onnx_files import fallback, folding, limits
 from sdfg_opt.onnx_files.checks import too_large
 from sdfg_opt.onnx_files.functions import body_of
 from sdfg_opt.onnx_files.graph import Graph, Node
@@ -26,6 +25,7 @@ from sdfg_opt.onnx_files.values import (
     require,
     value_of,
 )
+from sdfg_opt.tracing.refusals import Refusal
 
 Scope = collections.ChainMap[str, Value]
 NO_IMPLEMENTATION = "the operator has no implementation"
@@ -116,8 +116,8 @@ class Interpreter:
         self.stand_ins[node] = reason
         serial = self._serials.setdefault(node, len(self._serials))
         try:
-            return (stand_in.run_traced if self.tracing else stand_in.run_eagerly)(node, inputs, serial)
-        except stand_in.RejectedError as error:
+            return (fallback.run_traced if self.tracing else fallback.run_eagerly)(node, inputs, serial)
+        except fallback.RejectedError as error:
             raise UnsupportedError(f"There are no kernels for {label(node.proto)}: {reason}, and {error}.") from None
         except UnknownValueError as error:
             raise UntraceableError(node, f"a node runs on ONNX Runtime, and {error} cannot be planned") from None

@@ -11,7 +11,7 @@ from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor, nn
 
 from sdfg_opt.errors import FormatError
-from sdfg_opt.export.structure import Leaf
+from sdfg_opt.guards.structure import Leaf
 from sdfg_opt.onnx_files import arrays, checks
 from sdfg_opt.onnx_files.graph import Graph, Parser
 from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS

@@ -41,7 +41,7 @@ class Artifact:
         return {}
 
     def graph(self, name: str) -> Any:
-        from sdfg_opt.core import storage
+        from sdfg_opt.dace_bridge import storage
 
         if name not in self._opened:
             self._opened[name] = storage.drawable(storage.loads(self.graphs[name]))

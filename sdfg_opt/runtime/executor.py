@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdfg_opt.core import sizes, watching
-from sdfg_opt.runtime import convolutions, folded_weights, memory, native, products, torch_calls
+from sdfg_opt import watching
+from sdfg_opt.ir import sizes
+from sdfg_opt.runtime import memory, native
 from sdfg_opt.runtime.layouts import Layout as Layout
-from sdfg_opt.runtime.libraries import LIBRARY_CALLS
+from sdfg_opt.runtime.libraries import convolutions, folded_weights, products, torch_calls
+from sdfg_opt.runtime.libraries.runners import LIBRARY_CALLS
 from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan, Step
 from sdfg_opt.runtime.targets import Files, Grid, Launcher, Target
 

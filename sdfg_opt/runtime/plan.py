@@ -1,4 +1,4 @@
-"""The launch plan: plain data that says which buffers exist and which steps run. Sizes are `core.sizes` text."""
+"""The launch plan: plain data that says which buffers exist and which steps run. Sizes are `ir.sizes` text."""
 
 import dataclasses
 import json

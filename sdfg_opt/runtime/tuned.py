@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from sdfg_opt import cache
-from sdfg_opt.core.settings import Choices
 from sdfg_opt.errors import FormatError
 from sdfg_opt.runtime.targets import Target
+from sdfg_opt.settings import Choices
 
 _FORMAT, _VERSION = "sdfg-opt tuning", 1
 

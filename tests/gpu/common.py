@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from tests.harness import assert_close, optimized
+from tests.support.harness import assert_close, optimized
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
 

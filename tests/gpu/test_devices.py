@@ -7,7 +7,7 @@ from torch import nn
 import sdfg_opt
 from benchmarks.workloads import BiasGelu, Mish
 from tests.gpu.common import assert_same, assert_same_step, pair, step, two_gpus
-from tests.harness import ON_A_GPU, Function, leaf, optimized
+from tests.support.harness import ON_A_GPU, Function, leaf, optimized
 
 pytestmark = ON_A_GPU
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from benchmarks.workloads import BiasGelu
 from tests.gpu.common import assert_same, pair, step
-from tests.harness import ON_A_GPU, leaf, optimized
+from tests.support.harness import ON_A_GPU, leaf, optimized
 
 pytestmark = ON_A_GPU
 

@@ -10,9 +10,9 @@ from benchmarks.workloads import BiasGelu
 from sdfg_opt import dynamo, onnx_backend
 from sdfg_opt.cli import main
 from tests.gpu.common import assert_same, assert_same_step, pair, step, two_gpus
-from tests.harness import ON_A_GPU, leaf, optimized
-from tests.project.processes import ROOT, python
-from tests.project.test_examples import run_notebook
+from tests.integration.test_examples import run_notebook
+from tests.support.harness import ON_A_GPU, leaf, optimized
+from tests.support.processes import ROOT, python
 from tests.tools.conftest import model_file as model_file
 from tests.tools.test_verify import slightly_off
 

@@ -10,13 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import sdfg_opt
-from sdfg_opt.export.tracer import record
 from sdfg_opt.export.translate import translate
+from sdfg_opt.tracing.generalization import record
 from tests.gpu.common import assert_same_step, pair, step
-from tests.harness import HALVES, ON_A_GPU, Function, assert_matches_eager, leaf, optimized
+from tests.integration.test_workloads import language_model
 from tests.operators.runner import Case, arguments
 from tests.operators.table import FAMILIES
-from tests.test_workloads import language_model
+from tests.support.harness import HALVES, ON_A_GPU, Function, assert_matches_eager, leaf, optimized
 
 pytestmark = ON_A_GPU
 

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, and the verdict on each. `tools/onnx_node_tests.py` runs them all."""
+"""ONNX's own node tests, and the verdict on each. `scripts/onnx_node_tests.py` runs them all."""
 
 import functools
 import warnings

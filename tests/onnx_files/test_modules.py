@@ -13,8 +13,8 @@ from onnx import TensorProto, helper, numpy_helper
 import sdfg_opt
 from sdfg_opt import FormatError, from_onnx, onnx_backend
 from sdfg_opt.onnx_files import example_inputs
-from tests.harness import assert_close
 from tests.onnx_files.models import assert_matches_onnxruntime, assert_same, builds_of, eagerly, model, reference
+from tests.support.harness import assert_close
 
 
 def layer():

@@ -5,11 +5,11 @@ import types
 
 import pytest
 
+from scripts import onnx_node_tests
 from sdfg_opt import onnx_backend
 from sdfg_opt.onnx_files.values import to_array
 from tests.onnx_files import node_cases
 from tests.onnx_files.models import eagerly
-from tools import onnx_node_tests
 
 SAMPLE = [
     "test_add_uint16",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from tests.harness import FLOATS
+from tests.support.harness import FLOATS
 
 WIDE = (torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

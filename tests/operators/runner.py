@@ -9,9 +9,9 @@ from itertools import chain
 import torch
 from torch.utils import _pytree as pytree
 
-from sdfg_opt.export.tracer import record
 from sdfg_opt.export.translate import translate
-from tests.harness import HALVES, Function, assert_close, optimized
+from sdfg_opt.tracing.generalization import record
+from tests.support.harness import HALVES, Function, assert_close, optimized
 
 _ROWS_PER_BUILD = 32
 SIZES = {"a": 3, "b": 5, "c": 19, "n": 83}

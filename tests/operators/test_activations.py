@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import is_fake
 
 from benchmarks import workloads
-from tests.harness import FLOATS, assert_close, assert_matches_eager, optimized
+from tests.support.harness import FLOATS, assert_close, assert_matches_eager, optimized
 
 
 def hardsigmoid(x):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
+from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
 
 RATE = 0.3
 

@@ -12,14 +12,14 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 from torch.utils import _pytree as pytree
 
 from sdfg_opt.export.serialize import to_proto
-from sdfg_opt.export.trace import Call
 from sdfg_opt.export.translate import translate
 from sdfg_opt.export.translate.emitter import RULES
 from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY
-from tests.harness import assert_close
+from sdfg_opt.tracing.trace import Call
 from tests.operators.rows import Row, normal
 from tests.operators.runner import arguments, traced, usual_case
 from tests.operators.table import FAMILIES
+from tests.support.harness import assert_close
 
 # Their results depend on the generator, so test_dropout.py checks them.
 RANDOM = [Row("dropout", F.dropout), Row("draws", lambda x: F.dropout1d(x[None]) + torch.rand(x.shape))]

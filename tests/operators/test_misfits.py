@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from sdfg_opt import UnsupportedError
-from sdfg_opt.core import sizes
 from sdfg_opt.export.translate import translate
-from tests.harness import assert_matches_eager, leaf, optimized
+from sdfg_opt.ir import sizes
 from tests.operators.runner import arguments, exported, recorded, usual_case
 from tests.operators.table import FAMILIES
+from tests.support.harness import assert_matches_eager, leaf, optimized
 
 
 def resized(tensor, axis, extent):

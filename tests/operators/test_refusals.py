@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from sdfg_opt import FallbackWarning, UnsupportedError
-from tests.harness import assert_close, assert_matches_eager, leaf, optimized
 from tests.operators.runner import exported
+from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized
 
 # Each takes a tensor of shape (5, 5) and five indices. The flag says whether they may count from the end.
 LOOKUPS = {

@@ -11,8 +11,8 @@ import sdfg_opt
 from sdfg_opt import UnsupportedError
 from sdfg_opt.onnx_impls import python_pure_op_implementation
 from sdfg_opt.onnx_impls.registry import REGISTERED
-from tests.drop_in.common import counting
-from tests.harness import assert_close, assert_matches_eager, kernels_in, leaf, optimized
+from tests.integration.common import counting
+from tests.support.harness import assert_close, assert_matches_eager, kernels_in, leaf, optimized
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.harness import assert_matches_eager, leaf, optimized
 from tests.operators.runner import exported
+from tests.support.harness import assert_matches_eager, leaf, optimized
 
 
 def assert_one_build_serves(function, *shapes, **options):

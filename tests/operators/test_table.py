@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.harness import HALVES
 from tests.operators.rows import EVERY
 from tests.operators.runner import Case, assert_rows_match
 from tests.operators.table import ELEMENTWISE, FAMILIES
+from tests.support.harness import HALVES
 
 ROWS = [row for rows in FAMILIES.values() for row in rows]
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from sdfg_opt import build, explain
 from sdfg_opt.transformations import MapFusion, Vectorization, expand_pure
-from tests.harness import Function, leaf, optimized, saved_by
+from tests.support.harness import Function, leaf, optimized, saved_by
 
 
 class Block(nn.Module):

@@ -15,9 +15,9 @@ from sdfg_opt.export.translate import losses
 from sdfg_opt.export.translate.emitter import RULES
 from sdfg_opt.hooks import DEFAULT_HOOKS
 from sdfg_opt.onnx_impls.registry import REGISTERED
-from tests.harness import assert_matches_eager, kernels_in, leaf
 from tests.operators.runner import Case, assert_rows_match
 from tests.operators.table import reductions
+from tests.support.harness import assert_matches_eager, kernels_in, leaf
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = ["explain", "hooks", "saving", "transformations", "tuning", "verify"]

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from sdfg_opt import explain
-from tests.harness import optimized
+from tests.support.harness import optimized
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"><!-- $data & é \x1b[31m"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -13,14 +13,14 @@ from torch import nn
 
 import sdfg_opt
 from sdfg_opt import VerificationError, verify
-from sdfg_opt.core import primitives as p
-from sdfg_opt.core.graph import editing
-from sdfg_opt.core.operations import map_loops
+from sdfg_opt.dace_bridge.graph import editing
 from sdfg_opt.export.translate.emitter import RULES
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.operations import map_loops
 from sdfg_opt.onnx_impls.registry import REGISTERED
+from sdfg_opt.tools.verification.judging import compare, nudged
 from sdfg_opt.transformations import expand_pure
-from sdfg_opt.verification.judging import compare, nudged
-from tests.harness import Function, assert_matches_eager, leaf, optimized
+from tests.support.harness import Function, assert_matches_eager, leaf, optimized
 
 
 def gated(x):

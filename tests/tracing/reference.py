@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
-from sdfg_opt.core import sizes
-from sdfg_opt.export import schemas
-from sdfg_opt.export.signature import observe
-from sdfg_opt.export.trace import STOP_GRADIENT, Value
-from sdfg_opt.export.tracer import record
+from sdfg_opt.guards.keys import observe
+from sdfg_opt.ir import sizes
+from sdfg_opt.tracing import schemas
+from sdfg_opt.tracing.generalization import record
+from sdfg_opt.tracing.trace import STOP_GRADIENT, Value
 
 FUNCTIONS = {
     STOP_GRADIENT: lambda self: self.detach(),

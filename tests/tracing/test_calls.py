@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from sdfg_opt.export.signature import observe
-from sdfg_opt.export.state import is_tracing
+from sdfg_opt.guards.keys import observe
+from sdfg_opt.tracing.state import is_tracing
 from tests.tracing.reference import Function, check, leaf, recorded, replay, targets
 
 Pair = collections.namedtuple("Pair", "left right")

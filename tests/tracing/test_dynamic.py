@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sdfg_opt.core.sizes import symbol
+from sdfg_opt.ir.sizes import symbol
 from tests.tracing.reference import check, leaf, recorded, serves
 
 

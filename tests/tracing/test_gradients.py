@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sdfg_opt.export.trace import STOP_GRADIENT
+from sdfg_opt.tracing.trace import STOP_GRADIENT
 from tests.tracing.reference import check, leaf, recorded, targets
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.export.signature import observe
+from sdfg_opt.guards.keys import observe
 from tests.tracing.reference import Function, check, leaf, recorded, replay, targets
 
 VIEWS = {

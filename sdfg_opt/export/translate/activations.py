@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.export.translate.arithmetic import rounded, scaled, unary
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.opaque import call_torch
+from sdfg_opt.ir.dtypes import TensorType
 
 unary("relu", "Relu")
 unary("sigmoid", "Sigmoid")

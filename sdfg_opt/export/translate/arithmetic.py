@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from sdfg_opt.core import dtypes, sizes
 from sdfg_opt.export.translate.emitter import RULES, Emitter, Ref, require, rule
+from sdfg_opt.ir import dtypes, sizes
 
 _UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Erfc Exp Exp2 Expm1 Log Log10 Log1p Log2 Neg Reciprocal Rsqrt "

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes
-from sdfg_opt.core.sizes import Size
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+from sdfg_opt.ir import dtypes
+from sdfg_opt.ir.sizes import Size
 
 
 def _each(values: Sequence[int] | int, rank: int) -> list[int]:

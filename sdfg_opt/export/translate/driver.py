@@ -6,14 +6,14 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from sdfg_opt.core import dtypes
-from sdfg_opt.core.operations import dense_like
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.export.graph import Model, Node
-from sdfg_opt.export.trace import Call, Trace, Value
+from sdfg_opt.export.model import Model, Node
 from sdfg_opt.export.translate import opaque
 from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, Rule
+from sdfg_opt.ir import dtypes
+from sdfg_opt.ir.operations import dense_like
 from sdfg_opt.onnx_impls.registry import BUILT_IN
+from sdfg_opt.tracing.trace import Call, Trace, Value
 
 
 def _values(argument: Any) -> Iterator[Value]:

@@ -9,11 +9,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sdfg_opt.core import dtypes, expr, sizes
-from sdfg_opt.core.dtypes import TensorType
-from sdfg_opt.core.sizes import Size
-from sdfg_opt.export.graph import Node, ValueType
-from sdfg_opt.onnx_impls import shapes
+from sdfg_opt.export.model import Node, ValueType
+from sdfg_opt.ir import dtypes, expr, sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language import shapes
 
 Rule = Callable[..., Any]
 AnyRule = TypeVar("AnyRule", bound=Rule)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sdfg_opt.core import dtypes, sizes
-from sdfg_opt.core.operations import dense_like
-from sdfg_opt.core.sizes import Size
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.movement import padded
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.operations import dense_like
+from sdfg_opt.ir.sizes import Size
 
 _CHECKED_POSITIONS = 2**20
 """How far the two ways to find the nearest element are compared along an axis of symbolic size."""

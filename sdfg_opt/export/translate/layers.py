@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, sizes
-from sdfg_opt.core.sizes import Size
 from sdfg_opt.export.translate.activations import dropout, number
 from sdfg_opt.export.translate.arithmetic import scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.opaque import call_torch
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.sizes import Size
 
 
 def _product(g: Emitter, left: Ref, right: Ref) -> Ref:

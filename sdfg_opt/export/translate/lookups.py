@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, sizes
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.translate.arithmetic import rounded, scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
-from sdfg_opt.onnx_impls import shapes
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.onnx_impls.language import shapes
 
 
 def from_start(g: Emitter, index: Ref) -> Ref:

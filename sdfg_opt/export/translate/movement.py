@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import sizes
-from sdfg_opt.core.sizes import Size
 from sdfg_opt.export.translate.arithmetic import rounded, to_copy
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.sizes import Size
 
 rule("view _unsafe_view")(lambda g, self, size: self.reshape(g.result.shape))
 rule("squeeze unsqueeze")(lambda g, self, dim=None: self.reshape(g.result.shape))

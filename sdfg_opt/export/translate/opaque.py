@@ -7,10 +7,10 @@ from typing import Any
 import sympy
 import torch
 
-from sdfg_opt.core import dtypes, sizes
-from sdfg_opt.core.dtypes import TensorType
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED
 
 # Running one again for its gradient would draw other numbers. These pass a gradient of zero, so need no second run.

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sdfg_opt.core import dtypes, sizes
 from sdfg_opt.export.translate.activations import number
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
-from sdfg_opt.onnx_impls import shapes
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.onnx_impls.language import shapes
 
 Dims = Sequence[int] | int | None
 

@@ -1,4 +1,4 @@
-// Written by tools/fit_polynomials.py; edit that instead. Coefficients start at the constant term.
+// Written by scripts/fit_polynomials.py; edit that instead. Coefficients start at the constant term.
 // clang-format off
 #pragma once
 

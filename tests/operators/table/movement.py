@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from tests.harness import FLOATS
 from tests.operators.rows import EVERY, NUMBERS, Row, normal
+from tests.support.harness import FLOATS
 
 X, MATRIX = normal("abc"), normal("bc")
 

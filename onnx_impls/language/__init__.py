@@ -1,0 +1,1 @@
+"""The NumPy-style operands that an operator's implementation is written with."""

@@ -1,0 +1,1 @@
+"""Converts between the loop IR and SDFGs, and holds every workaround for DaCe."""

@@ -1,0 +1,341 @@
+"""An SDFG as a list of operations, with a way to write an edited list back."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge.scopes import Node
+from sdfg_opt.dace_bridge.tasklet_code import Lanes, UnreadableError
+from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
+from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.ir import rows, sizes
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.operations import Call, Foreign, Loop, Operation, Operator, Rows, in_order, postorder
+from sdfg_opt.ir.sizes import Size
+
+
+@dace.properties.make_properties
+class OperatorNode(dace.nodes.LibraryNode):
+    """One operator, with connectors `in0`, `in1`, ... and `out0`, ... Its `name` is the operator's."""
+
+    implementations = types.MappingProxyType({"pure": None})
+    default_implementation = None
+
+    kind = dace.properties.Property(dtype=str, default="", desc="Where the operator comes from")
+    attributes = dace.properties.Property(dtype=str, default="{}", desc="The operator's attributes, as JSON")
+
+    @classmethod
+    def of(cls, operator: Operator, inputs: Iterable[str], outputs: Iterable[str]) -> "OperatorNode":
+        node = cls(operator.name, inputs=dict.fromkeys(inputs), outputs=dict.fromkeys(outputs))
+        node.kind, node.attributes = type(operator).__name__, operator.encoded
+        return node
+
+    def has_side_effects(self, sdfg: Any) -> bool:
+        return self.operator.is_random
+
+    @property
+    def operator(self) -> Operator:
+        return Operator.kinds[self.kind](self.name, self.attributes)
+
+    def expand(self, state: Any, implementation: Any = None, **_: Any) -> str:
+        """Replace the node by the maps of its pure implementation, in the same state."""
+        graph = Graph(state.sdfg)
+        call = graph.operation_at(self)
+        assert isinstance(call, Call)
+        expansion = call.operator.expand(call, graph.arrays)
+        if expansion is None:
+            raise UnsupportedError(
+                f"`{self.name}` has no pure implementation. Use `expand_pure(sdfg)`, which leaves such nodes alone."
+            )
+        graph.update([*(operation for operation in graph.operations if operation is not call), *expansion])
+        return "pure"
+
+
+def new_sdfg(name: str, symbols: Iterable[str] = ()) -> Any:
+    sdfg = dace.SDFG(name)
+    sdfg.add_state("main")
+    for symbol in symbols:
+        sdfg.add_symbol(symbol, dace.int64)
+    return sdfg
+
+
+class Graph:
+    """The operations of an SDFG with a single state. UnreadableError if it has another form.
+
+    `arrays` and `external` (the arrays that are not transient) may be edited; `update` carries that over too.
+    """
+
+    def __init__(self, sdfg: Any) -> None:
+        blocks = sdfg.nodes()
+        if len(blocks) != 1 or not isinstance(blocks[0], dace.SDFGState):
+            raise UnreadableError("it has control flow, or more than one state")
+        if any(isinstance(description, dace.data.View) for description in sdfg.arrays.values()):
+            raise UnreadableError("it has a view")
+        self.sdfg, self.state = sdfg, blocks[0]
+        self.arrays = scopes.array_types(sdfg)
+        self.external = {name for name, description in sdfg.arrays.items() if not description.transient}
+        self.nodes: dict[Operation, list[Node]] = {}
+        self._declared = dict(self.arrays)
+        self._children = self.state.scope_children()
+        self._data: dict[str, Node] = {}
+        top = self._children[None]
+        data = [node for node in top if isinstance(node, dace.nodes.AccessNode)]
+        if any(isinstance(edge.dst, dace.nodes.AccessNode) for node in data for edge in self.state.out_edges(node)):
+            raise UnreadableError("it copies an array outside a map")
+        counts = collections.Counter(node.data for node in data)
+        if any(counts[node.data] > 1 and self.state.in_degree(node) for node in data):
+            raise UnreadableError("it has several nodes for an array that it writes")
+        self._data = {node.data: node for node in data}
+        for node in top:
+            if isinstance(node, dace.nodes.EntryNode):
+                self.nodes[self._read_map(node)] = self._scope(node)
+            elif isinstance(node, dace.nodes.CodeNode):
+                self.nodes[self._read_code(node)] = [node]
+        self.operations = in_order(list(self.nodes))
+
+    def operation_at(self, node: Node) -> Operation:
+        return next(operation for operation, nodes in self.nodes.items() if node in nodes)
+
+    def _scope(self, entry: Node) -> list[Node]:
+        return postorder([entry], lambda node: self._children.get(node, ()))
+
+    def _foreign(self, first: Node, last: Node, reason: str) -> Foreign:
+        inputs = (edge.src.data for edge in self.state.in_edges(first) if not edge.data.is_empty())
+        outputs = (edge.dst.data for edge in self.state.out_edges(last) if not edge.data.is_empty())
+        return Foreign(first.label, reason, tuple(dict.fromkeys(inputs)), tuple(dict.fromkeys(outputs)))
+
+    def _read_code(self, node: Node) -> Operation:
+        if any(not isinstance(edge.dst, dace.nodes.AccessNode) for edge in self.state.out_edges(node)):
+            raise UnreadableError(f"`{node.label}` passes a value on without an array")
+        if not isinstance(node, OperatorNode):
+            return self._foreign(node, node, f"it is a {type(node).__name__} outside any map")
+        inputs = {int(edge.dst_conn[2:]): edge.data.data for edge in self.state.in_edges(node)}
+        outputs = {int(edge.src_conn[3:]): edge.data.data for edge in self.state.out_edges(node)}
+        names = (tuple(side[position] for position in sorted(side)) for side in (inputs, outputs))
+        return Call(node.operator, next(names), next(names), node.implementation == "pure")
+
+    def _read_map(self, entry: Node) -> Operation:
+        try:
+            inner = [node for node in self._children[entry] if isinstance(node, dace.nodes.EntryNode)]
+            if not inner:
+                return self._read_loop(entry)
+            return self._read_rows(entry, inner)
+        except UnreadableError as error:
+            return self._foreign(entry, self.state.exit_node(entry), str(error))
+
+    def _extents(self, entry: Node, lanes: Lanes | None) -> dict[Size, Size]:
+        if not isinstance(entry, dace.nodes.MapEntry):
+            raise UnreadableError(f"`{entry.label}` is not a map")
+        if entry.map.schedule != dace.ScheduleType.Default or entry.map.unroll:
+            raise UnreadableError(f"map `{entry.label}` has a schedule of its own")
+        extents = {}
+        for name, bounds in zip(map(sizes.symbol, entry.map.params), entry.map.range.ranges, strict=True):
+            start, last, step = map(scopes.from_dace, bounds)
+            if (start, step) != (0, lanes.width if lanes and lanes.param == name else 1):
+                raise UnreadableError(f"`{name}` in map `{entry.label}` does not count up from zero")
+            extents[name] = sizes.normal(last + 1)
+        if any(not sizes.symbols_in(extent).issubset(self._sizes) for extent in extents.values()):
+            raise UnreadableError(f"the range of map `{entry.label}` depends on another parameter")
+        if lanes and extents.get(lanes.param) != lanes.stop:
+            raise UnreadableError(f"the vectors in map `{entry.label}` do not follow its range")
+        return extents
+
+    @functools.cached_property
+    def _sizes(self) -> frozenset[Size]:
+        return frozenset(map(sizes.symbol, self.sdfg.symbols))
+
+    def _read_loop(self, entry: Node) -> Loop:
+        stores, lanes = scopes.read_body(self.state, entry, self._children[entry], self.arrays)
+        extents = self._extents(entry, lanes)
+        single = {name: 0 for name, extent in extents.items() if extent == 1}
+        loop = Loop(entry.label, extents, tuple(stores), None if lanes and lanes.param in single else lanes)
+        return loop.substitute(single, {name: extent for name, extent in extents.items() if name not in single})
+
+    def _read_rows(self, entry: Node, inner: list[Node]) -> Rows:
+        if any(isinstance(node, dace.nodes.CodeNode) for node in self._children[entry]):
+            raise UnreadableError(f"map `{entry.label}` holds both maps and tasklets")
+        extents = self._extents(entry, None)
+        passes: Any = in_order([self._read_loop(node) for node in inner])
+        found = Rows(entry.label, {name: n for name, n in extents.items() if n != 1}, tuple(passes))
+        plain = all(n != 1 for n in extents.values()) or list(extents) == [_ONCE]
+        outer = self._foreign(entry, self.state.exit_node(entry), "")
+        if not (plain and set(found.inputs) <= set(outer.inputs) and rows.is_valid(found, self.arrays)):
+            raise UnreadableError(f"the maps inside `{entry.label}` are not passes over a row")
+        return found
+
+    def update(self, operations: Sequence[Operation]) -> None:
+        """Make the SDFG hold exactly these operations. Those that it already holds keep their nodes."""
+        operations = in_order(operations)
+        kept = set(operations)
+        for operation in [operation for operation in self.nodes if operation not in kept]:
+            self.state.remove_nodes_from(self.nodes.pop(operation))
+        for name in dict.fromkeys(name for op in operations for name in (*op.inputs, *op.outputs)):
+            self.declare(name)
+        users = collections.Counter(name for operation in operations for name in operation.inputs)
+        for operation in operations:
+            if operation not in self.nodes:
+                before = self.state.number_of_nodes()
+                self._write(operation, users)
+                added = self.state.nodes()[before:]
+                self.nodes[operation] = [n for n in added if self._data.get(getattr(n, "data", "")) is not n]
+        self.operations = operations
+        self._tidy()
+
+    def declare(self, name: str) -> None:
+        """Give the SDFG the descriptor of one of `arrays`."""
+        if name not in self.sdfg.arrays or self._declared.get(name) != self.arrays[name]:
+            if 0 in self.arrays[name].shape and EMPTY not in self.sdfg.symbols:
+                self.sdfg.add_symbol(EMPTY, dace.int64)
+            self.sdfg.arrays[name] = scopes.descriptor(self.arrays[name], True)
+            self._declared[name] = self.arrays[name]
+        self.sdfg.arrays[name].transient = name not in self.external
+
+    def _tidy(self) -> None:
+        self.state.remove_nodes_from([node for node in self.state.data_nodes() if not self.state.degree(node)])
+        alive = set(self.state.data_nodes())
+        self._data = {name: node for name, node in self._data.items() if node in alive}
+        used = {node.data for node in alive} | {edge.data.data for edge in self.state.edges()}
+        for name in [name for name in self.sdfg.arrays if name not in used]:
+            self.sdfg.remove_data(name, validate=False)
+        self.external &= used
+
+    def _node_for(self, name: str) -> Node:
+        if name not in self._data:
+            self._data[name] = self.state.add_access(name)
+        return self._data[name]
+
+    def _write(self, operation: Operation, users: Mapping[str, int]) -> None:
+        if isinstance(operation, Call):
+            self._write_call(operation)
+        elif isinstance(operation, Loop):
+            self._write_loop(operation, lambda n: (self._node_for(n), None), lambda n: (self._node_for(n), None), {})
+        else:
+            assert isinstance(operation, Rows), "a foreign operation cannot be rebuilt"
+            self._write_rows(operation, {n for n in operation.outputs if users.get(n) or n in self.external})
+
+    def _write_call(self, call: Call) -> None:
+        inputs = {f"in{position}": name for position, name in enumerate(call.inputs)}
+        outputs = {f"out{position}": name for position, name in enumerate(call.outputs)}
+        node = OperatorNode.of(call.operator, inputs, outputs)
+        node.implementation = "pure" if call.pure else None
+        self.state.add_node(node)
+        for connector, name in inputs.items():
+            self.state.add_edge(self._node_for(name), None, node, connector, scopes.whole_memlet(name, self.arrays))
+        for connector, name in outputs.items():
+            self.state.add_edge(node, connector, self._node_for(name), None, scopes.whole_memlet(name, self.arrays))
+
+    def _add_map(self, label: str, extents: Mapping[Size, Size], lanes: Lanes | None = None) -> tuple[Node, Node]:
+        extents = extents or {_ONCE: 1}
+        ranges = [scopes.span(0, n, lanes.width if lanes and lanes.param == p else 1) for p, n in extents.items()]
+        scope = dace.nodes.Map(label, [name.name for name in extents], dace.subsets.Range(ranges))
+        entry, exit_node = dace.nodes.MapEntry(scope), dace.nodes.MapExit(scope)
+        self.state.add_nodes_from([entry, exit_node])
+        return entry, exit_node
+
+    def _write_loop(self, loop: Loop, source: "_End", sink: "_End", outer: Mapping[Size, Size]) -> Node:
+        entry, exit_node = self._add_map(loop.label, loop.extents, loop.lanes)
+        for name in loop.inputs:
+            entry.add_scope_connectors(name)
+            memlet = self._part(name, [n.detail for n in loop.reads if n.detail.array == name], loop, outer)
+            self.state.add_edge(*source(name), entry, f"IN_{name}", memlet)
+        for name in loop.outputs:
+            exit_node.add_scope_connectors(name)
+            stores = [store for store in loop.stores if store.array == name]
+            memlet = self._part(name, [store.target for store in stores], loop, outer, stores[0].combine)
+            self.state.add_edge(exit_node, f"OUT_{name}", *sink(name), memlet)
+        scopes.write_body(self.state, (entry, exit_node), loop.stores, loop.lanes, self.arrays)
+        return entry
+
+    def _part(
+        self, name: str, accesses: Sequence[Access], loop: Loop, outer: Mapping[Size, Size], combine: str | None = None
+    ) -> Any:
+        """The memlet outside a loop: the positions that the enclosing row fixes, and all of the others."""
+        index = tuple(
+            at[0] if outer and len(set(at)) == 1 and at[0] in outer else None
+            for at in zip(*(access.index for access in accesses), strict=True)
+        )
+        return scopes.whole_memlet(name, self.arrays, combine, Access(name, index))
+
+    def _write_rows(self, operation: Rows, needed: set[str]) -> None:
+        entry, exit_node = self._add_map(operation.label, operation.extents)
+        reread = {name for loop in operation.passes for name in loop.inputs} & set(operation.outputs)
+        inner = {name: self.state.add_access(name) for name in operation.outputs if name in reread}
+        combines = {store.array: store.combine for loop in operation.passes for store in loop.stores}
+        for name in operation.inputs:
+            entry.add_scope_connectors(name)
+            self.state.add_edge(self._node_for(name), None, entry, f"IN_{name}", scopes.whole_memlet(name, self.arrays))
+        for name in operation.outputs:
+            if name in needed or name not in inner:
+                exit_node.add_scope_connectors(name)
+                memlet = scopes.whole_memlet(name, self.arrays, None if name in inner else combines[name])
+                self.state.add_edge(exit_node, f"OUT_{name}", self._node_for(name), None, memlet)
+        for loop in operation.passes:
+            first = self._write_loop(
+                loop,
+                lambda name: (inner[name], None) if name in inner else (entry, f"OUT_{name}"),
+                lambda name: (inner[name], None) if name in inner else (exit_node, f"IN_{name}"),
+                operation.extents,
+            )
+            if not loop.inputs:
+                self.state.add_nedge(entry, first, dace.Memlet())
+        for name, node in inner.items():
+            if name in needed:
+                memlet = dace.Memlet.from_memlet(self.state.in_edges(node)[0].data)
+                memlet.wcr = None
+                self.state.add_edge(node, None, exit_node, f"IN_{name}", memlet)
+
+
+_ONCE = sizes.symbol("once")
+"""The parameter of a map that has no other."""
+_End = Callable[[str], tuple[Node, str | None]]
+
+
+def plain_loops(operations: Iterable[Operation]) -> list[Operation]:
+    """The operations with each loop on its own, scalar, and around a single tasklet."""
+    found: list[Operation] = []
+    for operation in operations:
+        for part in rows.separate(operation) if isinstance(operation, Rows) else [operation]:
+            if isinstance(part, Loop):
+                part = (dataclasses.replace(part, lanes=None) if part.lanes else part).rewrite(scopes.without_locals)
+            found.append(part)
+    return found
+
+
+_unwritten: contextvars.ContextVar[dict[int, Graph] | None] = contextvars.ContextVar("sdfg_opt_unwritten", default=None)
+
+
+@contextlib.contextmanager
+def writing_once() -> Iterator[None]:
+    """For a run of `editing` functions with nobody looking in between. Writing a graph costs more than editing it."""
+    graphs: dict[int, Graph] = {}
+    token = _unwritten.set(graphs)
+    try:
+        yield
+    finally:
+        _unwritten.reset(token)
+    for graph in graphs.values():
+        graph.update(graph.operations)
+
+
+def editing(change: Callable[[Graph], Sequence[Operation]]) -> Callable[[Any], None]:
+    """Turn a function that returns a graph's new operations into one that edits an SDFG, if it can be read."""
+
+    @functools.wraps(change)
+    def edit(sdfg: Any) -> None:
+        unwritten = _unwritten.get()
+        try:
+            graph = (unwritten or {}).get(id(sdfg)) or Graph(sdfg)
+        except UnreadableError:
+            return
+        if unwritten is None:
+            graph.update(change(graph))
+        else:
+            graph.operations, unwritten[id(sdfg)] = in_order(change(graph)), graph
+
+    return edit

@@ -1,0 +1,24 @@
+"""SDFGs as text, and back."""
+
+import functools
+import json
+from typing import Any
+
+# Reading a graph looks its library nodes up by class.
+import sdfg_opt.dace_bridge.graph  # noqa: F401
+from sdfg_opt.dace_bridge.workarounds import configured, dace, draw
+
+
+def dumps(sdfg: Any) -> str:
+    return json.dumps(sdfg.to_json(hash=False))
+
+
+def loads(text: str) -> Any:
+    with configured():
+        return dace.SDFG.from_json(json.loads(text))
+
+
+def drawable(sdfg: Any) -> Any:
+    """The same SDFG, which now draws itself in a notebook without the network."""
+    sdfg._repr_html_ = functools.partial(draw, sdfg)
+    return sdfg

@@ -1,0 +1,110 @@
+"""Every place where we steer around DaCe. `tests/dace_bridge/test_workarounds.py` says when each can go."""
+
+import contextlib
+import functools
+import importlib
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+# Importing DaCe in a notebook first tries to load its viewer from the internet. We show the bundled one instead.
+with contextlib.ExitStack() as _importing:
+    _shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    _hiding_the_notebook = _shell is not None and "dace" not in sys.modules
+    if _hiding_the_notebook:
+        from unittest import mock
+
+        _importing.enter_context(mock.patch("builtins.get_ipython", lambda: None, create=True))
+    import dace
+    import dace.codegen.codegen
+    import dace.frontend.operations
+    import dace.jupyter
+    import dace.transformation
+
+_CONFIGURATION = {
+    # Otherwise every new node walks the Python stack.
+    ("compiler", "lineinfo"): "none",
+    # Otherwise the first transformation copies the whole graph into it.
+    ("store_history",): False,
+    # Otherwise an exception while matching a pattern is printed and taken for "no match".
+    ("optimizer", "match_exception"): True,
+    ("compiler", "cuda", "backend"): "cuda",
+    ("compiler", "cuda", "max_concurrent_streams"): -1,
+    ("debugprint",): False,
+    ("progress",): False,
+}
+
+
+@contextlib.contextmanager
+def configured() -> Iterator[None]:
+    """DaCe's configuration belongs to the thread, and backward variants are built on autograd's threads."""
+    with contextlib.ExitStack() as stack:
+        for path, value in _CONFIGURATION.items():
+            stack.enter_context(dace.config.set_temporary(*path, value=value))
+        yield
+
+
+def autodiff() -> Any:
+    """DaCe's engine, which takes a second to import."""
+    return importlib.import_module("dace.autodiff")
+
+
+def _save_unless_dump(sdfg: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+    return None if Path(filename).parts[0] == "_dacegraphs" else dace.SDFG.save(sdfg, filename, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def leaving_no_files(*sdfgs: Any) -> Iterator[None]:
+    """DaCe saves a graph that fails validation under `_dacegraphs` in the working directory."""
+
+    for sdfg in sdfgs:
+        sdfg.save = functools.partial(_save_unless_dump, sdfg)
+    try:
+        yield
+    finally:
+        for sdfg in sdfgs:
+            del sdfg.save
+
+
+EMPTY = "empty"
+"""A symbol that is always 0. With a fixed size of 0, DaCe finds an access out of bounds that never happens."""
+
+
+def count_in_64_bits(sdfg: Any) -> None:
+    """DaCe infers `int` for a counter with fixed bounds, so that offsets from 2**31 on overflow. And its inference
+    can raise TypeError on a bound that holds the same number twice, as those of a flattened grid do.
+    """
+    for node, _ in sdfg.all_nodes_recursive():
+        if isinstance(node, dace.nodes.MapEntry):
+            node.new_symbols = lambda *_, names=node.map.params: dict.fromkeys(names, dace.int64)
+
+
+_viewer_shown = False
+
+
+def draw(sdfg: dace.SDFG) -> str:
+    """HTML that needs no network. The 7 MB viewer is part of the first drawing in a notebook, not of each."""
+    global _viewer_shown
+    script = ""
+    if not (_viewer_shown and dace.jupyter.isnotebook()):
+        viewer = Path(dace.__file__).parent / "viewer" / "webclient" / "dist" / "sdfv_jupyter.js"
+        script = f"<script>{viewer.read_text(encoding='utf-8')}</script>"
+        _viewer_shown = True
+    graph = dace.serialize.dumps(dace.serialize.dumps(sdfg.to_json())).replace("</", "<\\/")
+    element = f"sdfg_{uuid.uuid4().hex}"
+    # The viewer drops its labels when zoomed far out, and the font of its toolbar is not part of the script.
+    height = min(max(40 * sum(state.number_of_nodes() for state in sdfg.states()), 400), 1200)
+    return f"""{script}
+<style>.sdfv .button-bar {{ display: none }}</style>
+<div class="sdfv"><div id="{element}" style="position: relative; height: {height}px; overflow: hidden"></div></div>
+<script>
+new SDFGRenderer(checkCompatLoad(parse_sdfg({graph})), document.getElementById("{element}"),
+                 undefined, null, null, false, null, null);
+</script>"""
+
+
+if _hiding_the_notebook:
+    # DaCe's own drawing would count on the viewer that its import did not load.
+    dace.SDFG._repr_html_ = draw

@@ -1,0 +1,49 @@
+"""An ONNX model as plain values. Its `repr` keys the cache, so a hit needs no `onnx` package."""
+
+import dataclasses
+from typing import Any
+
+from sdfg_opt.ir.sizes import Size
+
+OWN_DOMAIN = "sdfg_opt"
+"""For operators that ONNX lacks, or whose gradient must differ from that of ONNX's nearest one."""
+TORCH_DOMAIN = "sdfg_opt.torch"
+"""For calls of PyTorch's own operators."""
+
+STRIDES = "sdfg_opt.strides"
+EXACT_ATTRIBUTES = "sdfg_opt.exact_attributes"
+"""Keys of metadata, on values and on nodes."""
+
+
+@dataclasses.dataclass
+class ValueType:
+    dtype: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """In both, an empty name is an omitted one."""
+    attributes: dict[str, Any]
+    location: str = dataclasses.field(default="", repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    types: dict[str, ValueType]
+    symbols: tuple[str, ...]
+    parameters: tuple[str, ...]
+    required: tuple[str, ...]
+    """The inputs that need a gradient."""
+    differentiable: tuple[str, ...]
+    """The outputs that carry one."""
+    fallbacks: tuple[tuple[str, str], ...] = dataclasses.field(repr=False)
+    """The operators that we lack, each with the line that uses it."""

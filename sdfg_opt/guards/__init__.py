@@ -1,0 +1,1 @@
+"""Decides which build serves a call."""

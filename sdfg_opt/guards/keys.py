@@ -1,0 +1,241 @@
+"""Everything about a call that decides which trace serves it."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+from sdfg_opt.guards import module_hooks, structure
+from sdfg_opt.guards.structure import Kind
+
+AUTOCAST_DEVICES = ("cpu", "cuda")
+
+# A recurrent layer's weak references are a cache, which it refreshes by itself.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {structure.OWN_ATTRIBUTE, "_flat_weight_refs"}
+_COMMON_VALUES = frozenset({type(None), bool, int, str})
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_REPEATED = object()
+
+
+class Identity:
+    """Compares by identity, and keeps its object alive so that no other can take its address."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and other.target is self.target
+
+
+class Outline:
+    """Flattens objects into their distinct tensors and hashable tokens for all the rest."""
+
+    __slots__ = ("seen", "tensors", "tokens")
+
+    def __init__(self, seen: dict[int, int] | None = None) -> None:
+        """`seen` is that of an outline which this one continues."""
+        self.tokens: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.seen: dict[int, int] = seen.copy() if seen else {}
+
+    def add(self, value: Any) -> None:
+        cls = type(value)
+        tokens = self.tokens
+        if cls in _COMMON_VALUES:
+            tokens += cls, value
+        elif cls is float:
+            tokens += cls, value.hex()
+        elif cls is tuple:
+            tokens += cls, len(value)
+            for item in value:
+                self.add(item)
+        elif (seen := self.seen.get(id(value))) is not None:
+            tokens += _REPEATED, seen
+        elif cls in _PLAIN_TENSORS:
+            self.seen[id(value)] = len(self.seen)
+            self.tensors.append(value)
+            tokens.append(Tensor)
+            if value.__dict__:
+                self.add_named(value.__dict__)
+        else:
+            self._add_other(value)
+
+    def add_named(self, values: dict[str, Any]) -> None:
+        self.tokens.append(tuple(values))
+        for value in values.values():
+            self.add(value)
+
+    def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.add(tuple(args))
+        if kwargs:
+            self.add_named(kwargs)
+
+    def add_module(self, module: nn.Module) -> None:
+        """All but the module's own hooks, which run outside its `forward`."""
+        self.seen[id(module)] = len(self.seen)
+        state, cls = module.__dict__, type(module)
+        self.tokens.append(cls.__dict__.get(structure.PLAIN_CLASS, cls))
+        for name in structure.MODULE_TABLES:
+            if state[name]:
+                self.tokens.append(name)
+                self.add_named(state[name])
+        self.add_named(own_attributes(module))
+
+    def add_hooks(self, module: nn.Module) -> None:
+        """A hook that is traced counts with its code and all that it reads. Any other is refused."""
+        if not has_hooks(module):
+            self.tokens.append(False)
+        elif module_hooks.untraceable(module) is not None:
+            self.tokens.append(True)
+        else:
+            for table in module_hooks.FORWARD_TABLES:
+                for number, hook in getattr(module, table).items():
+                    self.tokens += table, hook.__code__, number in getattr(module, f"{table}_with_kwargs")
+                    self.add(tuple(module_hooks.outside_values(hook) or ()))
+            self.tokens.append(None)
+
+    def _add_other(self, value: Any) -> None:
+        cls: Any = type(value)
+        kind = structure.kind_of(cls)
+        tokens = self.tokens
+        if kind is Kind.MODULE:
+            self.add_module(value)
+            self.add_hooks(value)
+        elif kind is Kind.VALUE:
+            tokens += cls, value
+        elif kind is Kind.NUMBER:
+            tokens += cls, repr(complex(value) if isinstance(value, float | complex) else value.tobytes())
+        elif kind is Kind.ARRAY:
+            tokens += cls, value.dtype, value.shape, value.tobytes()
+        elif kind is Kind.WRAPPER:
+            tokens.append(cls)
+            self.add(structure.parts(value))
+        elif kind is Kind.TENSOR:
+            self.seen[id(value)] = len(self.seen)
+            self.tensors.append(value)
+            tokens.append(Tensor)
+        elif kind is Kind.OPAQUE or structure.is_sentinel(value):
+            tokens.append(Identity(value))
+        else:
+            if not isinstance(value, tuple):
+                self.seen[id(value)] = len(self.seen)
+            items = structure.items(value)
+            tokens += cls, len(items), structure.settings(value)
+            for item in items:
+                self.add(item)
+            self.add_named(structure.attributes(value))
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    items = vars(module).items()
+    return {name: value for name, value in items if name not in _BOOKKEEPING and not structure.is_foreign_state(name)}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_transformed() -> bool:
+    """Whether tensors may be dual numbers or the wrappers of `torch.func`."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def autocast_types() -> tuple[tuple[str, torch.dtype], ...]:
+    devices = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+    return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
+
+
+def kind_of_tensor(tensor: Tensor) -> Hashable:
+    """All but its sizes."""
+    try:
+        return (
+            type(tensor),
+            tensor.dtype,
+            tensor.device,
+            tensor.layout,
+            tensor.requires_grad,
+            tensor.is_neg(),
+            tensor.ndim,
+            tensor.is_nested,
+        )
+    except (RuntimeError, ValueError):
+        # It is not initialized yet. All such tensors are refused alike.
+        return None
+
+
+def layout_of(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...]] | None:
+    try:
+        return None if tensor.is_nested else (tensor.shape, tensor.stride())
+    except (RuntimeError, ValueError):
+        return None
+
+
+def describe(tensor: Tensor, sized: bool = True) -> Hashable:
+    return kind_of_tensor(tensor), layout_of(tensor) if sized else None
+
+
+MODES = (
+    "grad mode",
+    "inference mode",
+    "autocast",
+    "the default dtype",
+    "the default device",
+    "the use of torch.func or forward-mode differentiation",
+    "the use of global module hooks",
+)
+
+
+def modes() -> tuple[Hashable, ...]:
+    """In the order of `MODES`."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch._C._is_any_autocast_enabled() and autocast_types(),
+        torch.get_default_dtype(),
+        torch.get_default_device() if torch._C._len_torch_function_stack() else "cpu",
+        is_transformed(),
+        has_global_hooks(),
+    )
+
+
+def outline(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Outline, int]:
+    """The outline of a call, and how many of its tensors, the first ones, belong to the module."""
+    found = Outline()
+    found.add_module(module)
+    owned = len(found.tensors)
+    found.add_arguments(args, kwargs)
+    return found, owned
+
+
+def observe(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool
+) -> tuple[Hashable, list[Tensor]]:
+    """A key that is equal for calls which one trace can serve, and the distinct tensors of this call."""
+    try:
+        found, owned = outline(module, args, kwargs)
+    except RecursionError:
+        # Recording such a call fails in the same way, and so refuses it.
+        return RecursionError, []
+    tokens = found.tokens
+    for position, tensor in enumerate(found.tensors):
+        tokens.append(describe(tensor, not dynamic or position < owned))
+    return (*tokens, *modes()), found.tensors

@@ -1,0 +1,1 @@
+"""The loop IR: sizes, scalar expressions, primitives and loops. It imports no DaCe."""

@@ -1,0 +1,52 @@
+"""Element types, by the names that NumPy, PyTorch and DaCe share, and the types of whole tensors."""
+
+import dataclasses
+
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.sizes import Size
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+ALL = ("bool", *INTEGERS, *FLOATS)
+
+
+def itemsize(dtype: str) -> int:
+    return 1 if dtype == "bool" else int(dtype.lstrip("bfloatuin")) // 8
+
+
+def computed_in(dtype: str) -> str:
+    """The type in which arithmetic on stored values of this type happens."""
+    return "float32" if dtype in HALVES else dtype
+
+
+def limits(dtype: str) -> tuple[float, float]:
+    """The lowest and the highest value."""
+    if dtype == "bool":
+        return False, True
+    if dtype in FLOATS:
+        return float("-inf"), float("inf")
+    span = 1 << 8 * itemsize(dtype)
+    return (0, span - 1) if dtype.startswith("u") else (-span // 2, span // 2 - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorType:
+    """Strides count elements."""
+
+    dtype: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    @property
+    def elements(self) -> Size:
+        return sizes.product(self.shape)
+
+    def lies_as(self, other: "TensorType") -> bool:
+        """Whether a type of the same shape has each element in the same place."""
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides, strict=True))
+
+    @property
+    def span(self) -> Size:
+        """The elements from the first to the last, gaps included. Meaningless for an empty tensor."""
+        return sizes.normal(1 + sizes.dot((extent - 1 for extent in self.shape), self.strides))

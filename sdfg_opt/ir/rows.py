@@ -1,0 +1,79 @@
+"""When loops can share one visit to each row, and in which passes."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+
+from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir.expr import Access, Expr
+from sdfg_opt.ir.operations import Arrays, Loop, Rows, Store
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.settings import typical
+
+
+def memory_order(
+    stores: Iterable[Store], reads: Iterable[Expr], extents: Mapping[Size, Size], arrays: Arrays
+) -> list[Size]:
+    """The parameters from outermost to innermost, as the largest accesses would have them. Stores count double."""
+    accesses = [(store.target, 2.01) for store in stores] + [(node.detail, 1.0) for node in reads]
+    outside: dict[Size, float] = collections.defaultdict(float)
+    for access, weight in accesses:
+        offset = arrays.offset(access)
+        steps = {name: abs(typical(sizes.slope(offset, name) or 0)) for name in extents}
+        moving = sorted((name for name in extents if steps[name]), key=steps.__getitem__)
+        volume = sizes.product(max(typical(extents[name]), 2) for name in moving)
+        for name in extents:
+            # A parameter that an access ignores is neither good nor bad for it.
+            rank = moving.index(name) if name in moving else (len(moving) - 1) / 2
+            outside[name] += weight * volume * rank
+    return sorted(extents, key=lambda name: -outside[name])
+
+
+def loop_order(loops: Sequence[Loop], extents: Mapping[Size, Size], arrays: Arrays) -> list[Size]:
+    """`memory_order` for whole loops. A parameter that is already vectorized is the innermost."""
+    stores, reads = (s for loop in loops for s in loop.stores), (node for loop in loops for node in loop.reads)
+    vectorized = {loop.lanes.param for loop in loops if loop.lanes}
+    return sorted(memory_order(stores, reads, extents, arrays), key=vectorized.__contains__)
+
+
+def is_reduction(store: Store, extents: Mapping[Size, Size], arrays: Arrays) -> bool:
+    """Whether each element of the array gathers exactly the iterations that agree in the target's parameters."""
+    return store.combine is not None and indexing.covers(store.target, extents, arrays[store.array].shape)
+
+
+def is_valid(rows: Rows, arrays: Arrays) -> bool:
+    """Whether the passes have the form that the schedules take.
+
+    All passes with parameters have the same ones. What one pass reads of another belongs to the same element, or is a
+    finished reduction of the same row.
+    """
+    columns = [loop for loop in rows.passes if loop.extents]
+    if not columns or any((loop.extents, loop.lanes) != (columns[0].extents, columns[0].lanes) for loop in columns):
+        return False
+    extents = {**rows.extents, **columns[0].extents}
+    inner = loop_order(columns, columns[0].extents, arrays)[-1]
+    pending = collections.Counter(store.array for loop in rows.passes for store in loop.stores)
+    finished: dict[str, Access] = {}
+    for loop in rows.passes:
+        for node in loop.reads:
+            if node.detail.array in pending and finished.get(node.detail.array) != node.detail:
+                return False
+        for store in loop.stores:
+            kept = store.target.symbols & extents.keys()
+            if store.combine is None:
+                usable = kept == {*rows.extents, *loop.extents} and indexing.box(store.target, extents) is not None
+                if not usable:
+                    return False
+            elif not (loop.extents and pending[store.array] == 1 and is_reduction(store, extents, arrays)):
+                return False
+            elif inner in kept or kept <= rows.extents.keys():
+                usable = kept == rows.extents.keys()
+            else:
+                return False
+            if usable and pending[store.array] == 1:
+                finished[store.array] = store.target
+    return True
+
+
+def separate(rows: Rows) -> list[Loop]:
+    """Each pass as a loop of its own."""
+    return [Loop.over(loop.label, {**rows.extents, **loop.extents}, loop.stores) for loop in rows.passes]

@@ -1,0 +1,1 @@
+"""The library calls that a launch plan makes."""

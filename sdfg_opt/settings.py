@@ -1,0 +1,98 @@
+"""What the transformations may know about the build in progress.
+
+Hooks receive only SDFGs, so this travels beside them. It steers speed and memory, never a result.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.sizes import Size
+
+_UNKNOWN_SIZE = 256
+
+GRAPH = "graph"
+"""The subject of a choice that holds for a whole model. The other subjects are the signatures of kernels."""
+
+Value = TypeVar("Value", bound=int | float | str)
+Choices = Mapping[str, Any]
+"""Values by the name of their choice."""
+
+
+@dataclasses.dataclass
+class Survey:
+    """What a build has asked, from which the tuner learns what there is to choose."""
+
+    alternatives: dict[str, dict[str, list[Any]]] = dataclasses.field(default_factory=dict)
+    """By subject and then by name, the values besides the default."""
+    groups: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """By signature, a `codegen.choices.Group`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    vector_bytes: int = 32
+    memory_budget: float = 1.0
+    examples: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """A typical value for each symbolic size."""
+    parameters: frozenset[str] = frozenset()
+    """The input arrays that stay in memory whether they are saved or not."""
+    outputs: frozenset[str] = frozenset()
+    """The arrays that the caller gets, as opposed to those that are only saved."""
+    twins: frozenset[frozenset[str]] = frozenset()
+    """The pairs of results that may be one tensor if their values are equal."""
+    infers: bool = False
+    """Whether no gradient will be computed."""
+    differentiated: bool = False
+    """Whether autodiff is done with the graph, so that a rewrite need only keep values, not gradients."""
+    tuned: Mapping[str, Choices] = dataclasses.field(default_factory=dict)
+    """By subject, the choices that differ from the default."""
+    subject: str = GRAPH
+    survey: Survey = dataclasses.field(default_factory=Survey)
+
+
+_current: contextvars.ContextVar[Settings] = contextvars.ContextVar("sdfg_opt_settings")
+
+
+def current() -> Settings:
+    return _current.get(None) or Settings()
+
+
+@contextlib.contextmanager
+def using(settings: Settings) -> Iterator[None]:
+    token = _current.set(settings)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def about(subject: str) -> contextlib.AbstractContextManager[None]:
+    return using(dataclasses.replace(current(), subject=subject))
+
+
+def choose(name: str, default: Value, alternatives: Iterable[Value]) -> Value:
+    """`default`, unless `tune` has found one of the alternatives faster. Each must give the same results.
+
+    Outside a kernel's schedule, all places that ask by one name get one answer, and trying an alternative costs a
+    build of the whole model. So offer few, and only where they can win.
+    """
+    context = current()
+    offered = [value for value in alternatives if value != default]
+    if offered:
+        known = context.survey.alternatives.setdefault(context.subject, {}).setdefault(name, [])
+        known += [value for value in offered if value not in known]
+    tuned = context.tuned.get(context.subject, {}).get(name)
+    return next((value for value in offered if value == tuned), default)
+
+
+def typical(size: Size) -> int:
+    """The value that a size is expected to have."""
+    if isinstance(size, int):
+        return size
+    examples = current().examples
+    return sizes.substitute(size, {name: examples.get(name.name, _UNKNOWN_SIZE) for name in sizes.symbols_in(size)})

@@ -1,0 +1,1 @@
+"""`explain`, `verify`, `tune`, `save` and `load`."""

@@ -1,0 +1,121 @@
+"""Private copies of a call, to run without leaving a trace on the user's module or arguments."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sdfg_opt.errors import SdfgOptError
+from sdfg_opt.guards.structure import OWN_ATTRIBUTE, Copier, Path
+
+Change = Callable[[Tensor], Tensor]
+"""Makes new memory from a flat run of a tensor's."""
+_STATEFUL = (torch.jit.ScriptModule, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+"""What a call can change, and a `Copier` does not look into."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Replica:
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    owned: dict[str, Tensor]
+    """The module's tensors by name. Like those in `given`, they are the leaves to ask gradients for."""
+    given: dict[str, Tensor]
+
+    @property
+    def is_optimized(self) -> bool:
+        """Whether the module is, or any part of it."""
+        return any(hasattr(module, "_sdfg_opt_options") for module in self.module.modules())
+
+
+def tensors_in(value: Any, *path: Any) -> dict[str, Tensor]:
+    """The distinct tensors, each by the first path that leads to it."""
+    found: dict[int, tuple[str, Tensor]] = {}
+
+    def note(leaf: Any, at: Path) -> Any:
+        if isinstance(leaf, Tensor):
+            found.setdefault(id(leaf), (".".join(map(str, at)), leaf))
+        return leaf
+
+    Copier(note).copy(value, path)
+    named: dict[str, Tensor] = {}
+    for name, tensor in found.values():
+        named[f"{name} ({len(named)})" if name in named else name] = tensor
+    return named
+
+
+def _end(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.storage_offset()) + 1 + sum((extent - 1) * stride for extent, stride in steps)
+
+
+def _twins(tensors: Sequence[Tensor], change: Change) -> dict[int, Tensor]:
+    """By the original's id. Strides are kept, and tensors that share memory go on sharing it."""
+    twins, sharing = {}, collections.defaultdict(list)
+    for tensor in tensors:
+        ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+        if ordinary and tensor.numel() and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized):
+            sharing[tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype].append(tensor)
+        else:
+            twins[id(tensor)] = tensor.detach().clone() if tensor.numel() else change(tensor.detach())
+    for group in sharing.values():
+        start = min(tensor.storage_offset() for tensor in group)
+        memory = change(group[0].detach().as_strided((max(map(_end, group)) - start,), (1,), start))
+        for tensor in group:
+            twins[id(tensor)] = memory.as_strided(
+                tensor.shape, tensor.stride(), tensor.storage_offset() - start
+            ).detach()
+    for tensor in tensors:
+        twin = twins[id(tensor)].requires_grad_(tensor.requires_grad)
+        twins[id(tensor)] = nn.Parameter(twin, twin.requires_grad) if type(tensor) is nn.Parameter else twin
+        vars(twins[id(tensor)]).update(vars(tensor))
+    return twins
+
+
+def replicate(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], change: Change = torch.clone
+) -> Replica:
+    """An optimized module's copy has the same options and hooks, and no variants yet."""
+    owned, given = tensors_in(module), tensors_in(args, "argument") | tensors_in(kwargs, "argument")
+    if any(map(nn.parameter.is_lazy, owned.values())):
+        raise SdfgOptError(f"{type(module).__name__} has lazy parameters that do not exist yet. Call it once first.")
+    originals = {id(tensor): tensor for tensor in (*owned.values(), *given.values())}
+    leaves = _twins(list(originals.values()), change)
+    # What has a history may be written to in place, which a leaf may not.
+    with torch.enable_grad():
+        passed: dict[int, Any] = {key: leaf if originals[key].is_leaf else leaf.clone() for key, leaf in leaves.items()}
+
+    def replace(leaf: Any, _: Path) -> Any:
+        if isinstance(leaf, _STATEFUL) and id(leaf) not in passed:
+            passed[id(leaf)] = copy.deepcopy(leaf)
+        return passed.get(id(leaf), leaf)
+
+    copier = Copier(replace)
+    copies = copier.copy((module, args, kwargs))
+    for _, each in copier.modules:
+        if original := vars(each).get(OWN_ATTRIBUTE):
+            own = vars(each)[OWN_ATTRIBUTE] = copy.deepcopy(original)
+            # A hook may reach its graph through the user's module, not through its argument.
+            own.editing = original.editing
+    named = ({name: leaves[id(tensor)] for name, tensor in part.items()} for part in (owned, given))
+    return Replica(copies[0], copies[1], copies[2], next(named), next(named))
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Puts back the global generators of PyTorch, Python and NumPy."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

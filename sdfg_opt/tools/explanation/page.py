@@ -1,0 +1,93 @@
+"""A report as one HTML page. Its script draws everything from JSON, and never takes a string for markup."""
+
+import collections
+import html
+import importlib.resources
+import json
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sdfg_opt.tools.explanation.records import Facts, Kernel, Sources, alike, alike_kernels, alike_saved
+from sdfg_opt.tools.explanation.text import listed, short_line, to_text
+
+
+def _asset(name: str) -> str:
+    return importlib.resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _sources(sources: Sources) -> list[tuple[str, str, str]]:
+    return [(short_line(line), line, listed(names)) for line, names in sources.items()]
+
+
+def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[dict[str, Any]]:
+    return [
+        {
+            "ids": [each.id for each in group],
+            "name": group[0].name,
+            "kind": group[0].kind,
+            "operators": listed(group[0].operators),
+            "sources": _sources(group[0].sources),
+            "bytes": group[0].bytes_moved,
+            "flops": group[0].flops,
+            "seconds": sum(each.seconds for each in group),
+            "launches": group[0].launches,
+            "unfused": [(boundary.neighbour, boundary.reason) for boundary in group[0].unfused],
+            "code": number(group[0].code),
+        }
+        for group in alike_kernels(kernels)
+    ]
+
+
+def _data(facts: Facts) -> dict[str, Any]:
+    """Graphs and code repeat themselves, so their strings are positions in one list."""
+    strings: dict[str, int] = collections.defaultdict(lambda: len(strings))
+    number = strings.__getitem__
+    drawings = [
+        {
+            "module": drawing.module,
+            "stage": drawing.stage,
+            "direction": drawing.direction,
+            "nodes": [
+                [node.parents, *map(number, (node.name, node.kind, node.reads, node.writes, node.lines))]
+                for node in drawing.nodes
+            ],
+        }
+        for drawing in facts.drawings
+    ]
+    return {
+        "name": facts.name,
+        "device": facts.machine.name,
+        "bandwidth": facts.machine.bandwidth,
+        "peak": facts.machine.peak_flops,
+        "forward": _kernels(facts.forward_kernels, number),
+        "backward": _kernels(facts.backward_kernels, number),
+        "savedBytes": facts.saved_bytes,
+        "saved": [vars(group[0]) | {"count": len(group)} for group in alike_saved(facts.saved)],
+        "recomputed": [
+            {"work": listed(group[0].work), "sources": _sources(group[0].sources), "count": len(group)}
+            for group in alike(facts.recomputed, str)
+        ],
+        "fallbacks": facts.fallbacks,
+        "stages": list(facts.stages.items()),
+        "drawings": drawings,
+        "strings": list(strings),
+    }
+
+
+def to_html(facts: Facts) -> str:
+    """Only ASCII, so that it survives being written in any encoding."""
+    page = string.Template(_asset("page.html")).substitute(
+        title=html.escape(facts.name),
+        text=html.escape(to_text(facts, 12)),
+        style=_asset("page.css"),
+        data=json.dumps(_data(facts), separators=(",", ":")).replace("<", "\\u003c"),
+        script="\n".join(map(_asset, ("elements.js", "roofline.js", "graphs.js", "page.js"))),
+    )
+    return page.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def to_frame(facts: Facts) -> str:
+    """The page for a notebook, apart from the notebook's own styles and scripts."""
+    style = "width: 100%; height: 760px; border: 1px solid #8884; resize: vertical"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(to_html(facts))}"></iframe>'

@@ -1,0 +1,1 @@
+"""Turns a call of a module into a trace of ATen operators."""

@@ -1,0 +1,309 @@
+"""Records the ATen operators that run on fake tensors, below autograd."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sdfg_opt.guards import structure
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.tracing import functionalization, operand_checks, refusals, schemas
+from sdfg_opt.tracing.fake_inputs import StandIns
+from sdfg_opt.tracing.functionalization import Alias, View
+from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.trace import Value
+from sdfg_opt.tracing.trace_builder import size_of, type_of
+
+aten = torch.ops.aten
+
+UNRECORDED_NAMESPACES = ("prim", "profiler")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OUT_OF_PLACE = "Use the out-of-place operator."
+
+
+def unrecorded_gradient(location: str = "") -> Refusal:
+    return Refusal(
+        "a tensor requires a gradient that does not follow from its operators, as after a custom autograd.Function, "
+        "reentrant checkpointing, requires_grad=True, or an edit in place under no_grad or through .data",
+        location=location,
+    )
+
+
+def _same_layout(left: TensorType, right: TensorType) -> bool:
+    strides = zip(left.shape, left.strides, right.strides, strict=True)
+    return 0 in left.shape or all(extent == 1 or sizes.normal(a - b) == 0 for extent, a, b in strides)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, stand_ins: StandIns, before_draw: Callable[[], None]) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
+        self.draft = stand_ins.draft
+        self.failure: Exception | None = None
+        """The first error, kept because the user's code may catch it and go another way than in eager."""
+        self.whole_nodes: set[Any] = set()
+        self._before_draw = before_draw
+        self._just_made: Any = None
+        self._suspended = False
+        # Many shape functions in C++ fix the symbols they meet. Those in Python do not, but above autograd they
+        # would change the operators that we see.
+        symbolic = stand_ins.mode.shape_env is not None
+        self._keeping_symbols: Any = enable_python_dispatcher if symbolic else contextlib.nullcontext
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise PyTorch wraps the handler in a way that imports Dynamo, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._suspended or func.namespace in UNRECORDED_NAMESPACES:
+            return func(*args, **kwargs)
+        try:
+            with torch._C.DisableTorchFunction(), self._keeping_symbols():
+                return self._dispatch(func, args, kwargs)
+        except Exception as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, Refusal) and not error.location:
+            error.location = refusals.current_line()
+        self.failure = self.failure or error
+
+    def begin_function(self) -> None:
+        """The user's code has had control, and so may hold any tensor made so far."""
+        self._just_made = None
+
+    def record_whole(self, target: OpOverload | str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Record what `run` does, above autograd, as one call."""
+        self._suspended = True
+        try:
+            result = self._record_call(target, arguments, run)
+        finally:
+            self._suspended = False
+        self.whole_nodes.update(tensor.grad_fn for tensor in schemas.tensors_in(result) if tensor is not None)
+        return result
+
+    def _dispatch(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
+            return self.stand_ins.add_constant(args[0])
+        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
+            # Autograd would have taken the operator apart.
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        args, kwargs = self.stand_ins.swap(args), self.stand_ins.swap(kwargs)
+        arguments = schemas.bind(operator, args, kwargs)
+
+        def run() -> Any:
+            return operator(*args, **kwargs)
+
+        just_made, self._just_made = self._just_made, None
+        if operator is aten.detach.default and args[0] is just_made:
+            # A factory function that finds its result referenced, by us, hands out a detached twin instead.
+            result = run()
+            self.stand_ins.bind(result, self.stand_ins.alias(args[0]))
+            return result
+        if operator is aten._assert_tensor_metadata.default:
+            return run()
+        if torch.Tag.inplace_view in operator.tags:
+            return self._record_new_geometry(operator, arguments, run)
+        if schemas.is_view(operator):
+            return self._record_view(operator, arguments, run)
+        if schemas.declared_writes(operator) and (twin := schemas.out_of_place(operator)):
+            return self._record_twin(operator, twin, arguments, run)
+        result = self._record_call(operator, arguments, run)
+        if schemas.is_factory(operator):
+            self._just_made = result
+        return result
+
+    def _use(self, tensor: Tensor) -> Value:
+        """The tensor as an operand: the gradient flows into it exactly if it would in eager."""
+        alias = self.stand_ins.alias(tensor)
+        value = functionalization.read(self.draft, alias)
+        if not tensor.requires_grad:
+            value = self.draft.without_gradient(value)
+            # Its operator had no gradient for it, so a later scatter must not find one either. After a write the
+            # same cannot be said: autograd takes views of the tensor before it gives it its new history.
+            if alias.memory.version == 0:
+                alias.value = value
+            return value
+        if not torch.is_grad_enabled():
+            return self.draft.without_gradient(value)
+        if not self.draft.carries_gradient(value):
+            refusals.check_autograd_graph([tensor], self.whole_nodes)
+            raise unrecorded_gradient()
+        return value
+
+    def _operand(self, argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            return self._use(argument)
+        if isinstance(argument, list | tuple):
+            return tuple(map(self._operand, argument))
+        if isinstance(argument, torch.SymInt):
+            return size_of(argument)
+        if isinstance(argument, torch.SymFloat | torch.SymBool):
+            return float(argument) if isinstance(argument, torch.SymFloat) else bool(argument)
+        if isinstance(argument, torch.Generator):
+            raise Refusal("it draws from an explicit torch.Generator", "Use the default generator.")
+        if structure.kind_of(type(argument)) not in (structure.Kind.VALUE, structure.Kind.NUMBER):
+            raise Refusal(f"an operator takes an object of type {type(argument).__name__}")
+        return argument
+
+    def _operands(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._operand(argument) for name, argument in arguments.items()}
+
+    def _draws(self, operator: OpOverload, arguments: dict[str, Any]) -> bool:
+        random = schemas.draws(operator, arguments)
+        if random:
+            self._before_draw()
+        return random
+
+    def _on_host(self, results: Sequence[Tensor | None]) -> bool:
+        return self.stand_ins.device.type != "cpu" and all(t is None or t.device.type == "cpu" for t in results)
+
+    def _record_call(self, target: OpOverload | str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        declared: tuple[str, ...] = ()
+        mutates, random = declared, False
+        if isinstance(target, OpOverload):
+            declared = tuple(name for name in schemas.declared_writes(target) if arguments[name] is not None)
+            mutates = declared + schemas.undeclared_writes(target, arguments)
+            random = self._draws(target, arguments)
+            if not mutates and not target._schema.returns:
+                raise Refusal(f"{target} runs only for its side effect")
+        operands = self._operands(arguments)
+        written = [arguments[name] for name in mutates]
+        if not all(isinstance(tensor, Tensor) for tensor in written):
+            raise Refusal(f"{target} writes to a list of tensors", _OUT_OF_PLACE)
+        result = run()
+        returned = [] if result is None else list(schemas.tensors_in(result))
+        if isinstance(target, OpOverload) and returned and returned[0] is not None:
+            operand_checks.check(schemas.name_of(target), arguments, returned[0])
+        returned = [None if any(tensor is other for other in written) else tensor for tensor in returned]
+        self._check_fresh(target, arguments, returned)
+        if any(type_of(arguments[name]).shape != operands[name].type.shape for name in mutates):
+            raise Refusal(f"{target} resizes its argument", _OUT_OF_PLACE)
+        types = [None if tensor is None else type_of(tensor) for tensor in returned]
+        values = self.draft.add(
+            str(target), operands, types, mutates, random, self._on_host(returned + written)
+        ).results
+        for tensor, value in zip(returned, values, strict=False):
+            if tensor is not None and value is not None:
+                self.stand_ins.bind(tensor, Alias(value))
+        for name, value in zip(mutates, values[len(returned) :], strict=True):
+            assert value is not None
+            self._write(arguments[name], value, recorded=False, declared=name in declared)
+        return result
+
+    def _check_fresh(self, target: OpOverload | str, arguments: dict[str, Any], returned: list[Tensor | None]) -> None:
+        results = [tensor for tensor in returned if tensor is not None]
+        shared = any(map(self.stand_ins.knows, results))
+        if not str(target).startswith("aten."):
+            operands = [tensor for tensor in schemas.tensors_in(list(arguments.values())) if tensor is not None]
+            storages = {operand.untyped_storage()._cdata for operand in operands}
+            shared |= any(result.untyped_storage()._cdata in storages for result in results)
+        if shared:
+            raise Refusal(f"{target} returns memory of its argument", "Make the operator return a copy.")
+
+    def _record_view(self, operator: OpOverload, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if schemas.name_of(operator) == "as_strided":
+            raise Refusal("as_strided depends on where tensors lie in memory", "Use view, expand or unfold.")
+        source = next(iter(arguments.values()))
+        parent = self.stand_ins.alias(source)
+        cuts = operator is aten.detach.default or not torch.is_grad_enabled()
+        if operator in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
+            # Autograd detaches whatever it saves, so this is no use of the tensor yet.
+            value = functionalization.read(self.draft, parent)
+            view = View(aten.detach.default if operator is aten.detach.default else aten.alias.default, None, 0, cuts)
+            result = run()
+            if result is not source:
+                self.stand_ins.bind(result, parent.viewed(view, self.draft.without_gradient(value) if cuts else value))
+            return result
+        operands = self._operands(arguments)
+        result = run()
+        returned = [tensor for tensor in schemas.tensors_in(result) if tensor is not None]
+        call = self.draft.add(str(operator), operands, list(map(type_of, returned)))
+        for index, (tensor, part) in enumerate(zip(returned, call.results, strict=True)):
+            assert part is not None
+            self.stand_ins.bind(tensor, parent.viewed(View(operator, call, index, cuts), part))
+        return result
+
+    def _record_new_geometry(self, operator: OpOverload, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """An operator such as `squeeze_` makes the tensor a view of what it was."""
+        tensor, name = arguments["self"], schemas.name_of(operator)
+        if name in ("squeeze_", "unsqueeze_", "t_", "transpose_") and not self.stand_ins.is_input(tensor):
+            twin = schemas.out_of_place(operator)
+            assert twin is not None
+            return self._record_view(twin, arguments, run)
+        if name in ("as_strided_", "resize_") and arguments.get("storage_offset") is None:
+            # Pooling restrides dimensions of size 1 this way.
+            before, result = type_of(tensor), run()
+            if before.shape == type_of(tensor).shape and _same_layout(before, type_of(tensor)):
+                return result
+        raise Refusal(f"{operator} changes the shape or memory of a tensor in place", _OUT_OF_PLACE)
+
+    def _record_twin(
+        self, operator: OpOverload, twin: OpOverload, arguments: dict[str, Any], run: Callable[[], Any]
+    ) -> Any:
+        """Record an in-place or `out=` operator as its out-of-place twin and a write."""
+        destinations = [arguments[name] for name in schemas.declared_writes(operator)]
+        if not all(isinstance(tensor, Tensor) for tensor in destinations):
+            raise Refusal(f"{operator} writes to a list of tensors", _OUT_OF_PLACE)
+        arguments = {parameter.name: arguments[parameter.name] for parameter in twin._schema.arguments}
+        operands = self._operands(arguments)
+        computed = [tensor for tensor in schemas.tensors_in(schemas.invoke(twin, arguments)) if tensor is not None]
+        operand_checks.check(schemas.name_of(twin), arguments, computed[0])
+        types = list(map(type_of, computed))
+        if twin is aten.copy.default:
+            types = [self._stored_type(destinations[0])]
+        random = self._draws(twin, arguments)
+        values = self.draft.add(str(twin), operands, types, (), random, self._on_host(destinations)).results
+        was_empty = [0 in type_of(tensor).shape for tensor in destinations]
+        fits = [tensor.shape == new.shape for tensor, new in zip(destinations, computed, strict=True)]
+        result = run()
+        for tensor, new, value, fit, empty in zip(destinations, computed, values, fits, was_empty, strict=True):
+            assert value is not None
+            # Other operators than these compute in the type of their destination.
+            converts = torch.Tag.pointwise in twin.tags or schemas.name_of(twin) in ("cumsum", "cumprod")
+            if new.dtype != tensor.dtype and not (converts and torch.can_cast(new.dtype, tensor.dtype)):
+                raise Refusal(f"{operator} stores {new.dtype} into {tensor.dtype}", _OUT_OF_PLACE)
+            if fit:
+                self._write(tensor, self._converted(value, tensor), recorded=torch.is_grad_enabled())
+            elif empty and type_of(tensor) == value.type and not self.stand_ins.is_input(tensor):
+                self.stand_ins.bind(tensor, Alias(value))
+            else:
+                raise Refusal(f"{operator} resizes its argument", _OUT_OF_PLACE)
+        return result
+
+    def _stored_type(self, destination: Tensor) -> TensorType:
+        kind = type_of(destination)
+        if self.stand_ins.alias(destination).is_scattered:
+            return dataclasses.replace(kind, strides=sizes.dense_strides(kind.shape))
+        return kind
+
+    def _converted(self, value: Value, destination: Tensor) -> Value:
+        kind = self._stored_type(destination)
+        any_layout = self.stand_ins.alias(destination).is_scattered
+        if value.type.dtype == kind.dtype and (any_layout or _same_layout(kind, value.type)):
+            return value
+        before = functionalization.read(self.draft, self.stand_ins.alias(destination))
+        arguments = {"self": before, "src": value, "non_blocking": False}
+        return self.draft.compute("aten.copy.default", arguments, kind)
+
+    def _write(self, tensor: Tensor, value: Value, recorded: bool, declared: bool = True) -> None:
+        alias = self.stand_ins.alias(tensor)
+        for kind in (type_of(tensor), alias.root.value.type):
+            if any(
+                stride == 0 and extent not in (0, 1) for extent, stride in zip(kind.shape, kind.strides, strict=True)
+            ):
+                raise Refusal("it writes to an expanded tensor", "Clone the tensor first.")
+        functionalization.write(self.draft, alias, value, recorded)
+        alias.memory.declared_writes += declared

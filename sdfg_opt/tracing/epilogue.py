@@ -1,0 +1,219 @@
+"""What is left to do after the traced operators: writing to inputs, taking views, and building the result."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from sdfg_opt.guards import structure
+from sdfg_opt.guards.structure import Copier
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.tracing.dispatch_mode import unrecorded_gradient
+from sdfg_opt.tracing.fake_inputs import StandIns
+from sdfg_opt.tracing.functionalization import Alias
+from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.trace import Value
+from sdfg_opt.tracing.trace_builder import size_of
+from sdfg_opt.tracing.traversal import Rewriter
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    input: int
+    output: int
+    has_history: bool
+    bumps_version: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """An input or an output, which the result holds or holds views of."""
+
+    is_input: bool
+    index: int
+    type: TensorType
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """A view of an earlier tensor of the epilogue."""
+
+    source: int
+    operator: OpOverload
+    arguments: dict[str, Any]
+    """All but the viewed tensor."""
+    index: int
+    cuts_gradient: bool
+    type: TensorType
+
+
+@dataclasses.dataclass(frozen=True)
+class Hole(structure.Leaf):
+    """A place in the result: of the tensor with this index, of an integer, or of a `torch.Size`."""
+
+    kind: type
+    content: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    writes: tuple[Write, ...]
+    tensors: tuple[Base | Replay, ...]
+    template: Any
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether the result is just the first output."""
+        single = type(self.template) is Hole and self.template.kind is Tensor and len(self.tensors) == 1
+        return single and not self.writes and isinstance(self.tensors[0], Base) and not self.tensors[0].is_input
+
+    def rewritten(self, rewriter: Rewriter) -> "Epilogue":
+        def tensor(step: Base | Replay) -> Base | Replay:
+            if isinstance(step, Replay):
+                step = dataclasses.replace(step, arguments=rewriter.argument(step.arguments))
+            return dataclasses.replace(step, type=rewriter.type(step.type))
+
+        template = self.filled(lambda hole: Hole(hole.kind, rewriter.argument(hole.content)))
+        return Epilogue(self.writes, tuple(map(tensor, self.tensors)), template)
+
+    def filled(self, fill: Callable[[Hole], Any]) -> Any:
+        if type(self.template) is Hole:
+            return fill(self.template)
+        return Copier(lambda leaf, _: fill(leaf) if type(leaf) is Hole else leaf).copy(self.template)
+
+    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], symbols: Callable[[], dict[str, int]]) -> Any:
+        for write in self.writes:
+            destination = inputs[write.input]
+            with torch.set_grad_enabled(write.has_history):
+                (destination if write.bumps_version else destination.data).copy_(outputs[write.output])
+        made: list[Tensor] = []
+        for step in self.tensors:
+            if isinstance(step, Base):
+                made.append((inputs if step.is_input else outputs)[step.index])
+                continue
+            arguments = {name: _evaluate(argument, symbols) for name, argument in step.arguments.items()}
+            if step.cuts_gradient and torch.is_grad_enabled():
+                with torch.no_grad():
+                    view = step.operator(made[step.source], **arguments)
+            else:
+                view = step.operator(made[step.source], **arguments)
+            made.append(view if isinstance(view, Tensor) else view[step.index])
+        return self.filled(
+            lambda hole: made[hole.content] if hole.kind is Tensor else hole.kind(_evaluate(hole.content, symbols))
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(size: Size) -> types.CodeType:
+    return compile(sizes.to_text(size), "<size>", "eval")
+
+
+def _evaluate(argument: Any, symbols: Callable[[], dict[str, int]]) -> Any:
+    if type(argument) is tuple:
+        return [_evaluate(item, symbols) for item in argument]
+    if isinstance(argument, sympy.Expr):
+        return eval(_compiled(argument), {"Min": min, "Max": max}, symbols())
+    return argument
+
+
+class Planner:
+    """Decides the outputs of a trace, and the epilogue that makes the call's effects from them."""
+
+    def __init__(self, stand_ins: StandIns) -> None:
+        self._stand_ins = stand_ins
+        self._draft = stand_ins.draft
+        self._steps: list[Base | Replay] = []
+        self._indices: dict[Alias, int] = {}
+        self._roots: dict[Alias, bool] = {}
+        """The memory behind each output, and whether anything needs its gradient."""
+        self.returned: list[Tensor] = []
+
+    @property
+    def roots(self) -> list[Alias]:
+        """In the order of the outputs."""
+        return list(self._roots)
+
+    def plan(self, result: Any) -> tuple[Epilogue, tuple[Value, ...]]:
+        copier = Copier(self._hole)
+        template = copier.copy(result)
+        if copier.modules:
+            raise Refusal("it returns a module", "Return tensors.")
+        return Epilogue(tuple(self._writes()), tuple(self._steps), template), tuple(self._outputs())
+
+    def _hole(self, leaf: Any, _: structure.Path) -> Any:
+        if isinstance(leaf, Tensor):
+            return Hole(Tensor, self._add_result(self._stand_ins.swap(leaf)))
+        if isinstance(leaf, torch.Size):
+            return Hole(torch.Size, tuple(map(size_of, leaf)))
+        if type(leaf) in (int, torch.SymInt):
+            return Hole(int, size_of(leaf))
+        if isinstance(leaf, torch.SymFloat | torch.SymBool):
+            return float(leaf) if isinstance(leaf, torch.SymFloat) else bool(leaf)
+        if isinstance(leaf, types.GeneratorType | map | zip | filter) or getattr(leaf, "__closure__", None):
+            raise Refusal(f"it returns a {type(leaf).__name__}, which we cannot rebuild", "Return tensors.")
+        return leaf
+
+    def _add_result(self, tensor: Tensor) -> int:
+        self.returned.append(tensor)
+        alias = self._stand_ins.alias(tensor)
+        index = self._index(alias)
+        if any(view.cuts_gradient for view in alias.views()):
+            if tensor.grad_fn is not None:
+                raise unrecorded_gradient()
+        elif alias.root in self._roots and tensor.requires_grad:
+            if not self._draft.carries_gradient(alias.root.value):
+                raise unrecorded_gradient()
+            self._roots[alias.root] = True
+        if alias.root in self._roots and tensor.device != self._stand_ins.device:
+            raise Refusal(f"it computes on {self._stand_ins.device} but returns a tensor on {tensor.device}")
+        return index
+
+    def _index(self, alias: Alias) -> int:
+        if alias not in self._indices:
+            step = self._step(alias)
+            self._indices[alias] = len(self._steps)
+            self._steps.append(step)
+        return self._indices[alias]
+
+    def _step(self, alias: Alias) -> Base | Replay:
+        if alias.origin:
+            parent, view = alias.origin
+            arguments = dict(list(view.call.arguments.items())[1:]) if view.call else {}
+            source = self._index(parent)
+            return Replay(source, view.operator, arguments, view.index, view.cuts_gradient, alias.value.type)
+        for position, entry in enumerate(self._stand_ins.inputs):
+            if entry.alias is alias and not entry.is_constant:
+                return Base(True, position, entry.value.type)
+        self._roots[alias] = False
+        return Base(False, len(self._roots) - 1, alias.value.type)
+
+    def _writes(self) -> list[Write]:
+        writes = []
+        for position, entry in enumerate(self._stand_ins.inputs):
+            if entry.is_constant or entry.alias.memory.version == 0:
+                continue
+            has_history = entry.fake.requires_grad and self._draft.carries_gradient(entry.alias.value)
+            gained_history = entry.alias.memory.had_history or not entry.real.requires_grad
+            if entry.fake.requires_grad and gained_history and not has_history:
+                raise unrecorded_gradient()
+            writes.append(Write(position, len(self._roots), has_history, entry.fake._version != entry.version))
+            self._roots[entry.alias] = has_history
+        return writes
+
+    def _outputs(self) -> list[Value]:
+        constants = {entry.value.name for entry in self._stand_ins.inputs if entry.is_constant}
+        outputs = []
+        for root, differentiable in self._roots.items():
+            value = root.value if differentiable else self._draft.without_gradient(root.value)
+            if value.name in constants:
+                value = self._draft.compute("aten.clone.default", {"self": value, "memory_format": None}, value.type)
+            outputs.append(value)
+        return outputs

@@ -1,0 +1,127 @@
+"""The fake tensors of one trace: which real tensor each stands in for, and what it holds."""
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from sdfg_opt.tracing import refusals
+from sdfg_opt.tracing.functionalization import Alias, Memory
+from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.trace import Value
+from sdfg_opt.tracing.trace_builder import Draft, type_of
+
+
+@dataclasses.dataclass
+class Input:
+    name: str
+    real: Tensor
+    fake: Tensor
+    alias: Alias
+    value: Value
+    """What it holds before the call."""
+    version: int = 0
+    is_constant: bool = False
+    """Whether `forward` makes it, anew in each call."""
+
+
+class StandIns:
+    def __init__(self, mode: FakeTensorMode, device: torch.device) -> None:
+        self.mode = mode
+        self.device = device
+        self.draft = Draft()
+        self.inputs: list[Input] = []
+        """The tensors of the call's signature, followed by those met on the way."""
+        self.met_directly: set[int] = set()
+        """The positions of the inputs that `forward` reached through a closure or a global."""
+        self._differentiates = torch.is_grad_enabled()
+        self._positions: dict[int, int] = {}
+        self._aliases: dict[int, tuple[Tensor, Alias]] = {}
+        self._saved: list[tuple[Tensor, int, Memory, int]] = []
+
+    def add_input(self, name: str, real: Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:
+        with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad(), self.mode:
+            fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
+            fake.requires_grad_(real.requires_grad)
+            if isinstance(real, nn.Parameter):
+                fake._is_param = True
+            elif real.requires_grad:
+                # No leaf, so that it can be edited in place. If the real one is a leaf, writing back will say so.
+                fake = torch._C._functions.DelayedError("only traced", 1)(fake)
+        value = self.draft.new_value(type_of(fake), real.requires_grad and self._differentiates)
+        self._positions[id(real)] = len(self.inputs)
+        self.inputs.append(Input(name, real, fake, self.bind(fake, Alias(value)), value, fake._version))
+        return fake
+
+    def add_constant(self, real: Tensor) -> Tensor:
+        with _disable_current_modes():
+            # Fake tensors keep small constants and edit them in place; an array behind one may change too.
+            kept, lent = real.to(self.device, copy=True), real.clone()
+            number = real.item() if real.ndim == 0 else None
+        fake = torch.ops.aten.lift_fresh.default(lent)
+        if number is None:
+            value = self.draft.new_value(type_of(fake), False)
+            self.inputs.append(Input("constant", kept, fake, self.bind(fake, Alias(value)), value, is_constant=True))
+        else:
+            options = {"dtype": real.dtype, "layout": torch.strided, "device": real.device, "pin_memory": None}
+            value = self.draft.compute("aten.scalar_tensor.default", {"s": number, **options}, type_of(fake))
+            self.bind(fake, Alias(value))
+        return fake
+
+    def fake_of(self, real: Tensor) -> Tensor:
+        return self.inputs[self._positions[id(real)]].fake
+
+    def swap(self, value: Any) -> Any:
+        """Replace the real tensors among an operator's arguments, so that nothing can happen to them."""
+        if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
+            if id(value) not in self._positions:
+                refusals.check_input(value)
+                self.add_input("captured", value, value.shape, value.stride())
+            self.met_directly.add(self._positions[id(value)])
+            return self.fake_of(value)
+        if type(value) in (tuple, list):
+            return type(value)(map(self.swap, value))
+        return {name: self.swap(item) for name, item in value.items()} if type(value) is dict else value
+
+    def bind(self, fake: Tensor, alias: Alias) -> Alias:
+        self._aliases[id(fake)] = fake, alias
+        return alias
+
+    def knows(self, fake: Tensor) -> bool:
+        return id(fake) in self._aliases
+
+    def alias(self, fake: Tensor) -> Alias:
+        if not self.knows(fake):
+            raise Refusal("a tensor was not made by an operator of this call")
+        return self._aliases[id(fake)][1]
+
+    def is_input(self, fake: Tensor) -> bool:
+        return any(entry.fake is fake and not entry.is_constant for entry in self.inputs)
+
+    def note_saved(self, fake: Tensor) -> None:
+        """The hook that autograd calls with each tensor that it saves."""
+        if self.knows(fake):
+            memory = self.alias(fake).memory
+            self._saved.append((fake, fake._version, memory, memory.declared_writes))
+
+    def saved_memory(self) -> set[Memory]:
+        return {memory for _, _, memory, _ in self._saved}
+
+    def check_saved(self) -> None:
+        """Eager's backward pass would read the new contents without noticing, and ours the old."""
+        for fake, version, memory, writes in self._saved:
+            if memory.declared_writes != writes and fake._version == version:
+                raise Refusal("it edits a tensor through .data that the backward pass needs", "Use a clone of it.")
+
+    def release(self) -> list[weakref.ref[Tensor]]:
+        """Let go of all fake tensors. One that stays alive is held by the user's code."""
+        fakes = [weakref.ref(fake) for fake, _ in self._aliases.values()]
+        self.inputs.clear()
+        self._aliases.clear()
+        self._saved.clear()
+        return fakes

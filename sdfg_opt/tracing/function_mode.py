@@ -1,0 +1,155 @@
+"""Steps in above autograd, where PyTorch's functions have not yet been taken apart."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from sdfg_opt.guards import keys
+from sdfg_opt.tracing import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, state
+from sdfg_opt.tracing.dispatch_mode import UNRECORDED_NAMESPACES, Recorder
+from sdfg_opt.tracing.refusals import Refusal
+
+SOFTSIGN = "torch.softsign"
+
+_Tensor: Any = Tensor
+_CAUSES: dict[str, tuple[Any, ...]] = {
+    "it registers a hook on a tensor": (
+        Tensor.register_hook,
+        Tensor.register_post_accumulate_grad_hook,
+        Tensor.retain_grad,
+    ),
+    "it computes gradients itself": (Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+    "it looks at autograd's state": (
+        _Tensor.grad.__get__,
+        _Tensor.grad.__set__,
+        _Tensor.grad_fn.__get__,
+        _Tensor.is_leaf.__get__,
+    ),
+    "it detaches a tensor in place": (Tensor.detach_, torch.detach_),
+    "it assigns to .data": (_Tensor.data.__set__,),
+    "it reads the memory of a tensor": (
+        Tensor.numpy,
+        Tensor.__array__,
+        Tensor.__dlpack__,
+        Tensor.__deepcopy__,
+        Tensor.__reduce_ex__,
+        Tensor.data_ptr,
+        Tensor.storage,
+        Tensor.untyped_storage,
+        Tensor.storage_offset,
+        Tensor.apply_,
+    ),
+}
+_REFUSED = {function: cause for cause, functions in _CAUSES.items() for function in functions}
+_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, whole: Callable[[str], bool]) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._whole = whole
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        state.check_interrupt()
+        swap = self._recorder.stand_ins.swap
+        self._recorder.begin_function()
+        try:
+            return self._call(func, swap(args), swap(kwargs or {}))
+        except Refusal as refusal:
+            self._recorder.fail(refusal)
+            raise
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if otherwise := older_torch.replacement(function, args, kwargs):
+            return otherwise()
+        self._check(function, args, kwargs)
+        if function in recurrent.DECOMPOSITIONS:
+            if torch._C._is_any_autocast_enabled():
+                raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
+            return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
+        if function is F.interpolate:
+            return interpolation.interpolate(*args, **kwargs)
+        if function in (F.group_norm, torch.group_norm) and (image := args[0] if args else kwargs["input"]).ndim > 1:
+            # Asking for the number of channels fixes it, and the groups need that.
+            int(image.shape[1])
+        if function in (F.rms_norm, torch.rms_norm):
+            args, kwargs = _rms_norm_arguments(*args, **kwargs), {}
+        if function in _CONVOLUTIONS:
+            # The same for weights that are arguments, whose shape decides how a convolution runs.
+            weight, groups = args[1] if len(args) > 1 else kwargs["weight"], (*args[6:], kwargs.get("groups", 1))[0]
+            list(map(int, (*weight.shape, groups)))
+            if len({value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}) > 1:
+                # The fake convolution of PyTorch 2.11 lets this pass.
+                raise RuntimeError("Expected all tensors of a convolution to be on the same device")
+        if function is F.scaled_dot_product_attention:
+            operand_checks.check_attention_mask(*args, **kwargs)
+        if function is torch.cosine_similarity:
+            return _cosine_similarity(*args, **kwargs)
+        if function is F.softsign and self._whole(SOFTSIGN):
+            (operand,) = (*args, *kwargs.values())
+            return self._recorder.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))
+        if operator := _library_operator(function, args, kwargs):
+            arguments = schemas.bind(operator, args, kwargs)
+            return self._recorder.record_whole(operator, arguments, lambda: self._run(operator, args, kwargs))
+        return function(*args, **kwargs)
+
+    def _run(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        if operator.namespace != "onnx_symbolic":
+            return result
+        # PyTorch puts these placeholders on the CPU, wherever the operands are.
+        self._recorder.whole_nodes.update(tensor.grad_fn for tensor in pytree.tree_leaves(result))
+        return pytree.tree_map(lambda tensor: tensor.to(self._recorder.stand_ins.device), result)
+
+    def _check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if function in _REFUSED:
+            raise Refusal(_REFUSED[function])
+        if function in (Tensor.__repr__, Tensor.__format__):
+            raise Refusal(f"it prints a tensor, so that {refusals.READS_DATA}")
+        if function in _SET_REQUIRES_GRAD and (*args, *kwargs.values(), True)[1] != args[0].requires_grad:
+            raise Refusal("it changes whether a tensor requires a gradient")
+        if keys.is_transformed():
+            raise Refusal("it uses forward-mode differentiation or a transform of torch.func")
+        pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        # Checkpointing changes what is kept, but not the gradient.
+        if pack != self._recorder.stand_ins.note_saved and getattr(pack, "__module__", "") != "torch.utils.checkpoint":
+            raise Refusal("it installs saved_tensors_hooks")
+
+
+def _rms_norm_arguments(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> tuple[Any, ...]:
+    """On a GPU, a symbol in the shape sends PyTorch another way than a number does, and no size could stay a symbol."""
+    to_fix = input.is_cuda and isinstance(normalized_shape, Sequence)
+    return input, list(map(int, normalized_shape)) if to_fix else normalized_shape, weight, eps
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """PyTorch's own clamps the norms behind autograd's back, so the gradient passes straight through the clamp."""
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / torch.where(norm < eps, norm - norm.detach() + eps, norm)
+
+    dtype = torch.result_type(x1, x2)
+    if eps < 0 or not dtype.is_floating_point:
+        return torch.cosine_similarity(x1, x2, dim, eps)
+    left, right = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
+    return (unit(left) * unit(right)).sum(dim)
+
+
+def _library_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpOverload | None:
+    """The operator, if it is one from outside ATen, whose gradient is its own business."""
+    if isinstance(function, OpOverloadPacket):
+        name = function._qualified_op_name
+        if name.partition("::")[0] in ("aten", *UNRECORDED_NAMESPACES):
+            return None
+        return getattr(function, torch._C._jit_resolve_packet(name, *args, **kwargs))
+    foreign = isinstance(function, OpOverload) and function.namespace not in ("aten", *UNRECORDED_NAMESPACES)
+    return function if foreign else None

@@ -1,0 +1,169 @@
+"""What cannot be traced faithfully, and where in the user's code it happens."""
+
+import linecache
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+
+from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.guards import keys, module_hooks
+from sdfg_opt.ir import dtypes
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_MACHINERY = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(threading.__file__) + os.sep)
+
+OUTSIDE = "Move it out of the decorated module, or decorate only the submodules around it."
+READS_DATA = "control flow or a shape depends on the contents of a tensor"
+USE_MASKS = "Use torch.where or a mask, or decorate only the submodules around it."
+
+
+def _is_users(file: str) -> bool:
+    # Installed packages may lie inside the standard library's folder.
+    return not file.startswith(_MACHINERY[:2]) and (not file.startswith(_MACHINERY[2]) or "-packages" in file)
+
+
+def _line(file: str, number: int) -> str:
+    return f"{file}:{number}: {linecache.getline(file, number).strip()}"
+
+
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The user's line or, when the module is one of PyTorch's own layers, that layer's."""
+    layer = ""
+    for frame, number in frames:
+        file = frame.f_code.co_filename
+        if _is_users(file):
+            return _line(file, number)
+        if not layer and file.startswith(_LAYERS):
+            layer = _line(file, number)
+    return layer
+
+
+def current_line() -> str:
+    return _innermost(traceback.walk_stack(sys._getframe()))
+
+
+def caller() -> tuple[str, int]:
+    """The user's line that called the module, and the `stacklevel` of a warning that names it."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    users = ((_line(f.f_code.co_filename, n), level) for level, (f, n) in frames if _is_users(f.f_code.co_filename))
+    return next(users, ("", 1))
+
+
+def definition_line(function: Any) -> str:
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    code = getattr(function, "__code__", None)
+    return _line(code.co_filename, code.co_firstlineno) if code else ""
+
+
+class Refusal(Exception):
+    """Becomes an `UnsupportedError` on leaving the tracer, which by then knows a line for it."""
+
+    def __init__(self, cause: str, remedy: str = OUTSIDE, location: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.remedy, self.location = cause, remedy, location
+
+
+class Initializing(Refusal):
+    """The call changes the module, but the same call again would not."""
+
+
+class InitializingError(UnsupportedError):
+    """After one eager call, the module can probably be traced."""
+
+
+def explain(error: Exception, forward: Any) -> UnsupportedError:
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, fake_tensor.DataDependentOutputException | fake_tensor.DynamicOutputShapeException):
+        refusal = Refusal(f"{READS_DATA} ({error.func})", USE_MASKS)
+    else:
+        summary = str(error).partition("\n")[0]
+        refusal = Refusal(
+            f"it raised {type(error).__name__} on tensors without data ({summary})",
+            "If the plain module accepts this call, decorate only the submodules around this line.",
+        )
+    raised_at = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+    location = refusal.location or raised_at or definition_line(forward)
+    kind = InitializingError if isinstance(error, Initializing) else UnsupportedError
+    return kind(f"Cannot trace the module: {refusal.cause}. {refusal.remedy}\n  at {location}")
+
+
+def may_be_a_mistake(error: UnsupportedError) -> bool:
+    """Whether the module raised an error that eager PyTorch may raise too, such as for sizes that do not match."""
+    return error.__cause__ is not None and type(error.__cause__).__module__ != fake_tensor.__name__
+
+
+def is_about_devices(error: UnsupportedError) -> bool:
+    """Whether an operator refused tensors on two devices. PyTorch has no one class for that."""
+    return re.search(r"(different|two|same) devices?", str(error.__cause__)) is not None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_representable(tensor: Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        problem = "sparse or nested"
+    elif dtype_name(tensor.dtype) not in dtypes.ALL:
+        problem = f"of type {tensor.dtype}"
+    elif tensor.is_neg():
+        problem = "a lazily negated view"
+    elif tensor.device.type == "meta":
+        problem = "on the meta device"
+    else:
+        return
+    raise Refusal(f"a tensor is {problem}", "Use dense tensors of real numbers, integers or booleans.")
+
+
+def check_input(tensor: Tensor) -> None:
+    if type(tensor) not in (Tensor, nn.Parameter):
+        raise Refusal(f"a tensor is of the subclass {type(tensor).__name__}", "Use plain tensors and parameters.")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise Refusal("it uses a transform of torch.func")
+    check_representable(tensor)
+
+
+def check_submodules(submodules: list[tuple[str, nn.Module]]) -> None:
+    for name, submodule in submodules:
+        if (hook := module_hooks.untraceable(submodule)) is not None:
+            location = definition_line(hook)
+            raise Refusal(
+                f"the submodule `{name}` has hooks that may do more than compute a result",
+                "Remove them, or decorate that submodule instead.",
+                location if _is_users(location) else "",
+            )
+    if submodules and keys.has_global_hooks():
+        raise Refusal("global module hooks would miss its submodules", "Remove the hooks.")
+
+
+def check_autograd_graph(tensors: Iterable[Tensor], recorded: set[Any]) -> None:
+    """Refuse a backward pass that the user wrote. `recorded` are the nodes of operators that we call whole."""
+    pending = [tensor.grad_fn for tensor in tensors]
+    visited = {None}
+    while pending:
+        node: Any = pending.pop()
+        if node in visited:
+            continue
+        visited.add(node)
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and node not in recorded:
+            function = node._forward_cls  # type: ignore[attr-defined]
+            if function.__module__ == "torch.utils.checkpoint":
+                raise Refusal("it uses reentrant checkpointing", "Pass use_reentrant=False.")
+            raise Refusal(
+                f"it uses the custom autograd.Function {function.__name__}",
+                "Register it with torch.library.custom_op, or decorate only the submodules around it.",
+                definition_line(function.forward),
+            )
+        pending += [successor for successor, _ in node.next_functions]

@@ -1,0 +1,218 @@
+"""Symbolic sizes: giving them to arguments, translating PyTorch's expressions, and guarding what was assumed."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
+
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.shapes import Assumption
+from sdfg_opt.tracing import equalities
+from sdfg_opt.tracing.trace_builder import size_of
+from sdfg_opt.tracing.traversal import canonical
+
+SizeReader = Callable[[Sequence[Tensor], bool], tuple[int, ...] | None]
+"""From the tensors of a call to the values of the symbols, or None if the tensors do not have the traced types.
+
+With the flag set, it is also None if an inequality that the trace assumed does not hold. Equalities always have to:
+sizes that were equal may otherwise broadcast, which the same operators express but the same kernels do not.
+"""
+
+SMALLEST_GENERAL_SIZE = 2
+"""PyTorch treats 0 and 1 as special, so it traces a symbol as if it were neither."""
+
+_WIDENED_SIZE = 4
+"""Still general when halved or one less."""
+
+
+class _NoSize(Exception):
+    """An expression has no counterpart among our sizes."""
+
+
+class Symbols:
+    """The symbols of one trace. With `symbolic` off there are none, and the sizes of arguments are only guarded."""
+
+    def __init__(self, symbolic: bool) -> None:
+        options = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False, "duck_shape": False}
+        self.environment: Any = ShapeEnv(**options) if symbolic else None  # type: ignore[arg-type]
+        self._places: dict[Size, str] = {}
+        self._hints: dict[Size, int] = {}
+        self._layouts: dict[int, tuple[list[Size], list[Size]]] = {}
+        self._assumptions: list[Any] = []
+        self._solution: equalities.Solution = {}
+        self._quotients: dict[Size, tuple[Size, int]] = {}
+
+    def layout(
+        self, position: int, tensor: Tensor, axes: Collection[int] | None
+    ) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The shape and strides to trace an argument with. With `axes`, those sizes and all gaps are symbols."""
+        shape: Sequence[Any] = tensor.shape
+        strides: Sequence[Any] = tensor.stride()
+        if axes is not None:
+            widened = [axis for axis in axes if tensor.shape[axis] < SMALLEST_GENERAL_SIZE]
+            shape = [
+                self._new(f"shape{position}[{axis}]", _WIDENED_SIZE if axis in widened else extent)
+                if axis in axes
+                else extent
+                for axis, extent in enumerate(tensor.shape)
+            ]
+            strides = self._strides(position, tensor, shape, bool(widened))
+        self._layouts[position] = list(map(size_of, shape)), list(map(size_of, strides))
+        return shape, strides
+
+    def _strides(self, position: int, tensor: Tensor, shape: Sequence[Any], widened: bool) -> list[Any]:
+        actual = canonical(TensorType("", tuple(tensor.shape), tensor.stride()), {}).strides
+        strides: list[Any] = [0] * tensor.ndim
+        span: Any = 1
+        actual_span = 1
+        for axis in sorted(range(tensor.ndim), key=lambda axis: (actual[axis], tensor.shape[axis] > 1, -axis)):
+            if actual[axis] == 0:
+                continue
+            if tensor.shape[axis] > 1 and actual[axis] != actual_span:
+                hint = max(actual[axis], self._hint(size_of(span)) + 1) if widened else actual[axis]
+                span, actual_span = self._new(f"strides{position}[{axis}]", hint), actual[axis]
+            strides[axis] = span
+            if size_of(shape[axis]) != 0:
+                span, actual_span = span * shape[axis], actual_span * max(tensor.shape[axis], 1)
+        return strides
+
+    def _new(self, place: str, hint: int) -> Any:
+        if hint < SMALLEST_GENERAL_SIZE:
+            return hint
+        from torch._dynamo.source import ConstantSource  # Slow to import, and not needed for fixed sizes.
+
+        source = ConstantSource(f"size{len(self._places)}")
+        symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._places[symbol], self._hints[symbol] = place, hint
+        return self.environment.create_symintnode(symbol, hint=hint)
+
+    def _hint(self, expression: Size) -> int:
+        return int(sympy.sympify(expression).xreplace(self._hints))
+
+    def _free(self) -> list[Size]:
+        return [symbol for symbol in (*self._places, *self._quotients) if self._resolved(symbol) == symbol]
+
+    def _renaming(self) -> dict[Size, Size]:
+        return {symbol: sizes.symbol(f"s{index}") for index, symbol in enumerate(self._free())}
+
+    def _resolved(self, expression: Size) -> Size:
+        return self.environment.replace(expression).xreplace(self._solution)
+
+    def translation(self) -> tuple[Callable[[Size], Size], dict[Size, int]]:
+        """A function from PyTorch's expressions to our sizes, and the values with which our symbols were traced.
+
+        It fixes the symbols in an expression that it cannot translate, which outdates its earlier answers.
+        """
+        equal = (test for test in self._conditions() if isinstance(test, sympy.Eq))
+        differences = [self.environment.replace(test.lhs - test.rhs) for test in equal]
+        self._solution, self._quotients = equalities.solve(differences, self._hints)
+        ours = self._renaming()
+
+        @functools.cache
+        def translate(expression: Size) -> Size:
+            expression = self.environment.simplify(expression)
+            if self._hint(expression) == 1:
+                # It may broadcast, and only a literal 1 shows that.
+                self._assumptions.append(sympy.Eq(expression, 1))
+                return 1
+            try:
+                return self._translate(expression.xreplace(self._solution), ours)
+            except _NoSize:
+                for symbol in sorted(expression.free_symbols, key=str):
+                    self.environment.evaluate_expr(sympy.Eq(symbol, self._hints[symbol]))
+                return self._hint(expression)
+
+        return translate, {renamed: self._hints[symbol] for symbol, renamed in ours.items()}
+
+    def _translate(self, expression: Size, ours: dict[Size, Size]) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in ours:
+            return ours[expression]
+        if type(expression).__name__ == "CeilToInt" and type(expression.args[0]).__name__ == "IntTrueDiv":
+            # As in `math.ceil(length / 32)`, by which attention on a GPU pads its statistics.
+            top, bottom = expression.args[0].args
+            return self._translate(FloorDiv(top + bottom - 1, bottom), ours)
+        operands = [self._translate(operand, ours) for operand in expression.args]
+        match type(expression).__name__, operands:
+            case "Add", _:
+                return sizes.normal(sum(operands))
+            case "Mul", _:
+                return sizes.product(operands)
+            case "Pow" | "PowByNatural", [base, int(power)] if power >= 0:
+                return sizes.product([base] * power)
+            case "Max", [1, other] if self._assume_positive(expression.args[1]):
+                # Dense strides are full of these, for the sake of empty tensors.
+                return other
+            case "Max", _:
+                return sizes.maximum(*operands)
+            case "Min", _:
+                return sizes.minimum(*operands)
+            case "FloorDiv" | "CleanDiv", [top, bottom] if self._assume_positive(expression.args[1]):
+                return sizes.floor_div(top, bottom)
+            case "Mod" | "PythonMod", [top, bottom] if self._assume_positive(expression.args[1]):
+                return sizes.modulo(top, bottom)
+        raise _NoSize
+
+    def _assume_positive(self, expression: Size) -> bool:
+        positive = self._hint(expression) > 0
+        if positive:
+            self._assumptions.append(sympy.Gt(expression, 0))
+        return positive
+
+    def _conditions(self) -> list[Any]:
+        if self.environment is None:
+            return []
+        conditions = []
+        for symbol in self._places:
+            bounds = self.environment.var_to_range[symbol]
+            conditions.append(sympy.Ge(symbol, max(bounds.lower, SMALLEST_GENERAL_SIZE), evaluate=False))
+            if bounds.upper.is_Integer and bounds.upper.is_finite:
+                conditions.append(sympy.Le(symbol, bounds.upper, evaluate=False))
+        conditions += [guard.expr for guard in self.environment.guards]
+        conditions += [check.expr for checks in self.environment.deferred_runtime_asserts.values() for check in checks]
+        return list(dict.fromkeys(conditions + self._assumptions))
+
+    def reader(self, required: Sequence[Assumption]) -> SizeReader:
+        """Generated as Python source, because it runs on every call. `required` is in our symbols."""
+        printer = PythonPrinter()
+        theirs = {ours: sizes.symbol(str(symbol)) for symbol, ours in self._renaming().items()}
+
+        def written(size: Size) -> str:
+            return sizes.to_text(sizes.substitute(size, theirs)).replace("Min", "min").replace("Max", "max")
+
+        def listed(expressions: Sequence[Size]) -> str:
+            final = (size if isinstance(size, int) else self._resolved(size) for size in expressions)
+            return "(" + "".join(f"{printer.doprint(size)}, " for size in final) + ")"
+
+        lines = [f"shape{at}, strides{at} = tensors[{at}].shape, tensors[{at}].stride()" for at in self._layouts]
+        lines += [f"{symbol} = {place}" for symbol, place in self._places.items()]
+        lines += [f"{symbol} = {top} // {bottom}" for symbol, (top, bottom) in self._quotients.items()]
+        for at, (shape, strides) in self._layouts.items():
+            lines.append(f"if shape{at} != {listed(shape)}: return None")
+            expected = listed(strides)
+            lines.append(f"if strides{at} != {expected} and differ(shape{at}, strides{at}, {expected}): return None")
+        for test in self._conditions():
+            applies = "" if test.has(sympy.Eq) else "guarded and "
+            lines.append(f"if {applies}not ({printer.doprint(test)}): return None")
+        lines += [f"if not {written(left)} {test} {written(right)}: return None" for left, test, right in required]
+        lines.append(f"return {listed(self._free())}")
+        body = "".join(f"\n        {line}" for line in lines)
+        scope: dict[str, Any] = {**SYMPY_INTERP, "math": math, "torch": torch, "differ": strides_differ}
+        exec(f"def read(tensors, guarded):\n    try:{body}\n    except ArithmeticError:\n        return None", scope)
+        # `save` translates these statements to data.
+        scope["read"].lines = lines
+        return scope["read"]
+
+
+def strides_differ(shape: Sequence[int], left: Sequence[int], right: Sequence[int]) -> bool:
+    return 0 not in shape and any(extent != 1 and a != b for extent, a, b in zip(shape, left, right, strict=True))

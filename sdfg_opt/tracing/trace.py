@@ -1,0 +1,53 @@
+"""What one call of a module computes, as a list of PyTorch operators without side effects."""
+
+import dataclasses
+from typing import Any
+
+from sdfg_opt.ir.dtypes import TensorType
+
+STOP_GRADIENT = "sdfg_opt.stop_gradient"
+"""The target of a call that returns `self` and passes no gradient back."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """A tensor that is assigned once. Its name is a unique ASCII identifier."""
+
+    name: str
+    type: TensorType
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One operator, such as `aten.add.Tensor`.
+
+    `arguments` holds every argument of the schema by name and in order, defaults included. Tensors are `Value`s,
+    lists are tuples, and a size that is not fixed is a SymPy expression.
+
+    `results` holds the tensors that the operator returns, flattened, followed by the new contents of each argument
+    that `mutates` names. The arguments themselves keep their contents.
+    """
+
+    target: str
+    arguments: dict[str, Any]
+    results: tuple[Value | None, ...]
+    mutates: tuple[str, ...] = ()
+    random: bool = False
+    location: str = dataclasses.field(default="", compare=False)
+    """The line of the user's code, as `file:line: text`."""
+    on_host: bool = False
+    """Whether eager runs it on the CPU although the module is on a GPU."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    inputs: tuple[Value, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[Value, ...]
+    """Distinct results of calls, never inputs."""
+    differentiable: frozenset[str]
+    """The inputs and outputs that require a gradient in eager PyTorch."""
+    parameters: frozenset[str]
+    """The inputs that belong to the module, and so stay in memory whether they are saved or not."""
+    symbols: tuple[str, ...]
+    """The sizes that are not fixed."""

@@ -1,0 +1,142 @@
+"""The benchmarks' bookkeeping. No test depends on a time."""
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks import catalog, inference, report, scaling, workloads
+from benchmarks.__main__ import main
+from benchmarks.footprint import peak_bytes
+from benchmarks.results import COMPILED, EAGER, FLOOR, OURS, RUNTIME, Result, Results
+from benchmarks.step import Step, check, seeds_for
+from tests.support.harness import leaf
+from tests.support.processes import python
+
+SCALED = {"small": 1, "large": 13}
+
+
+def step_of(module, *args):
+    return Step(module, args, seeds_for(module, args))
+
+
+def titles(text):
+    return [line.removeprefix("## ") for line in text.splitlines() if line.startswith("## ")]
+
+
+def row(text, start):
+    (line,) = (line for line in text.splitlines() if line.startswith(f"| {start}"))
+    return [cell.strip() for cell in line.split("|")[2:-1]]
+
+
+def timed(name, eager, compiled, ours):
+    return Result(name, milliseconds={EAGER: eager, COMPILED: compiled, OURS: ours})
+
+
+def test_a_run_replaces_only_its_own_rows(tmp_path):
+    path, stale = tmp_path / "results.json", timed("mish_64", 1e6, 1e6, 1e6)
+    Results(report.hardware("cpu"), {"llama": timed("llama", 30, 20, 10), "mish_64": stale}).save(path)
+    text = python("-m", "benchmarks", "mish_64", "--no-compile", "--seconds", 0, "--device", "cpu", "--results", path)
+    assert titles(text) == ["Targets", "Time, default allocator", "Bytes saved for backward", "Builds"]
+    assert row(text, "`llama`")[:3] == ["1.15x the peer", "2.00x", "met"]
+    assert Results.load(path)["mish_64"].milliseconds.keys() == {EAGER, OURS, FLOOR}
+
+
+@pytest.mark.sweep
+def test_first_calls_peaks_and_the_peers_cache(tmp_path):
+    path = tmp_path / "results.json"
+    command = ["-m", "benchmarks", "mish_64", "--seconds", 0, "--device", "cpu", "--results", path]
+    command += ["--peer-cache", tmp_path / "peer", "--apart", "mish_64"]
+    assert {"Time, memory kept", "Peak memory of a step", "First call"} < {
+        *titles(python(*command, "--kept", "mish_64"))
+    }
+    first = Results.load(path)["mish_64"]
+    assert first.peak_bytes.keys() == {EAGER, COMPILED, OURS}
+    python(*command)
+    second = Results.load(path)["mish_64"]
+    assert second.cold_seconds[COMPILED] == first.cold_seconds[COMPILED]
+    assert second.cold_seconds[OURS] != first.cold_seconds[OURS]
+
+
+def test_targets_are_judged_against_the_faster_peer(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    rows = {name: timed(name, 8, 4, 1) for name in workloads.KERNELS} | {"swish": timed("swish", 1, 9, 2)}
+    rows |= {"bert": timed("bert", 11, 12, 10), catalog.LAYERS: Result(catalog.LAYERS, scaling_seconds=SCALED)}
+    Results("A machine.", rows).save(tmp_path / "results.json")
+    assert main(["--no-run", "--results", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.svg")]) == 0
+    text = capsys.readouterr().out
+    assert row(text, "Kernels, geometric mean")[1:3] == [f"{(4**10 / 2) ** (1 / 11):.2f}x", "met"]
+    assert row(text, "Kernels, the least")[1:] == ["0.50x", "**missed**", "swish"]
+    assert row(text, "Models, geometric mean")[2:] == ["incomplete", "1 of 7 workloads"]
+    assert row(text, "`bert`, a training step")[1:3] == ["1.10x", "**missed**"]
+    assert row(text, "`gpt2`")[2] == "not measured"
+    assert row(text, "Ten times the layers")[1:3] == ["13.00x", "**missed**"]
+    assert "swish" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [("{", "holds no results"), ('{"version": 2}', "version 2"), ('{"version": 1, "hardware": "", "rows": []}', "on:")],
+)
+def test_a_file_that_cannot_take_the_results_is_left_alone(stored, cause, tmp_path, capsys):
+    (tmp_path / "results.json").write_text(stored)
+    with pytest.raises(SystemExit):
+        main(["mish_64", "--results", str(tmp_path / "results.json")])
+    assert cause in capsys.readouterr().err and (tmp_path / "results.json").read_text() == stored
+
+
+def test_a_run_that_is_cut_short_keeps_the_earlier_rows(tmp_path):
+    path, earlier = tmp_path / "results.json", timed("swish", 3, 2, 1)
+    Results(report.hardware("cpu"), {"swish": earlier}).save(path)
+    assert main(["swish", "rotary", "--device", "cpu", "--time-limit", "0", "--results", str(path)]) == 1
+    assert Results.load(path)["swish"] == earlier and "cut short" in Results.load(path)["rotary"].failure
+
+
+@pytest.mark.sweep
+def test_inference_and_scaling_at_tiny_sizes():
+    result = inference.race("tiny", nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.randn(1, 8), 0)
+    assert result.milliseconds.keys() == {EAGER, RUNTIME, OURS}
+    for result in (scaling.layers("", "cpu", 1), scaling.elements("", "cpu", 2)):
+        assert result.scaling_seconds.keys() == SCALED.keys()
+
+
+def test_the_peak_counts_memory_that_was_freed_again_and_no_earlier_peak():
+    torch.ones(200 << 20, dtype=torch.uint8)
+    peak = peak_bytes(lambda: torch.ones(64 << 20, dtype=torch.uint8), "cpu")
+    if peak is None:
+        pytest.skip("this system does not tell a process's peak memory")
+    assert 60 << 20 < peak < 195 << 20
+
+
+def test_selection():
+    assert catalog.select(["bert", "models"]) == ["bert", "milstm_cell", "gpt2", "llama"]
+    assert set(catalog.select(catalog.GROUPS)) > set(catalog.WORKLOADS)
+    with pytest.raises(ValueError, match="no workload mesh"):
+        catalog.select(["mesh"])
+
+
+@pytest.mark.parametrize("name", catalog.BUILT_INS)
+def test_a_built_in_operator_equals_its_workload(name):
+    module, (example,) = catalog.WORKLOADS[name]()
+    x = example[:1].detach().requires_grad_()
+    eager = step_of(module, x)
+    check(Step(catalog.BUILT_INS[name](module), [x], eager.seeds)(), eager(), name)
+
+
+@pytest.mark.parametrize("wrong", [1.01, torch.nan])
+def test_the_check_notices_a_wrong_result(wrong):
+    with pytest.raises(AssertionError, match="ours differs from eager"):
+        check([torch.tensor([1.0, wrong])], [torch.ones(2)], "ours", lambda: [torch.ones(2).double()])
+
+
+def test_the_check_lets_float64_decide_where_eager_is_off_too():
+    check([torch.tensor([1.0, 1.01])], [torch.tensor([0.99, 1.0])], "ours", lambda: [torch.ones(2).double()])
+
+
+def test_the_floor_counts_a_shared_gradient_once():
+    assert step_of(workloads.Mish(), leaf(100)).fewest_bytes() == 5 * 400
+    assert step_of(workloads.AddLayerNorm(10), leaf(10, 10), leaf(10, 10)).fewest_bytes() == 6 * 400 + 6 * 40
+
+
+def test_saved_bytes_count_each_storage_once_and_no_parameter():
+    assert step_of(workloads.Mish(), leaf(100)).saved_bytes() == 2 * 400
+    assert step_of(nn.Linear(10, 50), leaf(10, 10)).saved_bytes() == 400

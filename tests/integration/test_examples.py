@@ -1,0 +1,49 @@
+import pytest
+
+from tests.support.processes import ROOT, python, search_path
+
+NOTEBOOK = ROOT / "examples" / "mish.ipynb"
+
+
+def read_notebook():
+    return pytest.importorskip("nbformat").read(NOTEBOOK, as_version=4)
+
+
+def test_the_notebook_is_stored_without_outputs():
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in read_notebook().cells)
+
+
+def run_notebook(folder, monkeypatch, check):
+    nbclient, notebook = pytest.importorskip("nbclient"), read_notebook()
+    (setup,) = (cell for cell in notebook.cells if "shape = (8, 32, 224, 224)" in cell.source)
+    setup.source = setup.source.replace("(8, 32, 224, 224)", "(2, 3, 5, 37)")
+    notebook.cells[-1].source += f"\nassert {check}"
+    monkeypatch.setenv("PYTHONPATH", search_path(ROOT))
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    outputs = run_notebook(tmp_path, monkeypatch, "'an intermediate' in saved_before and saved_after == ['the input']")
+    drawings = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})]
+    assert len(drawings) == 4
+    assert not any("<script src=" in drawing for drawing in drawings)
+    assert all(name in outputs[-1].text for name in ("eager", "TorchScript", "torch.compile", "sdfg-opt"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.sweep
+def test_fine_tuning_follows_eager(tmp_path):
+    pytest.importorskip("transformers")
+    assert "The losses agree" in python(ROOT / "examples" / "finetune_distilgpt2.py", cwd=tmp_path)
+
+
+@pytest.mark.sweep
+def test_three_ways_to_train_start_from_the_same_loss(tmp_path):
+    pytest.importorskip("timm")
+    options = ("--model", "test_efficientnet", "--batch", 4, "--size", 64, "--steps", 2)
+    lines = python(ROOT / "examples" / "train_efficientnet.py", *options, cwd=tmp_path).splitlines()
+    rows = {words[0]: words[1:] for words in map(str.split, lines)}
+    losses = [float(rows[way][-2]) for way in ("eager", "activations", "whole")]
+    assert losses == pytest.approx(losses[:1] * 3, abs=1e-3)
+    assert not list(tmp_path.iterdir())
