@@ -17,14 +17,15 @@ from torch import Tensor, fx, nn
 from sdfg_opt.errors import DeviceError, FallbackWarning, FormatError, SdfgOptError, UnsupportedError
 from sdfg_opt.export.translate import translate
 from sdfg_opt.guards import first_calls, recompiles
-from sdfg_opt.guards.guard_cache import Layouts, Repeats, Watch
+from sdfg_opt.guards.guard_cache import GuardCache, Layouts, Repeats
 from sdfg_opt.hooks import DEFAULT_HOOKS, FORMAT_1_DEFAULTS, Hook, join_defaults, split_defaults
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, targets
 from sdfg_opt.runtime.autograd import Stage
 from sdfg_opt.tracing import refusals
 from sdfg_opt.tracing.fake_run import Invocation
-from sdfg_opt.tracing.generalization import Recording, record
+from sdfg_opt.tracing.generalization import trace_call
+from sdfg_opt.tracing.guarded_trace import GuardedTrace
 from sdfg_opt.variants import BUILDING, Build, Compiler, Variant, current_listener
 
 Forward = Callable[..., Any]
@@ -72,7 +73,7 @@ def _sums_in_any_order(built: Build) -> bool:
 class _Family:
     """The calls that differ only in the sizes and strides of their arguments."""
 
-    facts: recompiles.Facts
+    facts: recompiles.RecompileReasons
     first: Layouts
     variants: tuple[Variant, ...] = ()
     """Oldest first, so that a call which checkpointing repeats gets the variant that it had."""
@@ -80,7 +81,7 @@ class _Family:
 
     def serving(self, tensors: Sequence[Tensor]) -> Found | None:
         for variant in self.variants:
-            if (values := variant.recording.sizes(tensors)) is not None:
+            if (values := variant.traced.sizes(tensors)) is not None:
                 return variant, values
         return None
 
@@ -97,7 +98,7 @@ class _Once:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _Express:
+class _FastPath:
     """The shortest way for a call like the last two. Without it, a tiny module would be slower than in eager."""
 
     forward: Forward
@@ -125,12 +126,12 @@ class Dispatcher:
         self.sizes = recompiles.Sizes()
         self._values = recompiles.Values(MOST_REBUILDS)
         self._first_calls = first_calls.FirstCalls()
-        self._watch, self._split_at = Watch(), 0
+        self._guard_cache, self._split_at = GuardCache(), 0
         self._families: dict[Hashable, _Family] = {}
         self._known: dict[Hashable, Found | None] = {}
         """By a call's whole signature. None where the module runs eagerly."""
         self._previous: Found | None = None
-        self._express: _Express | None = None
+        self._fast_path: _FastPath | None = None
 
     def variants(self) -> list[Variant]:
         return [variant for family in list(self._families.values()) for variant in family.variants]
@@ -149,27 +150,27 @@ class Dispatcher:
         return Dispatcher(self.options, self.hooks, self.adopted)
 
     def call(self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        express = self._express
-        if express and express.forward is forward and not kwargs and (given := express.repeats(module, args)):
-            variant = self.last = express.variant
-            if express.entry and variant.stage is express.stage and not current_listener():
-                return express.entry(*given)[0]
-            return variant(given, express.values)
-        key, layouts, tensors = self._watch.observe(module, args, kwargs)
+        fast_path = self._fast_path
+        if fast_path and fast_path.forward is forward and not kwargs and (given := fast_path.repeats(module, args)):
+            variant = self.last = fast_path.variant
+            if fast_path.entry and variant.stage is fast_path.stage and not current_listener():
+                return fast_path.entry(*given)[0]
+            return variant(given, fast_path.values)
+        key, layouts, tensors = self._guard_cache.observe(module, args, kwargs)
         found = self._known.get((forward, key, layouts))
-        if found is None or (found[0].recording.looks_at_tensors and not found[0].recording.admits(tensors)):
-            self._express = None
+        if found is None or (found[0].traced.looks_at_tensors and not found[0].traced.admits(tensors)):
+            self._fast_path = None
             return self._call_slowly(Invocation(forward, module, args, kwargs), key, layouts, tensors)
         variant, values = found
         is_repeat = found is self._previous
-        self.last, self._previous, self._express = variant, found, None
+        self.last, self._previous, self._fast_path = variant, found, None
         if (
             is_repeat
-            and not (kwargs or variant.recording.looks_at_tensors)
-            and (repeats := self._watch.repeats(module, args))
+            and not (kwargs or variant.traced.looks_at_tensors)
+            and (repeats := self._guard_cache.repeats(module, args))
         ):
             entry = variant.entry(values) if torch.is_grad_enabled() else None
-            self._express = _Express(forward, repeats, variant, values, variant.stage, entry)
+            self._fast_path = _FastPath(forward, repeats, variant, values, variant.stage, entry)
         return variant(tensors, values)
 
     def _call_slowly(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Any:
@@ -194,10 +195,10 @@ class Dispatcher:
             self.last = found[0]
             return found[0](tensors, found[1])
         # A call that checkpointing repeats must run as it did the first time.
-        if self._split_at != self._watch.walks and not first_calls.in_backward():
+        if self._split_at != self._guard_cache.walks and not first_calls.in_backward():
             with BUILDING:
                 call.module._sdfg_opt_compile_children()  # type: ignore[operator]
-            self._split_at = self._watch.walks
+            self._split_at = self._guard_cache.walks
         return call.run()
 
     def _initializes(self, call: Invocation) -> bool:
@@ -232,7 +233,7 @@ class Dispatcher:
                     if self._gives_up(call, f"No build serves other sizes, and now {reason}.", remedy):
                         return None
             else:
-                facts = recompiles.Facts(call.forward, call.module, call.args, call.kwargs)
+                facts = recompiles.RecompileReasons(call.forward, call.module, call.args, call.kwargs)
                 remedy = "Keep the value in a tensor, and update that in place."
                 restless = self._values.restless(facts)
                 if restless and self._gives_up(call, f"Each new value of {restless} needs a build.", remedy):
@@ -243,8 +244,8 @@ class Dispatcher:
 
     def _covering(self, family: _Family, call: Invocation) -> Found | None:
         for variant in family.variants:
-            if variant.recording.trace.symbols:
-                values = variant.recording.covers(call.forward, call.module, call.args, call.kwargs)
+            if variant.traced.trace.symbols:
+                values = variant.traced.covers(call.forward, call.module, call.args, call.kwargs)
                 if values is not None:
                     return variant, values
         return None
@@ -270,10 +271,10 @@ class Dispatcher:
 
         with progress.building(name, "tracing"):
             try:
-                recording = record(call.forward, call.module, call.args, call.kwargs, axes, lambda target: True)
-                home = _home(recording.inputs(tensors) or tensors)
+                traced = trace_call(call.forward, call.module, call.args, call.kwargs, axes, lambda target: True)
+                home = _home(traced.inputs(tensors) or tensors)
                 target = targets.target_for(_device(home, self.options.cuda))
-                model = translate(recording.trace, name)
+                model = translate(traced.trace, name)
             except UnsupportedError as error:
                 _refuse_mixed_devices(error, tensors)
                 if isinstance(error, refusals.InitializingError) and self._initializes(call):
@@ -287,17 +288,17 @@ class Dispatcher:
                 refuse(reason)
                 return None
             try:
-                compiler, _ = self._compile(call.module, model, recording, target)
+                compiler, _ = self._compile(call.module, model, traced, target)
             except Exception as error:
                 if self.options.strict or isinstance(error, SdfgOptError | Warning):
                     raise
                 refuse(f"Compiling it failed with {error!r}, which is a fault in sdfg-opt. strict=True shows where.")
                 return None
-        variant = Variant(recording, compiler, tensors, home)
+        variant = Variant(traced, compiler, tensors, home)
         self._first_calls.end()
         family.variants += (variant,)
         self._keep(key, family)
-        return variant, tuple(recording.examples.values())
+        return variant, tuple(traced.examples.values())
 
     def _keep(self, key: Hashable, family: _Family) -> None:
         """Beyond the bound the oldest variants go. They are still in the cache."""
@@ -309,10 +310,12 @@ class Dispatcher:
             if not oldest.variants:
                 del families[oldest_key]
             self._known.clear()
-            self._express = None
+            self._fast_path = None
 
-    def _record(self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-        return record(forward, module, args, kwargs, self.options.dynamic or {}, lambda target: True)
+    def _record(
+        self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> GuardedTrace:
+        return trace_call(forward, module, args, kwargs, self.options.dynamic or {}, lambda target: True)
 
     def _run_eagerly(self, call: Invocation, reason: str) -> None:
         parts = ", with its children compiled where they can be" if call.module._modules else ""
@@ -329,7 +332,7 @@ class Dispatcher:
             self._warned.add(topic)
 
     def _compile(
-        self, module: nn.Module, model: Any, recording: Recording, target: targets.Target
+        self, module: nn.Module, model: Any, traced: GuardedTrace, target: targets.Target
     ) -> tuple[Compiler, Build]:
         if model.fallbacks:
             listed = "".join(f"\n  {name} at {location}" for name, location in model.fallbacks)
@@ -353,7 +356,7 @@ class Dispatcher:
                 progress.stage("differentiating and generating kernels")
 
         progress.stage("preparing")
-        compiler = Compiler(model, recording.examples, self.options, self.hooks, target)
+        compiler = Compiler(model, traced.examples, self.options, self.hooks, target)
         built = compiler.build(show)
         if torch.are_deterministic_algorithms_enabled() and _sums_in_any_order(built):
             self._warn(
@@ -368,8 +371,8 @@ class Dispatcher:
         self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], target: targets.Target
     ) -> Build:
         with BUILDING, progress.building(type(module).__name__, "tracing"):
-            recording = self._record(forward, module, args, kwargs)
-            return self._compile(module, translate(recording.trace, type(module).__name__), recording, target)[1]
+            traced = self._record(forward, module, args, kwargs)
+            return self._compile(module, translate(traced.trace, type(module).__name__), traced, target)[1]
 
 
 def _restore(version: int, options: dict[str, Any], hooks: bytes) -> Dispatcher:

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from sdfg_opt.decorator import _dispatcher, optimized_module
 
 
-class Graph(nn.Module):
+class DynamoGraph(nn.Module):
     """One of Dynamo's graphs. It is called without the integers that are sizes of its tensors, since each value of an
     integer would get a build of its own.
     """
@@ -67,7 +67,7 @@ def backend(
     places = [sizes.get(_example(node).node.expr) if _is_symbolic(_example(node)) else None for node in inputs]
     kept = [at for at, place in enumerate(places) if place is None]
     sources = [(kept.index(place[0]), place[1]) if place else (kept.index(at), None) for at, place in enumerate(places)]
-    module = optimized_module(Graph(graph.forward, sources), **(options or {}))
+    module = optimized_module(DynamoGraph(graph.forward, sources), **(options or {}))
 
     axes = [tuple(axis for axis, size in enumerate(tensor.shape) if _is_symbolic(size)) for tensor in tensors.values()]
     ranks = tuple(tensor.ndim for tensor in tensors.values())

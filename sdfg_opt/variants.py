@@ -25,7 +25,7 @@ from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.targets import Target
 from sdfg_opt.settings import Choices, Settings, Survey
-from sdfg_opt.tracing.generalization import Recording
+from sdfg_opt.tracing.guarded_trace import GuardedTrace
 
 BUILDING = threading.RLock()
 """DaCe, SymPy's caches and the tracer's bookkeeping are not made for threads."""
@@ -264,18 +264,16 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 class Variant:
-    def __init__(self, recording: Recording, compiler: Compiler, tensors: Sequence[Tensor], home: Any) -> None:
+    def __init__(self, traced: GuardedTrace, compiler: Compiler, tensors: Sequence[Tensor], home: Any) -> None:
         """`home` is the device of the caller's tensors, and so of the results."""
-        self.recording, self.home = recording, home
-        self.devices = [tensor.device for tensor in recording.inputs(tensors)]
-        self.mutated = [at for at, value in enumerate(recording.trace.inputs) if value.name in recording.mutated]
+        self.traced, self.home = traced, home
+        self.devices = [tensor.device for tensor in traced.inputs(tensors)]
+        self.mutated = [at for at, value in enumerate(traced.trace.inputs) if value.name in traced.mutated]
         self._use(compiler)
 
     def _use(self, compiler: Compiler) -> None:
-        examples = tuple(self.recording.examples.values())
-        stage = Stage(
-            compiler.artifacts["forward"], compiler.target, compiler.reverse, examples, self.recording.editable
-        )
+        examples = tuple(self.traced.examples.values())
+        stage = Stage(compiler.artifacts["forward"], compiler.target, compiler.reverse, examples, self.traced.editable)
         self.compiler, self.stage, self._run = compiler, stage, Runner(stage, self.home, self.devices, self.mutated)
 
     def adopt(self, compiler: Compiler) -> None:
@@ -284,15 +282,15 @@ class Variant:
         self._use(compiler)
 
     def __call__(self, tensors: Sequence[Tensor], values: tuple[int, ...]) -> Any:
-        inputs = self.recording.inputs(tensors)
+        inputs = self.traced.inputs(tensors)
         outputs = self._run(values, inputs)
         if listener := _listener.get():
             listener(self, values, inputs)
-        return self.recording.finish(tensors, outputs)
+        return self.traced.finish(tensors, outputs)
 
     def entry(self, values: tuple[int, ...]) -> Callable[..., Sequence[Tensor]] | None:
         """Where the call is nothing but the stage's, on all tensors and for its first output: the stage's `entry`."""
-        return self.stage.entry(values) if self.recording.is_direct and self._run.is_direct else None
+        return self.stage.entry(values) if self.traced.is_direct and self._run.is_direct else None
 
     def graph(self, name: str) -> Any:
         """`onnx`, `forward` or `backward`."""

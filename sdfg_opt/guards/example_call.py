@@ -11,7 +11,7 @@ from sdfg_opt.guards import keys, structure
 
 
 @dataclasses.dataclass(frozen=True)
-class Blank(structure.Leaf):
+class TensorSpec(structure.Leaf):
     """Stands for the tensor at a position of the call's signature."""
 
     position: int
@@ -23,18 +23,18 @@ class Blank(structure.Leaf):
     has_attributes: bool
 
     @classmethod
-    def of(cls, position: int, tensor: Tensor) -> "Blank":
+    def of(cls, position: int, tensor: Tensor) -> "TensorSpec":
         layout = tuple(tensor.shape), tensor.stride()
         return cls(position, tensor.dtype, tensor.device, *layout, tensor.requires_grad, bool(vars(tensor)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Specimen:
+class ExampleCall:
     forward: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     """Both hold blanks in place of tensors."""
-    tensors: tuple[Blank, ...]
+    tensors: tuple[TensorSpec, ...]
     owned: int
     """How many of them, the first ones, belong to the module."""
     module_tokens: list[Any]
@@ -46,9 +46,9 @@ class Specimen:
     @classmethod
     def of(
         cls, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> "Specimen":
-        found, owned = keys.outline(module, args, kwargs)
-        blanks = {id(tensor): Blank.of(position, tensor) for position, tensor in enumerate(found.tensors)}
+    ) -> "ExampleCall":
+        found, owned = keys.guard_key(module, args, kwargs)
+        blanks = {id(tensor): TensorSpec.of(position, tensor) for position, tensor in enumerate(found.tensors)}
         copier = structure.Copier(lambda leaf, _: blanks.get(id(leaf), leaf))
         return cls(
             forward=forward,
@@ -56,7 +56,7 @@ class Specimen:
             kwargs=copier.copy(kwargs),
             tensors=tuple(blanks.values()),
             owned=owned,
-            module_tokens=keys.outline(module, (), {})[0].tokens,
+            module_tokens=keys.guard_key(module, (), {})[0].tokens,
             training=tuple(part.training for part in module.modules()),
             grad_enabled=torch.is_grad_enabled(),
             autocast=keys.autocast_types(),

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from sdfg_opt.guards import keys, module_hooks, structure
-from sdfg_opt.guards.keys import Outline
+from sdfg_opt.guards.keys import GuardKey
 from sdfg_opt.guards.structure import Kind
 
 Layouts = tuple[Any, ...]
@@ -29,7 +29,7 @@ _END = (object(),)
 """Stands between containers, so that an item which moves from one to the next shows."""
 
 
-class _Walk(Outline):
+class _Walk(GuardKey):
     """Also lists everything mutable that the outline depends on."""
 
     def __init__(self) -> None:
@@ -73,14 +73,14 @@ def _tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return lambda *now: list(map(keys.describe, now)) == described
 
 
-class _State:
+class _InternedKey:
     """Stands for the tokens of a module, and is quicker to hash."""
 
 
 class _Snapshot:
     """It refers neither to the module nor to its dispatcher, so that deleting the module frees its memory at once."""
 
-    def __init__(self, module: nn.Module, states: weakref.WeakValueDictionary[Hashable, _State]) -> None:
+    def __init__(self, module: nn.Module, states: weakref.WeakValueDictionary[Hashable, _InternedKey]) -> None:
         state = vars(module)
         self._outside = id(module), type(module), len(state)
         self._attributes = operator.itemgetter(*structure.MODULE_TABLES, *keys.own_attributes(module))
@@ -99,7 +99,7 @@ class _Snapshot:
         self._arrays = [(array, (array.dtype, array.shape, array.tobytes())) for array in walk.arrays]
         self._hooks = [(hook, read) for hook in walk.hooks if (read := module_hooks.outside_values(hook))]
         self._tensors_hold = _tensor_check(self.tensors) if self.tensors else None
-        self.state = states.setdefault((*walk.tokens, *map(keys.describe, self.tensors)), _State())
+        self.state = states.setdefault((*walk.tokens, *map(keys.describe, self.tensors)), _InternedKey())
         self._has_parts = bool(self._filled or self.tensors or self._arrays)
 
     def holds(self, module: nn.Module) -> bool:
@@ -120,12 +120,12 @@ class _Snapshot:
         )
 
 
-class Watch:
+class GuardCache:
     def __init__(self) -> None:
         self.walks = 0
         """Goes up whenever something in the module has been replaced, even by its equal."""
         self._snapshot: _Snapshot | None = None
-        self._states: weakref.WeakValueDictionary[Hashable, _State] = weakref.WeakValueDictionary()
+        self._states: weakref.WeakValueDictionary[Hashable, _InternedKey] = weakref.WeakValueDictionary()
 
     def observe(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -136,7 +136,7 @@ class Watch:
             if snapshot is None or not snapshot.holds(module):
                 snapshot = self._snapshot = _Snapshot(module, self._states)
                 self.walks += 1
-            found = Outline(snapshot.seen)
+            found = GuardKey(snapshot.seen)
             found.add_arguments(args, kwargs)
         except RecursionError:
             # Recording such a call fails in the same way, and so refuses it.

@@ -35,7 +35,7 @@ class Identity:
         return type(other) is Identity and other.target is self.target
 
 
-class Outline:
+class GuardKey:
     """Flattens objects into their distinct tensors and hashable tokens for all the rest."""
 
     __slots__ = ("seen", "tensors", "tokens")
@@ -217,9 +217,9 @@ def modes() -> tuple[Hashable, ...]:
     )
 
 
-def outline(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Outline, int]:
+def guard_key(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GuardKey, int]:
     """The outline of a call, and how many of its tensors, the first ones, belong to the module."""
-    found = Outline()
+    found = GuardKey()
     found.add_module(module)
     owned = len(found.tensors)
     found.add_arguments(args, kwargs)
@@ -231,7 +231,7 @@ def observe(
 ) -> tuple[Hashable, list[Tensor]]:
     """A key that is equal for calls which one trace can serve, and the distinct tensors of this call."""
     try:
-        found, owned = outline(module, args, kwargs)
+        found, owned = guard_key(module, args, kwargs)
     except RecursionError:
         # Recording such a call fails in the same way, and so refuses it.
         return RecursionError, []

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.guard_cache import Layouts
-from sdfg_opt.guards.keys import Outline
+from sdfg_opt.guards.keys import GuardKey
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing import refusals
 
@@ -29,7 +29,7 @@ class _Fact:
     is_given_tensor: bool = dataclasses.field(compare=False)
 
 
-class Facts(Outline):
+class RecompileReasons(GuardKey):
     """A call's signature, cut up by the names that the user knows."""
 
     def __init__(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
@@ -77,7 +77,7 @@ class Facts(Outline):
             (*earlier, *self.tokens), _text(value), self._in_arguments and isinstance(value, Tensor)
         )
 
-    def differences(self, earlier: "Facts") -> list[str]:
+    def differences(self, earlier: "RecompileReasons") -> list[str]:
         found = []
         for name in self.named | earlier.named:
             old, new = earlier.named.get(name), self.named.get(name)
@@ -87,7 +87,7 @@ class Facts(Outline):
                 found.append(f"{name} was {old.text} and is {new.text}" if old.text != new.text else f"{name} changed")
         return found
 
-    def reason(self, earlier: Iterable["Facts"]) -> str:
+    def reason(self, earlier: Iterable["RecompileReasons"]) -> str:
         """Against the most similar of the earlier calls."""
         found = min(map(self.differences, earlier), key=len, default=["this is its first call"])
         more = f", and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
@@ -118,7 +118,7 @@ class Values:
         self._most = most
         self._seen: dict[str, set[_Fact]] = collections.defaultdict(set)
 
-    def restless(self, facts: Facts) -> str | None:
+    def restless(self, facts: RecompileReasons) -> str | None:
         """The name of a value that is new, and one too many. If there is none, the values are remembered."""
         values = {name: fact for name, fact in facts.named.items() if not fact.is_given_tensor}
         for name, fact in values.items():

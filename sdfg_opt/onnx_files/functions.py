@@ -6,7 +6,7 @@ import torch
 from onnx import FunctionProto, NodeProto, TypeProto, helper
 
 from sdfg_opt.onnx_files.checks import opsets_of, schema_of
-from sdfg_opt.onnx_files.graph import Graph, Node, Parser
+from sdfg_opt.onnx_files.graph import Node, OnnxGraph, Parser
 from sdfg_opt.onnx_files.protos import all_nodes
 from sdfg_opt.onnx_files.values import CODES, DeclinedError, Value, require
 
@@ -57,9 +57,9 @@ def _bind(nodes: Sequence[NodeProto], attributes: dict) -> None:
                 del node.attribute[position]
 
 
-def body_of(node: Node, inputs: Sequence[Value]) -> Graph:
+def body_of(node: Node, inputs: Sequence[Value]) -> OnnxGraph:
     """A graph with the node's inputs, and those of its outputs that are used."""
     function = _definition(node, inputs)
     outputs = tuple(name for name, used in zip(function.output, node.used, strict=False) if used)
     nodes = Parser({**node.opsets, **opsets_of(function.opset_import)}).nodes(function.node, outputs)
-    return Graph(tuple(function.input), outputs, (), {}, nodes)
+    return OnnxGraph(tuple(function.input), outputs, (), {}, nodes)

@@ -29,12 +29,12 @@ class Node:
         return OPERATORS.get(self.op)
 
     @property
-    def graphs(self) -> list["Graph"]:
-        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+    def graphs(self) -> list["OnnxGraph"]:
+        return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Graph:
+class OnnxGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     output_types: tuple[TypeProto, ...]
@@ -43,7 +43,7 @@ class Graph:
     nodes: tuple[Node, ...]
     """Only those that the outputs need."""
 
-    def graphs(self) -> Iterator["Graph"]:
+    def graphs(self) -> Iterator["OnnxGraph"]:
         """Itself and all within it."""
         yield self
         for node in self.nodes:
@@ -107,9 +107,9 @@ class Parser:
                 live.append(Node(node, self._opsets, op, tuple(node.input), tuple(node.output), used, attributes))
         return tuple(reversed(live))
 
-    def graph(self, graph: GraphProto) -> Graph:
+    def graph(self, graph: GraphProto) -> OnnxGraph:
         outputs = tuple(value.name for value in graph.output)
-        return Graph(
+        return OnnxGraph(
             inputs=tuple(value.name for value in graph.input),
             outputs=outputs,
             output_types=tuple(value.type for value in graph.output),

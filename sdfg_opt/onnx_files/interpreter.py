@@ -12,7 +12,7 @@ from sdfg_opt.errors import FormatError, SdfgOptError, UnsupportedError
 from sdfg_opt.onnx_files import fallback, folding, limits
 from sdfg_opt.onnx_files.checks import too_large
 from sdfg_opt.onnx_files.functions import body_of
-from sdfg_opt.onnx_files.graph import Graph, Node
+from sdfg_opt.onnx_files.graph import Node, OnnxGraph
 from sdfg_opt.onnx_files.operators.registry import Operator
 from sdfg_opt.onnx_files.protos import label
 from sdfg_opt.onnx_files.values import (
@@ -65,14 +65,14 @@ class Interpreter:
         self._weights, self._strict = weights, strict
         self.tracing = is_recording()
         self._fold_sizes = fold_sizes or not self.tracing
-        self.stand_ins: dict[Node, str] = {}
+        self.fake_inputs: dict[Node, str] = {}
         """The nodes that run on ONNX Runtime, each with the reason."""
         self._serials: dict[Node, int] = {}
-        self._entered: set[Graph] = set()
+        self._entered: set[OnnxGraph] = set()
         self._unrolled = 0
 
     def run(
-        self, graph: Graph, inputs: Sequence[Value], outer: Scope | None = None, inlined: bool = False
+        self, graph: OnnxGraph, inputs: Sequence[Value], outer: Scope | None = None, inlined: bool = False
     ) -> list[Value]:
         """If `inlined`, the graph is the body of an operator, and its failures are those of the node that it serves."""
         own = {name: self._weights(at) if isinstance(at, str) else at for name, at in graph.initializers.items()}
@@ -113,7 +113,7 @@ class Interpreter:
     def _stand_in(self, node: Node, inputs: list[Value], reason: str) -> list[Value]:
         if self._strict:
             raise not_strictly({node: reason}) from None
-        self.stand_ins[node] = reason
+        self.fake_inputs[node] = reason
         serial = self._serials.setdefault(node, len(self._serials))
         try:
             return (fallback.run_traced if self.tracing else fallback.run_eagerly)(node, inputs, serial)
@@ -162,7 +162,7 @@ class Interpreter:
             name: extra for name, extra in extras.items() if name in operator.signature.parameters
         }
 
-    def _enter(self, scope: Scope, inlined: bool, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    def _enter(self, scope: Scope, inlined: bool, graph: OnnxGraph, inputs: Sequence[Value]) -> list[Value]:
         if graph in self._entered:
             self._unrolled += max(len(graph.nodes), 1)
             limits.check_unrolling(self._unrolled)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sdfg_opt.errors import FormatError
 from sdfg_opt.guards.structure import Leaf
 from sdfg_opt.onnx_files import arrays, checks
-from sdfg_opt.onnx_files.graph import Graph, Parser
+from sdfg_opt.onnx_files.graph import OnnxGraph, Parser
 from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
 from sdfg_opt.onnx_files.protos import all_nodes, label, quoted, subgraphs
 from sdfg_opt.onnx_files.reading import read_model
@@ -46,13 +46,13 @@ class Input:
 class Program(Leaf):
     """All of a model but its weights. The tracer does not look inside."""
 
-    graph: Graph
+    graph: OnnxGraph
     inputs: tuple[Input, ...]
     """Those without a default come first."""
     required: int
     slots: dict[str, str]
     """For each initializer that is a parameter or a buffer, the module's name for it."""
-    stand_ins: str = ""
+    fake_inputs: str = ""
     """A listing of the nodes that a trace has left to ONNX Runtime."""
     warned: bool = False
 
@@ -104,7 +104,7 @@ def _take_tensors(model: ModelProto, folders: Sequence[Path]) -> list[Known]:
     return stored
 
 
-def _widen_quantized(graph: Graph) -> None:
+def _widen_quantized(graph: OnnxGraph) -> None:
     """Constants of a narrow type that are only ever dequantized get a wider one that has kernels."""
     nodes = list(graph.all_nodes())
     others = {name for node in nodes if node.op != "DequantizeLinear" for name in node.inputs}
@@ -125,7 +125,7 @@ def _is_float(dtype: torch.dtype | None) -> bool:
     return dtype is not None and dtype.is_floating_point
 
 
-def _steering(graph: Graph, inputs: Sequence[Input], roles: Roles) -> set[str]:
+def _steering(graph: OnnxGraph, inputs: Sequence[Input], roles: Roles) -> set[str]:
     """A float that is also data stays a tensor, for its gradient. So does what may be long, as token ids are."""
     unknowable = set()
     for entry in inputs:

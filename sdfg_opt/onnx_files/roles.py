@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Set
 
-from sdfg_opt.onnx_files.graph import Graph, Node
+from sdfg_opt.onnx_files.graph import Node, OnnxGraph
 from sdfg_opt.onnx_files.protos import reads
 
 Edges = Mapping[str, list[str]]
@@ -43,7 +43,7 @@ def _reached(starts: Iterable[str], edges: Edges) -> set[str]:
 
 
 class Roles:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
         self._sources: dict[str, list[str]] = collections.defaultdict(list)
         self._results: dict[str, list[str]] = collections.defaultdict(list)
         weighted: dict[str, list[str]] = collections.defaultdict(list)

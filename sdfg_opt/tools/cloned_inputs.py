@@ -22,7 +22,7 @@ _STATEFUL = (torch.jit.ScriptModule, torch.Generator, random.Random, np.random.G
 
 
 @dataclasses.dataclass(frozen=True)
-class Replica:
+class ClonedCall:
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -80,9 +80,9 @@ def _twins(tensors: Sequence[Tensor], change: Change) -> dict[int, Tensor]:
     return twins
 
 
-def replicate(
+def clone_call(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], change: Change = torch.clone
-) -> Replica:
+) -> ClonedCall:
     """An optimized module's copy has the same options and hooks, and no variants yet."""
     owned, given = tensors_in(module), tensors_in(args, "argument") | tensors_in(kwargs, "argument")
     if any(map(nn.parameter.is_lazy, owned.values())):
@@ -106,7 +106,7 @@ def replicate(
             # A hook may reach its graph through the user's module, not through its argument.
             own.editing = original.editing
     named = ({name: leaves[id(tensor)] for name, tensor in part.items()} for part in (owned, given))
-    return Replica(copies[0], copies[1], copies[2], next(named), next(named))
+    return ClonedCall(copies[0], copies[1], copies[2], next(named), next(named))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from sdfg_opt.guards import structure
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing import functionalization, operand_checks, refusals, schemas
-from sdfg_opt.tracing.fake_inputs import StandIns
+from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias, View
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.trace import Value
@@ -42,11 +42,11 @@ def _same_layout(left: TensorType, right: TensorType) -> bool:
     return 0 in left.shape or all(extent == 1 or sizes.normal(a - b) == 0 for extent, a, b in strides)
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self, stand_ins: StandIns, before_draw: Callable[[], None]) -> None:
+class DispatchMode(TorchDispatchMode):
+    def __init__(self, fake_inputs: FakeInputs, before_draw: Callable[[], None]) -> None:
         super().__init__()
-        self.stand_ins = stand_ins
-        self.draft = stand_ins.draft
+        self.fake_inputs = fake_inputs
+        self.builder = fake_inputs.builder
         self.failure: Exception | None = None
         """The first error, kept because the user's code may catch it and go another way than in eager."""
         self.whole_nodes: set[Any] = set()
@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
         self._suspended = False
         # Many shape functions in C++ fix the symbols they meet. Those in Python do not, but above autograd they
         # would change the operators that we see.
-        symbolic = stand_ins.mode.shape_env is not None
+        symbolic = fake_inputs.mode.shape_env is not None
         self._keeping_symbols: Any = enable_python_dispatcher if symbolic else contextlib.nullcontext
 
     @classmethod
@@ -95,12 +95,12 @@ class Recorder(TorchDispatchMode):
 
     def _dispatch(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
-            return self.stand_ins.add_constant(args[0])
+            return self.fake_inputs.add_constant(args[0])
         if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
             # Autograd would have taken the operator apart.
             with self:
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
-        args, kwargs = self.stand_ins.swap(args), self.stand_ins.swap(kwargs)
+        args, kwargs = self.fake_inputs.swap(args), self.fake_inputs.swap(kwargs)
         arguments = schemas.bind(operator, args, kwargs)
 
         def run() -> Any:
@@ -110,7 +110,7 @@ class Recorder(TorchDispatchMode):
         if operator is aten.detach.default and args[0] is just_made:
             # A factory function that finds its result referenced, by us, hands out a detached twin instead.
             result = run()
-            self.stand_ins.bind(result, self.stand_ins.alias(args[0]))
+            self.fake_inputs.bind(result, self.fake_inputs.alias(args[0]))
             return result
         if operator is aten._assert_tensor_metadata.default:
             return run()
@@ -127,18 +127,18 @@ class Recorder(TorchDispatchMode):
 
     def _use(self, tensor: Tensor) -> Value:
         """The tensor as an operand: the gradient flows into it exactly if it would in eager."""
-        alias = self.stand_ins.alias(tensor)
-        value = functionalization.read(self.draft, alias)
+        alias = self.fake_inputs.alias(tensor)
+        value = functionalization.read(self.builder, alias)
         if not tensor.requires_grad:
-            value = self.draft.without_gradient(value)
+            value = self.builder.without_gradient(value)
             # Its operator had no gradient for it, so a later scatter must not find one either. After a write the
             # same cannot be said: autograd takes views of the tensor before it gives it its new history.
             if alias.memory.version == 0:
                 alias.value = value
             return value
         if not torch.is_grad_enabled():
-            return self.draft.without_gradient(value)
-        if not self.draft.carries_gradient(value):
+            return self.builder.without_gradient(value)
+        if not self.builder.carries_gradient(value):
             refusals.check_autograd_graph([tensor], self.whole_nodes)
             raise unrecorded_gradient()
         return value
@@ -168,7 +168,7 @@ class Recorder(TorchDispatchMode):
         return random
 
     def _on_host(self, results: Sequence[Tensor | None]) -> bool:
-        return self.stand_ins.device.type != "cpu" and all(t is None or t.device.type == "cpu" for t in results)
+        return self.fake_inputs.device.type != "cpu" and all(t is None or t.device.type == "cpu" for t in results)
 
     def _record_call(self, target: OpOverload | str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         declared: tuple[str, ...] = ()
@@ -192,12 +192,12 @@ class Recorder(TorchDispatchMode):
         if any(type_of(arguments[name]).shape != operands[name].type.shape for name in mutates):
             raise Refusal(f"{target} resizes its argument", _OUT_OF_PLACE)
         types = [None if tensor is None else type_of(tensor) for tensor in returned]
-        values = self.draft.add(
+        values = self.builder.add(
             str(target), operands, types, mutates, random, self._on_host(returned + written)
         ).results
         for tensor, value in zip(returned, values, strict=False):
             if tensor is not None and value is not None:
-                self.stand_ins.bind(tensor, Alias(value))
+                self.fake_inputs.bind(tensor, Alias(value))
         for name, value in zip(mutates, values[len(returned) :], strict=True):
             assert value is not None
             self._write(arguments[name], value, recorded=False, declared=name in declared)
@@ -205,7 +205,7 @@ class Recorder(TorchDispatchMode):
 
     def _check_fresh(self, target: OpOverload | str, arguments: dict[str, Any], returned: list[Tensor | None]) -> None:
         results = [tensor for tensor in returned if tensor is not None]
-        shared = any(map(self.stand_ins.knows, results))
+        shared = any(map(self.fake_inputs.knows, results))
         if not str(target).startswith("aten."):
             operands = [tensor for tensor in schemas.tensors_in(list(arguments.values())) if tensor is not None]
             storages = {operand.untyped_storage()._cdata for operand in operands}
@@ -217,29 +217,31 @@ class Recorder(TorchDispatchMode):
         if schemas.name_of(operator) == "as_strided":
             raise Refusal("as_strided depends on where tensors lie in memory", "Use view, expand or unfold.")
         source = next(iter(arguments.values()))
-        parent = self.stand_ins.alias(source)
+        parent = self.fake_inputs.alias(source)
         cuts = operator is aten.detach.default or not torch.is_grad_enabled()
         if operator in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
             # Autograd detaches whatever it saves, so this is no use of the tensor yet.
-            value = functionalization.read(self.draft, parent)
+            value = functionalization.read(self.builder, parent)
             view = View(aten.detach.default if operator is aten.detach.default else aten.alias.default, None, 0, cuts)
             result = run()
             if result is not source:
-                self.stand_ins.bind(result, parent.viewed(view, self.draft.without_gradient(value) if cuts else value))
+                self.fake_inputs.bind(
+                    result, parent.viewed(view, self.builder.without_gradient(value) if cuts else value)
+                )
             return result
         operands = self._operands(arguments)
         result = run()
         returned = [tensor for tensor in schemas.tensors_in(result) if tensor is not None]
-        call = self.draft.add(str(operator), operands, list(map(type_of, returned)))
+        call = self.builder.add(str(operator), operands, list(map(type_of, returned)))
         for index, (tensor, part) in enumerate(zip(returned, call.results, strict=True)):
             assert part is not None
-            self.stand_ins.bind(tensor, parent.viewed(View(operator, call, index, cuts), part))
+            self.fake_inputs.bind(tensor, parent.viewed(View(operator, call, index, cuts), part))
         return result
 
     def _record_new_geometry(self, operator: OpOverload, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         """An operator such as `squeeze_` makes the tensor a view of what it was."""
         tensor, name = arguments["self"], schemas.name_of(operator)
-        if name in ("squeeze_", "unsqueeze_", "t_", "transpose_") and not self.stand_ins.is_input(tensor):
+        if name in ("squeeze_", "unsqueeze_", "t_", "transpose_") and not self.fake_inputs.is_input(tensor):
             twin = schemas.out_of_place(operator)
             assert twin is not None
             return self._record_view(twin, arguments, run)
@@ -265,7 +267,7 @@ class Recorder(TorchDispatchMode):
         if twin is aten.copy.default:
             types = [self._stored_type(destinations[0])]
         random = self._draws(twin, arguments)
-        values = self.draft.add(str(twin), operands, types, (), random, self._on_host(destinations)).results
+        values = self.builder.add(str(twin), operands, types, (), random, self._on_host(destinations)).results
         was_empty = [0 in type_of(tensor).shape for tensor in destinations]
         fits = [tensor.shape == new.shape for tensor, new in zip(destinations, computed, strict=True)]
         result = run()
@@ -277,33 +279,33 @@ class Recorder(TorchDispatchMode):
                 raise Refusal(f"{operator} stores {new.dtype} into {tensor.dtype}", _OUT_OF_PLACE)
             if fit:
                 self._write(tensor, self._converted(value, tensor), recorded=torch.is_grad_enabled())
-            elif empty and type_of(tensor) == value.type and not self.stand_ins.is_input(tensor):
-                self.stand_ins.bind(tensor, Alias(value))
+            elif empty and type_of(tensor) == value.type and not self.fake_inputs.is_input(tensor):
+                self.fake_inputs.bind(tensor, Alias(value))
             else:
                 raise Refusal(f"{operator} resizes its argument", _OUT_OF_PLACE)
         return result
 
     def _stored_type(self, destination: Tensor) -> TensorType:
         kind = type_of(destination)
-        if self.stand_ins.alias(destination).is_scattered:
+        if self.fake_inputs.alias(destination).is_scattered:
             return dataclasses.replace(kind, strides=sizes.dense_strides(kind.shape))
         return kind
 
     def _converted(self, value: Value, destination: Tensor) -> Value:
         kind = self._stored_type(destination)
-        any_layout = self.stand_ins.alias(destination).is_scattered
+        any_layout = self.fake_inputs.alias(destination).is_scattered
         if value.type.dtype == kind.dtype and (any_layout or _same_layout(kind, value.type)):
             return value
-        before = functionalization.read(self.draft, self.stand_ins.alias(destination))
+        before = functionalization.read(self.builder, self.fake_inputs.alias(destination))
         arguments = {"self": before, "src": value, "non_blocking": False}
-        return self.draft.compute("aten.copy.default", arguments, kind)
+        return self.builder.compute("aten.copy.default", arguments, kind)
 
     def _write(self, tensor: Tensor, value: Value, recorded: bool, declared: bool = True) -> None:
-        alias = self.stand_ins.alias(tensor)
+        alias = self.fake_inputs.alias(tensor)
         for kind in (type_of(tensor), alias.root.value.type):
             if any(
                 stride == 0 and extent not in (0, 1) for extent, stride in zip(kind.shape, kind.strides, strict=True)
             ):
                 raise Refusal("it writes to an expanded tensor", "Clone the tensor first.")
-        functionalization.write(self.draft, alias, value, recorded)
+        functionalization.write(self.builder, alias, value, recorded)
         alias.memory.declared_writes += declared

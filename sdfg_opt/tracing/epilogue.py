@@ -17,7 +17,7 @@ from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.tracing.dispatch_mode import unrecorded_gradient
-from sdfg_opt.tracing.fake_inputs import StandIns
+from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.trace import Value
@@ -127,9 +127,9 @@ def _evaluate(argument: Any, symbols: Callable[[], dict[str, int]]) -> Any:
 class Planner:
     """Decides the outputs of a trace, and the epilogue that makes the call's effects from them."""
 
-    def __init__(self, stand_ins: StandIns) -> None:
-        self._stand_ins = stand_ins
-        self._draft = stand_ins.draft
+    def __init__(self, fake_inputs: FakeInputs) -> None:
+        self._fake_inputs = fake_inputs
+        self._builder = fake_inputs.builder
         self._steps: list[Base | Replay] = []
         self._indices: dict[Alias, int] = {}
         self._roots: dict[Alias, bool] = {}
@@ -150,7 +150,7 @@ class Planner:
 
     def _hole(self, leaf: Any, _: structure.Path) -> Any:
         if isinstance(leaf, Tensor):
-            return Hole(Tensor, self._add_result(self._stand_ins.swap(leaf)))
+            return Hole(Tensor, self._add_result(self._fake_inputs.swap(leaf)))
         if isinstance(leaf, torch.Size):
             return Hole(torch.Size, tuple(map(size_of, leaf)))
         if type(leaf) in (int, torch.SymInt):
@@ -163,16 +163,16 @@ class Planner:
 
     def _add_result(self, tensor: Tensor) -> int:
         self.returned.append(tensor)
-        alias = self._stand_ins.alias(tensor)
+        alias = self._fake_inputs.alias(tensor)
         index = self._index(alias)
         if any(view.cuts_gradient for view in alias.views()):
             if tensor.grad_fn is not None:
                 raise unrecorded_gradient()
         elif alias.root in self._roots and tensor.requires_grad:
-            if not self._draft.carries_gradient(alias.root.value):
+            if not self._builder.carries_gradient(alias.root.value):
                 raise unrecorded_gradient()
             self._roots[alias.root] = True
-        if alias.root in self._roots and tensor.device != self._stand_ins.device:
+        if alias.root in self._roots and tensor.device != self._fake_inputs.device:
             raise Refusal(f"it computes on {self._stand_ins.device} but returns a tensor on {tensor.device}")
         return index
 
@@ -189,7 +189,7 @@ class Planner:
             arguments = dict(list(view.call.arguments.items())[1:]) if view.call else {}
             source = self._index(parent)
             return Replay(source, view.operator, arguments, view.index, view.cuts_gradient, alias.value.type)
-        for position, entry in enumerate(self._stand_ins.inputs):
+        for position, entry in enumerate(self._fake_inputs.inputs):
             if entry.alias is alias and not entry.is_constant:
                 return Base(True, position, entry.value.type)
         self._roots[alias] = False
@@ -197,10 +197,10 @@ class Planner:
 
     def _writes(self) -> list[Write]:
         writes = []
-        for position, entry in enumerate(self._stand_ins.inputs):
+        for position, entry in enumerate(self._fake_inputs.inputs):
             if entry.is_constant or entry.alias.memory.version == 0:
                 continue
-            has_history = entry.fake.requires_grad and self._draft.carries_gradient(entry.alias.value)
+            has_history = entry.fake.requires_grad and self._builder.carries_gradient(entry.alias.value)
             gained_history = entry.alias.memory.had_history or not entry.real.requires_grad
             if entry.fake.requires_grad and gained_history and not has_history:
                 raise unrecorded_gradient()
@@ -209,11 +209,11 @@ class Planner:
         return writes
 
     def _outputs(self) -> list[Value]:
-        constants = {entry.value.name for entry in self._stand_ins.inputs if entry.is_constant}
+        constants = {entry.value.name for entry in self._fake_inputs.inputs if entry.is_constant}
         outputs = []
         for root, differentiable in self._roots.items():
-            value = root.value if differentiable else self._draft.without_gradient(root.value)
+            value = root.value if differentiable else self._builder.without_gradient(root.value)
             if value.name in constants:
-                value = self._draft.compute("aten.clone.default", {"self": value, "memory_format": None}, value.type)
+                value = self._builder.compute("aten.clone.default", {"self": value, "memory_format": None}, value.type)
             outputs.append(value)
         return outputs

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdfg_opt.guards.keys import Outline
+from sdfg_opt.guards.keys import GuardKey
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing.epilogue import Base, Epilogue, Hole
 from sdfg_opt.tracing.symbols import strides_differ
@@ -58,7 +58,7 @@ class Expressions:
                 viewed = epilogue.tensors[step.source].type
                 number = self._result(str(step.operator), arguments, viewed, step.index, step.type)
                 tensors.append((number, memory, cut or step.cuts_gradient))
-        returned = Outline()
+        returned = GuardKey()
         returned.add(epilogue.filled(lambda hole: Hole(Tensor, tensors[hole.content]) if hole.kind is Tensor else hole))
         writes = [(held[write.input], outputs[write.output], write.has_history) for write in epilogue.writes]
         return returned.tokens, writes, draws

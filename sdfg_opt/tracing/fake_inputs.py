@@ -14,7 +14,7 @@ from sdfg_opt.tracing import refusals
 from sdfg_opt.tracing.functionalization import Alias, Memory
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.trace import Value
-from sdfg_opt.tracing.trace_builder import Draft, type_of
+from sdfg_opt.tracing.trace_builder import TraceBuilder, type_of
 
 
 @dataclasses.dataclass
@@ -30,11 +30,11 @@ class Input:
     """Whether `forward` makes it, anew in each call."""
 
 
-class StandIns:
+class FakeInputs:
     def __init__(self, mode: FakeTensorMode, device: torch.device) -> None:
         self.mode = mode
         self.device = device
-        self.draft = Draft()
+        self.builder = TraceBuilder()
         self.inputs: list[Input] = []
         """The tensors of the call's signature, followed by those met on the way."""
         self.met_directly: set[int] = set()
@@ -53,7 +53,7 @@ class StandIns:
             elif real.requires_grad:
                 # No leaf, so that it can be edited in place. If the real one is a leaf, writing back will say so.
                 fake = torch._C._functions.DelayedError("only traced", 1)(fake)
-        value = self.draft.new_value(type_of(fake), real.requires_grad and self._differentiates)
+        value = self.builder.new_value(type_of(fake), real.requires_grad and self._differentiates)
         self._positions[id(real)] = len(self.inputs)
         self.inputs.append(Input(name, real, fake, self.bind(fake, Alias(value)), value, fake._version))
         return fake
@@ -65,11 +65,11 @@ class StandIns:
             number = real.item() if real.ndim == 0 else None
         fake = torch.ops.aten.lift_fresh.default(lent)
         if number is None:
-            value = self.draft.new_value(type_of(fake), False)
+            value = self.builder.new_value(type_of(fake), False)
             self.inputs.append(Input("constant", kept, fake, self.bind(fake, Alias(value)), value, is_constant=True))
         else:
             options = {"dtype": real.dtype, "layout": torch.strided, "device": real.device, "pin_memory": None}
-            value = self.draft.compute("aten.scalar_tensor.default", {"s": number, **options}, type_of(fake))
+            value = self.builder.compute("aten.scalar_tensor.default", {"s": number, **options}, type_of(fake))
             self.bind(fake, Alias(value))
         return fake
 

@@ -17,10 +17,10 @@ from sdfg_opt.guards.recompiles import argument_names
 from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.tracing import cleanup, isolation, refusals
-from sdfg_opt.tracing.dispatch_mode import Recorder
+from sdfg_opt.tracing.dispatch_mode import DispatchMode
 from sdfg_opt.tracing.epilogue import Epilogue, Planner
-from sdfg_opt.tracing.fake_inputs import StandIns
-from sdfg_opt.tracing.function_mode import Interceptor
+from sdfg_opt.tracing.fake_inputs import FakeInputs
+from sdfg_opt.tracing.function_mode import FunctionMode
 from sdfg_opt.tracing.functionalization import Alias
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.symbols import SizeReader, Symbols
@@ -45,7 +45,7 @@ class Invocation:
 
 
 @dataclasses.dataclass(frozen=True)
-class Capture:
+class FakeRun:
     """Positions count the tensors of the call's signature, and go on through `extras`."""
 
     trace: Trace
@@ -63,19 +63,19 @@ class Capture:
     """Which of the trace's inputs and outputs, counted together, eager does not save for the backward pass."""
 
 
-def capture(
+def run_fake(
     call: Invocation, whole: Callable[[str], bool], dynamic: bool = False, symbolic: Symbolic | None = None
-) -> Capture:
+) -> FakeRun:
     """With `dynamic`, the sizes of arguments are guarded. Those that `symbolic` names are symbols."""
     if keys.is_transformed():
         raise Refusal("it is called under forward-mode differentiation or torch.func", "Use the plain module there.")
-    for tensor in keys.outline(call.module, call.args, call.kwargs)[0].tensors:
+    for tensor in keys.guard_key(call.module, call.args, call.kwargs)[0].tensors:
         refusals.check_input(tensor)
     return isolation.run_isolated(lambda: _Session(call, whole, dynamic, symbolic).run())
 
 
 def _state(call: Invocation) -> tuple[list[Hashable], list[keys.Identity]]:
-    found, _ = keys.outline(call.module, call.args, call.kwargs)
+    found, _ = keys.guard_key(call.module, call.args, call.kwargs)
     return found.tokens, list(map(keys.Identity, found.tensors))
 
 
@@ -110,26 +110,26 @@ class _Session:
         self, call: Invocation, whole: Callable[[str], bool], dynamic: bool, symbolic: Symbolic | None
     ) -> None:
         self._call, self._whole = call, whole
-        found, self._owned = keys.outline(call.module, call.args, call.kwargs)
+        found, self._owned = keys.guard_key(call.module, call.args, call.kwargs)
         self._count = len(found.tensors)
         self._symbols = Symbols(symbolic=symbolic is not None)
         opaque = (token.target for token in found.tokens if isinstance(token, keys.Identity))
         self._randomness = isolation.RandomnessWatch(opaque)
         mode = _FakeTensors(shape_env=self._symbols.environment, allow_fallback_kernels=False)
         devices = [tensor.device for tensor in found.tensors] or [torch.get_default_device()]
-        self._stand_ins = StandIns(mode, max(devices, key=lambda device: device.type != "cpu"))
+        self._fake_inputs = FakeInputs(mode, max(devices, key=lambda device: device.type != "cpu"))
         for position, tensor in enumerate(found.tensors):
             layout: Any = tensor.shape, tensor.stride()
             if dynamic and position >= self._owned:
                 layout = self._symbols.layout(position, tensor, (symbolic or {}).get(position))
-            self._stand_ins.add_input("", tensor, *layout)
+            self._fake_inputs.add_input("", tensor, *layout)
 
-    def run(self) -> Capture:
+    def run(self) -> FakeRun:
         before = _state(self._call)
         try:
-            captured = self._assemble(*self._record())
+            run = self._assemble(*self._record())
         finally:
-            fakes = self._stand_ins.release()
+            fakes = self._fake_inputs.release()
             self._randomness.check()
         if _state(self._call) != before:
             raise Refusal("it changes the module or an argument through a closure or a global")
@@ -140,12 +140,12 @@ class _Session:
             if generation is None:
                 raise Refusal("it keeps a tensor in a global, a closure or a cache", "Return the tensor instead.")
             gc.collect(generation)
-        return captured
+        return run
 
     def _copy(self) -> Invocation:
-        entries = {id(entry.real): entry for entry in self._stand_ins.inputs}
+        entries = {id(entry.real): entry for entry in self._fake_inputs.inputs}
 
-        def stand_in(leaf: Any, path: Path) -> Any:
+        def fake_for(leaf: Any, path: Path) -> Any:
             if isinstance(leaf, torch.jit.ScriptModule):
                 raise Refusal("it contains a TorchScript module", "Use the module that was scripted.")
             if not isinstance(leaf, Tensor):
@@ -159,7 +159,7 @@ class _Session:
                 vars(entry.fake).update(copier.copy(vars(leaf), path))
             return entry.fake
 
-        call, copier = self._call, Copier(stand_in, module_hooks.TABLES)
+        call, copier = self._call, Copier(fake_for, module_hooks.TABLES)
         module = copier.copy(call.module)
         names = argument_names(call.forward, len(call.args))
         args = tuple(copier.copy(value, (name,)) for name, value in zip(names, call.args, strict=True))
@@ -177,41 +177,41 @@ class _Session:
         return Invocation(call.forward, module, args, kwargs)
 
     def _record(self) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:
-        stand_ins, call = self._stand_ins, self._copy()
+        fake_inputs, call = self._fake_inputs, self._copy()
         before, arguments = _state(call), _state_of_arguments(call)
-        recorder = Recorder(stand_ins, self._randomness.check_seed)
-        saving = torch.autograd.graph.saved_tensors_hooks(stand_ins.note_saved, lambda packed: packed)
+        dispatch_mode = DispatchMode(fake_inputs, self._randomness.check_seed)
+        saving = torch.autograd.graph.saved_tensors_hooks(fake_inputs.note_saved, lambda packed: packed)
         grad_enabled = torch.is_grad_enabled()
-        with stand_ins.mode:
-            with saving, recorder, Interceptor(recorder, self._whole):
+        with fake_inputs.mode:
+            with saving, dispatch_mode, FunctionMode(dispatch_mode, self._whole):
                 result = call.run()
-            if recorder.failure:
-                raise recorder.failure
+            if dispatch_mode.failure:
+                raise dispatch_mode.failure
             if torch.is_grad_enabled() != grad_enabled:
                 raise Refusal("it leaves gradients switched on or off", "Switch them in a `with` block.")
             if _state(call) != before:
-                with saving, recorder, Interceptor(recorder, self._whole):
+                with saving, dispatch_mode, FunctionMode(dispatch_mode, self._whole):
                     kind = refusals.Initializing if _has_settled(call, arguments) else Refusal
                 raise kind(
                     "it changes an attribute of a module or a container among its arguments",
                     "Return the value instead, or update a buffer in place with copy_.",
                 )
-            stand_ins.check_saved()
-            planner = Planner(stand_ins)
+            fake_inputs.check_saved()
+            planner = Planner(fake_inputs)
             epilogue, outputs = planner.plan(result)
-            inputs = [entry.fake for entry in stand_ins.inputs]
-            refusals.check_autograd_graph(planner.returned + inputs, recorder.whole_nodes)
+            inputs = [entry.fake for entry in fake_inputs.inputs]
+            refusals.check_autograd_graph(planner.returned + inputs, dispatch_mode.whole_nodes)
         return epilogue, outputs, planner.roots
 
-    def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...], roots: list[Alias]) -> Capture:
-        draft, entries = self._stand_ins.draft, self._stand_ins.inputs
-        calls = cleanup.live_calls(draft.calls, outputs)
+    def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...], roots: list[Alias]) -> FakeRun:
+        builder, entries = self._fake_inputs.builder, self._fake_inputs.inputs
+        calls = cleanup.live_calls(builder.calls, outputs)
         if self._whole(cleanup.DROPOUT):
             calls = cleanup.live_calls(cleanup.join_dropouts(calls, outputs), outputs)
         read = {value.name for call in calls for value in values_in(call.arguments)}
         used = {position: entry for position, entry in enumerate(entries) if entry.value.name in read}
         inputs = tuple(entry.value for entry in used.values())
-        differentiable = frozenset(value.name for value in inputs + outputs if draft.carries_gradient(value))
+        differentiable = frozenset(value.name for value in inputs + outputs if builder.carries_gradient(value))
         owned = frozenset(
             entry.value.name
             for at, entry in used.items()
@@ -227,16 +227,16 @@ class _Session:
         translate, hints = self._symbols.translation()
         names = cleanup.final_names([(entry.value, entry.name) for entry in used.values()], calls)
         rewriter = Rewriter(translate, hints, names)
-        ends, saved = [*(entry.alias for entry in used.values()), *roots], self._stand_ins.saved_memory()
+        ends, saved = [*(entry.alias for entry in used.values()), *roots], self._fake_inputs.saved_memory()
         constant = [entry.alias for entry in entries if entry.is_constant]
         trace = rewriter.trace(trace, tuple(map(str, hints)))
-        return Capture(
+        return FakeRun(
             trace=trace,
             epilogue=epilogue.rewritten(rewriter),
             positions=tuple(used),
             extras=tuple(entry.real for entry in entries[self._count :]),
             constants=frozenset(position for position, entry in enumerate(entries) if entry.is_constant),
-            met_directly=frozenset(self._stand_ins.met_directly),
+            met_directly=frozenset(self._fake_inputs.met_directly),
             hints=hints,
             read_sizes=self._symbols.reader(size_assumptions.assumptions(trace)),
             editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from sdfg_opt.guards import keys
 from sdfg_opt.tracing import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, state
-from sdfg_opt.tracing.dispatch_mode import UNRECORDED_NAMESPACES, Recorder
+from sdfg_opt.tracing.dispatch_mode import UNRECORDED_NAMESPACES, DispatchMode
 from sdfg_opt.tracing.refusals import Refusal
 
 SOFTSIGN = "torch.softsign"
@@ -51,20 +51,20 @@ _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transp
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 
 
-class Interceptor(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, whole: Callable[[str], bool]) -> None:
+class FunctionMode(TorchFunctionMode):
+    def __init__(self, dispatch_mode: DispatchMode, whole: Callable[[str], bool]) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._dispatch_mode = dispatch_mode
         self._whole = whole
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         state.check_interrupt()
-        swap = self._recorder.stand_ins.swap
-        self._recorder.begin_function()
+        swap = self._dispatch_mode.fake_inputs.swap
+        self._dispatch_mode.begin_function()
         try:
             return self._call(func, swap(args), swap(kwargs or {}))
         except Refusal as refusal:
-            self._recorder.fail(refusal)
+            self._dispatch_mode.fail(refusal)
             raise
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,10 +95,10 @@ class Interceptor(TorchFunctionMode):
             return _cosine_similarity(*args, **kwargs)
         if function is F.softsign and self._whole(SOFTSIGN):
             (operand,) = (*args, *kwargs.values())
-            return self._recorder.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))
+            return self._dispatch_mode.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))
         if operator := _library_operator(function, args, kwargs):
             arguments = schemas.bind(operator, args, kwargs)
-            return self._recorder.record_whole(operator, arguments, lambda: self._run(operator, args, kwargs))
+            return self._dispatch_mode.record_whole(operator, arguments, lambda: self._run(operator, args, kwargs))
         return function(*args, **kwargs)
 
     def _run(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -106,8 +106,8 @@ class Interceptor(TorchFunctionMode):
         if operator.namespace != "onnx_symbolic":
             return result
         # PyTorch puts these placeholders on the CPU, wherever the operands are.
-        self._recorder.whole_nodes.update(tensor.grad_fn for tensor in pytree.tree_leaves(result))
-        return pytree.tree_map(lambda tensor: tensor.to(self._recorder.stand_ins.device), result)
+        self._dispatch_mode.whole_nodes.update(tensor.grad_fn for tensor in pytree.tree_leaves(result))
+        return pytree.tree_map(lambda tensor: tensor.to(self._dispatch_mode.fake_inputs.device), result)
 
     def _check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if function in _REFUSED:
@@ -120,7 +120,10 @@ class Interceptor(TorchFunctionMode):
             raise Refusal("it uses forward-mode differentiation or a transform of torch.func")
         pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)
         # Checkpointing changes what is kept, but not the gradient.
-        if pack != self._recorder.stand_ins.note_saved and getattr(pack, "__module__", "") != "torch.utils.checkpoint":
+        if (
+            pack != self._dispatch_mode.fake_inputs.note_saved
+            and getattr(pack, "__module__", "") != "torch.utils.checkpoint"
+        ):
             raise Refusal("it installs saved_tensors_hooks")
 
 

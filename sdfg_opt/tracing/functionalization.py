@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from sdfg_opt.tracing import schemas
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.trace import Call, Value
-from sdfg_opt.tracing.trace_builder import Draft
+from sdfg_opt.tracing.trace_builder import TraceBuilder
 
 _SCATTERED = ("slice", "select", "split", "split_with_sizes", "unbind", "diagonal")
 _RESHAPES = ("aten.view.default", "aten._reshape_alias.default")
@@ -68,20 +68,20 @@ class Alias:
         return view is not None and schemas.name_of(view.operator) in _SCATTERED
 
 
-def read(draft: Draft, alias: Alias) -> Value:
+def read(builder: TraceBuilder, alias: Alias) -> Value:
     if alias.version != alias.memory.version:
         assert alias.origin is not None
         parent, view = alias.origin
-        value = read(draft, parent)
+        value = read(builder, parent)
         if view.cuts_gradient:
-            value = draft.without_gradient(value)
-        result = draft.repeat(view.call, value).results[view.index] if view.call else value
+            value = builder.without_gradient(value)
+        result = builder.repeat(view.call, value).results[view.index] if view.call else value
         assert result is not None
         alias.value, alias.version = result, alias.memory.version
     return alias.value
 
 
-def write(draft: Draft, alias: Alias, value: Value, recorded: bool) -> None:
+def write(builder: TraceBuilder, alias: Alias, value: Value, recorded: bool) -> None:
     """`recorded` says whether autograd sees the write.
 
     Where it does not, the new contents carry no gradient although the tensor may still require one. A use that
@@ -91,16 +91,16 @@ def write(draft: Draft, alias: Alias, value: Value, recorded: bool) -> None:
     while alias.origin:
         alias, view = alias.origin
         recorded = recorded and not view.cuts_gradient
-        before = read(draft, alias)
+        before = read(builder, alias)
         if not recorded:
-            before, value = draft.without_gradient(before), draft.without_gradient(value)
+            before, value = builder.without_gradient(before), builder.without_gradient(value)
         if view.call:
             target, arguments = _inverse(view, before, value)
-            value = draft.compute(target, arguments, before.type)
+            value = builder.compute(target, arguments, before.type)
         updates.append((alias, value))
     memory = alias.memory
     memory.version += 1
-    memory.had_history |= draft.carries_gradient(value)
+    memory.had_history |= builder.carries_gradient(value)
     for updated, contents in updates:
         # Contents in another layout cannot stand for the view, so that is left to be taken again.
         if updated is alias or contents.type == updated.value.type or not updated.is_scattered:

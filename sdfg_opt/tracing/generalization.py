@@ -9,21 +9,19 @@ from torch import Tensor, nn
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.recompiles import Axes
 from sdfg_opt.tracing import refusals
-from sdfg_opt.tracing.fake_run import Invocation, Symbolic, capture
-from sdfg_opt.tracing.guarded_trace import Recording
+from sdfg_opt.tracing.fake_run import Invocation, Symbolic, run_fake
+from sdfg_opt.tracing.guarded_trace import GuardedTrace
 from sdfg_opt.tracing.symbols import SMALLEST_GENERAL_SIZE
 
-__all__ = ["Recording", "record"]
 
-
-def record(
+def trace_call(
     forward: Callable[..., Any],
     module: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     dynamic: bool | Axes,
     whole: Callable[[str], bool],
-) -> Recording:
+) -> GuardedTrace:
     """Trace `forward(module, *args, **kwargs)` without running it, or raise `UnsupportedError`.
 
     With `dynamic`, all sizes of the arguments, or those that it names, are symbols as far as the module allows. The
@@ -32,10 +30,10 @@ def record(
     """
     call = Invocation(forward, module, args, kwargs)
     try:
-        found, owned = keys.outline(module, args, kwargs)
-        fixed = capture(call, whole, dynamic is not False)
-        recording = Recording(fixed, call, whole)
-        if recording.writes_to_shared_memory(found.tensors):
+        found, owned = keys.guard_key(module, args, kwargs)
+        fixed = run_fake(call, whole, dynamic is not False)
+        traced = GuardedTrace(fixed, call, whole)
+        if traced.writes_to_shared_memory(found.tensors):
             raise refusals.Refusal("it writes to an input that shares memory with another", "Pass a clone.")
     except Exception as error:
         raise refusals.explain(error, forward) from (None if isinstance(error, refusals.Refusal) else error)
@@ -44,14 +42,14 @@ def record(
         dynamic = {at: tuple(range(tensor.ndim)) for at, tensor in given if tensor.ndim}
     for symbolic in _generalizations(found.tensors, {owned + at: axes for at, axes in dynamic.items()}):
         try:
-            general = Recording(capture(call, whole, True, symbolic), call, whole)
+            general = GuardedTrace(run_fake(call, whole, True, symbolic), call, whole)
         except Exception:
             # Other sizes may not fit the module, and some operators take no symbols.
             continue
         # Even at the same sizes, code can go another way for a symbol, as with `isinstance(size, int)`.
         if general.agrees_with(fixed, found.tensors):
             return general
-    return recording
+    return traced
 
 
 def _generalizations(tensors: Sequence[Tensor], wanted: Symbolic) -> Iterator[Symbolic]:

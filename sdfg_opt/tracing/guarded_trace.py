@@ -10,42 +10,42 @@ import torch
 from torch import Tensor, nn
 
 from sdfg_opt.guards import keys
-from sdfg_opt.guards.example_call import Specimen
+from sdfg_opt.guards.example_call import ExampleCall
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing.equivalence import Expressions
-from sdfg_opt.tracing.fake_run import Capture, Invocation, capture
+from sdfg_opt.tracing.fake_run import FakeRun, Invocation, run_fake
 from sdfg_opt.tracing.traversal import Rewriter
 
 REMEMBERED_SIZES = 1024
 
 
-class Recording:
+class GuardedTrace:
     """All methods take the `tensors` that `observe` returned, for a call with the key of the recorded one."""
 
-    def __init__(self, captured: Capture, call: Invocation, whole: Callable[[str], bool]) -> None:
-        found, self._owned = keys.outline(call.module, call.args, call.kwargs)
-        self._captured, self._whole = captured, whole
+    def __init__(self, run: FakeRun, call: Invocation, whole: Callable[[str], bool]) -> None:
+        found, self._owned = keys.guard_key(call.module, call.args, call.kwargs)
+        self._run, self._whole = run, whole
         self._count = len(found.tensors)
-        self.trace = captured.trace
-        self.specimen = Specimen.of(call.forward, call.module, call.args, call.kwargs)
+        self.trace = run.trace
+        self.example_call = ExampleCall.of(call.forward, call.module, call.args, call.kwargs)
         self.examples: dict[str, int] = dict(
-            zip(self.trace.symbols, captured.read_sizes(found.tensors, False) or (), strict=False)
+            zip(self.trace.symbols, run.read_sizes(found.tensors, False) or (), strict=False)
         )
-        self._written = [write.input for write in captured.epilogue.writes]
-        self._only_read = [position for position in captured.positions if position not in self._written]
-        inputs = zip(self.trace.inputs, captured.positions, strict=True)
+        self._written = [write.input for write in run.epilogue.writes]
+        self._only_read = [position for position in run.positions if position not in self._written]
+        inputs = zip(self.trace.inputs, run.positions, strict=True)
         self.mutated = frozenset(value.name for value, position in inputs if position in self._written)
         """The inputs that `finish` overwrites."""
-        overwritten = {at for at, position in enumerate(captured.positions) if position in self._written}
-        self.editable = tuple(at for at in captured.editable if at not in overwritten)
+        overwritten = {at for at, position in enumerate(run.positions) if position in self._written}
+        self.editable = tuple(at for at in run.editable if at not in overwritten)
         """Which of the inputs and outputs, counted together, the caller may edit before eager's backward pass."""
-        self._takes_all = captured.positions == tuple(range(self._count))
-        self._is_trivial = captured.epilogue.is_trivial
+        self._takes_all = run.positions == tuple(range(self._count))
+        self._is_trivial = run.epilogue.is_trivial
 
         # A closure may hold what was also passed this time, and need not be the next.
-        self._pinned = [(at, weakref.ref(found.tensors[at])) for at in captured.met_directly if at < self._count]
-        live = [captured.extras[at - self._count] for at in captured.met_directly if at >= self._count]
+        self._pinned = [(at, weakref.ref(found.tensors[at])) for at in run.met_directly if at < self._count]
+        live = [run.extras[at - self._count] for at in run.met_directly if at >= self._count]
         self._live = [(tensor, keys.describe(tensor)) for tensor in live]
         self.looks_at_tensors = bool(self._pinned or self._live or self._written)
         """Whether `sizes` depends on more than shapes and strides, and `admits` can be false."""
@@ -57,16 +57,16 @@ class Recording:
         """The values of the trace's symbols, or None if the trace is not known to serve this call."""
         if self.looks_at_tensors and not self.admits(tensors):
             return None
-        values = self._captured.read_sizes(tensors, True)
+        values = self._run.read_sizes(tensors, True)
         if values is None and self._verdicts and self._verdicts.get(self._layouts(tensors)):
-            return self._captured.read_sizes(tensors, False)
+            return self._run.read_sizes(tensors, False)
         return values
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._takes_all:
             return list(tensors)
         held = self._held(tensors)
-        return [held[position] for position in self._captured.positions]
+        return [held[position] for position in self._run.positions]
 
     def finish(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         """Write to the mutated inputs, and return what `forward` would. Call it outside the autograd function."""
@@ -76,34 +76,34 @@ class Recording:
 
         def symbols() -> dict[str, int]:
             if not values:
-                values.update(zip(self.trace.symbols, self._captured.read_sizes(tensors, False) or (), strict=True))
+                values.update(zip(self.trace.symbols, self._run.read_sizes(tensors, False) or (), strict=True))
             return values
 
-        return self._captured.epilogue.run(self._held(tensors), outputs, symbols)
+        return self._run.epilogue.run(self._held(tensors), outputs, symbols)
 
     def covers(
         self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[int, ...] | None:
         """Like `sizes`, for a call that fails a guard: trace it as it is, and see whether that comes to the same."""
-        tensors = keys.outline(module, args, kwargs)[0].tensors
-        values = self._captured.read_sizes(tensors, False)
+        tensors = keys.guard_key(module, args, kwargs)[0].tensors
+        values = self._run.read_sizes(tensors, False)
         if values is None or not self.admits(tensors):
             return None
         layouts = self._layouts(tensors)
         verdict = self._verdicts.get(layouts)
         if verdict is None:
             try:
-                fixed = capture(Invocation(forward, module, args, kwargs), self._whole)
+                fixed = run_fake(Invocation(forward, module, args, kwargs), self._whole)
             except Exception:
                 # Recording this call will say what is wrong with it.
                 return None
             verdict = self.agrees_with(fixed, tensors)
         return values if verdict else None
 
-    def agrees_with(self, fixed: Capture, tensors: Sequence[Tensor]) -> bool:
+    def agrees_with(self, fixed: FakeRun, tensors: Sequence[Tensor]) -> bool:
         """Whether this is `fixed` at the sizes of `tensors`. The answer is remembered."""
-        values = self._captured.read_sizes(tensors, False)
-        verdict = values is not None and _agree(self._captured, values, fixed, self._count)
+        values = self._run.read_sizes(tensors, False)
+        verdict = values is not None and _agree(self._run, values, fixed, self._count)
         recent = list(self._verdicts.items())[1 - REMEMBERED_SIZES :]
         self._verdicts = dict([*recent, (self._layouts(tensors), verdict)])
         return verdict
@@ -126,7 +126,7 @@ class Recording:
         )
 
     def _held(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [*tensors, *self._captured.extras] if self._captured.extras else tensors
+        return [*tensors, *self._run.extras] if self._run.extras else tensors
 
     def _layouts(self, tensors: Sequence[Tensor]) -> Hashable:
         return tuple([(tensor.shape, tensor.stride()) for tensor in tensors[self._owned :]])
@@ -147,11 +147,11 @@ def _overlap(*tensors: Tensor) -> bool:
     return max(starts) < min(start + span for start, span in zip(starts, spans, strict=True))
 
 
-def _identities(captured: Capture, count: int) -> list[Hashable]:
+def _identities(run: FakeRun, count: int) -> list[Hashable]:
     """For each position, what is equal where two captures of one call mean the same tensor."""
     identities: list[Hashable] = [("given", position) for position in range(count)]
-    for position, tensor in enumerate(captured.extras, count):
-        if position in captured.constants:
+    for position, tensor in enumerate(run.extras, count):
+        if position in run.constants:
             contents = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
             identities.append((tensor.dtype, tensor.shape, contents))
         else:
@@ -159,7 +159,7 @@ def _identities(captured: Capture, count: int) -> list[Hashable]:
     return identities
 
 
-def _agree(general: Capture, values: tuple[int, ...], fixed: Capture, count: int) -> bool:
+def _agree(general: FakeRun, values: tuple[int, ...], fixed: FakeRun, count: int) -> bool:
     assignment = dict(zip(general.hints, values, strict=True))
 
     @functools.cache
@@ -177,8 +177,8 @@ def _agree(general: Capture, values: tuple[int, ...], fixed: Capture, count: int
         return False
     expressions = Expressions()
     meanings = []
-    for captured, its_trace, its_epilogue in ((general, trace, epilogue), (fixed, fixed.trace, fixed.epilogue)):
-        held = _identities(captured, count)
-        inputs = [held[position] for position in captured.positions]
+    for run, its_trace, its_epilogue in ((general, trace, epilogue), (fixed, fixed.trace, fixed.epilogue)):
+        held = _identities(run, count)
+        inputs = [held[position] for position in run.positions]
         meanings.append(expressions.meaning(its_trace, inputs, its_epilogue, held))
     return meanings[0] == meanings[1]

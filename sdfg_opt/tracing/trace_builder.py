@@ -29,7 +29,7 @@ def type_of(tensor: Tensor) -> TensorType:
     return TensorType(refusals.dtype_name(tensor.dtype), shape, strides)
 
 
-class Draft:
+class TraceBuilder:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self._numbers = itertools.count()

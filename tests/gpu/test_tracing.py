@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sdfg_opt
 from sdfg_opt.export.translate import translate
-from sdfg_opt.tracing.generalization import record
+from sdfg_opt.tracing.generalization import trace_call
 from tests.gpu.common import assert_same_step, pair, step
 from tests.integration.test_workloads import language_model
 from tests.operators.runner import Case, arguments
@@ -43,8 +43,8 @@ def assert_as_accurate(found, expected, exact):
 def test_the_table_needs_no_fallback_and_keeps_symbols(family, dtype):
     def model(row, device):
         given = tuple(arguments(row, Case("any", dtype), device))
-        recording = record(Function.forward, Function(row.function), given, {}, dtype == torch.float32, lambda _: True)
-        return translate(recording.trace, "Row")
+        traced = trace_call(Function.forward, Function(row.function), given, {}, dtype == torch.float32, lambda _: True)
+        return translate(traced.trace, "Row")
 
     for row in (row for row in FAMILIES[family] if dtype in row.dtypes):
         found = model(row, "cuda")

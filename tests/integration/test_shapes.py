@@ -11,7 +11,7 @@ from tests.support.harness import Function, assert_close, leaf, optimized
 
 
 def symbols(module):
-    return [len(variant.recording.trace.symbols) for variant in module._sdfg_opt.variants()]
+    return [len(variant.traced.trace.symbols) for variant in module._sdfg_opt.variants()]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from sdfg_opt import optimized_module
-from sdfg_opt.guards.guard_cache import Watch
+from sdfg_opt.guards.guard_cache import GuardCache
 from sdfg_opt.guards.keys import observe
 from tests.integration.common import Pair, Scale, assert_twins_agree, counting, twins
 from tests.support.harness import assert_close, optimized
@@ -139,7 +139,7 @@ EDITS = [
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("nested", [False, True])
 def test_the_quick_check_misses_nothing_that_a_walk_sees(edit, nested):
-    module, watch = laden(), Watch()
+    module, watch = laden(), GuardCache()
     key = watch.observe(module, (X,), {})[0]
     assert watch.observe(module.train(), (X,), {})[0] == key and watch.walks == 1
     edit(module[0] if nested else module)
@@ -179,7 +179,7 @@ MODES = [
 
 @pytest.mark.parametrize("name", OTHER_CALLS)
 def test_the_check_for_a_repeated_call_takes_no_other(name):
-    module, watch, args = Scale(), Watch(), (X, X + 1)
+    module, watch, args = Scale(), GuardCache(), (X, X + 1)
     module.table = X + 2
     tensors = watch.observe(module, args, {})[2]
     repeats = watch.repeats(module, args)

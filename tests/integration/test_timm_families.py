@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.step import Step, check, seeds_for
 from sdfg_opt.export.translate import translate
-from sdfg_opt.tracing.generalization import record
+from sdfg_opt.tracing.generalization import trace_call
 from tests.support.harness import optimized
 
 timm = pytest.importorskip("timm")
@@ -97,5 +97,5 @@ def seeded(step):
 def test_no_operator_falls_back_at_full_size(name):
     module = timm.create_model(name)
     images = torch.empty(2, *module.pretrained_cfg["input_size"])
-    trace = record(type(module).forward, module, (images,), {}, False, lambda target: True).trace
+    trace = trace_call(type(module).forward, module, (images,), {}, False, lambda target: True).trace
     assert translate(trace, name).fallbacks == ()

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from sdfg_opt.export.translate import translate
-from sdfg_opt.tracing.generalization import record
+from sdfg_opt.tracing.generalization import trace_call
 from tests.support.harness import HALVES, Function, assert_close, optimized
 
 _ROWS_PER_BUILD = 32
@@ -182,7 +182,7 @@ def assert_rows_match(rows, *cases, device="cpu", **options):
 
 
 def recorded(function, *args, dynamic=False):
-    return record(Function.forward, Function(function), args, {}, dynamic, lambda target: True)
+    return trace_call(Function.forward, Function(function), args, {}, dynamic, lambda target: True)
 
 
 def traced(function, *args):

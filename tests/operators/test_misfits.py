@@ -40,9 +40,9 @@ def is_translated(row, tensors):
     return False
 
 
-def stretches_a_symbol(recording, values):
+def stretches_a_symbol(traced, values):
     """Whether the model broadcasts along a dimension that it does not know to have one element."""
-    model = translate(recording.trace, "Dynamic")
+    model = translate(traced.trace, "Dynamic")
     assignment = dict(zip(map(sizes.symbol, model.symbols), values, strict=True))
     return any(
         extent != 1 and sizes.substitute(extent, assignment) != sizes.substitute(wanted, assignment)

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from sdfg_opt.guards.keys import observe
 from sdfg_opt.ir import sizes
 from sdfg_opt.tracing import schemas
-from sdfg_opt.tracing.generalization import record
+from sdfg_opt.tracing.generalization import trace_call
 from sdfg_opt.tracing.trace import STOP_GRADIENT, Value
 
 FUNCTIONS = {
@@ -80,32 +80,32 @@ def as_module(target):
 
 def recorded(target, *args, dynamic=False, whole=True, **kwargs):
     module = as_module(target)
-    return record(type(module).forward, module, args, kwargs, dynamic, lambda _: whole)
+    return trace_call(type(module).forward, module, args, kwargs, dynamic, lambda _: whole)
 
 
-def targets(recording):
-    return [call.target for call in recording.trace.calls]
+def targets(traced):
+    return [call.target for call in traced.trace.calls]
 
 
-def serves(recording, target, *args, **kwargs):
+def serves(traced, target, *args, **kwargs):
     """The values of the symbols if the recording serves this call, else None."""
     module = as_module(target)
-    values = recording.sizes(observe(module, args, kwargs, True)[1])
-    return recording.covers(type(module).forward, module, args, kwargs) if values is None else values
+    values = traced.sizes(observe(module, args, kwargs, True)[1])
+    return traced.covers(type(module).forward, module, args, kwargs) if values is None else values
 
 
-def replay(recording, target, *args, **kwargs):
+def replay(traced, target, *args, **kwargs):
     module = as_module(target)
-    values = serves(recording, module, *args, **kwargs)
+    values = serves(traced, module, *args, **kwargs)
     assert values is not None
     tensors = observe(module, args, kwargs, True)[1]
     inputs = [
-        tensor.clone() if value.name in recording.mutated and tensor.is_contiguous() else tensor
-        for value, tensor in zip(recording.trace.inputs, recording.inputs(tensors), strict=True)
+        tensor.clone() if value.name in traced.mutated and tensor.is_contiguous() else tensor
+        for value, tensor in zip(traced.trace.inputs, traced.inputs(tensors), strict=True)
     ]
     with torch.autocast("cpu", enabled=False):
-        outputs = interpret(recording.trace, inputs, values)
-    return recording.finish(tensors, outputs)
+        outputs = interpret(traced.trace, inputs, values)
+    return traced.finish(tensors, outputs)
 
 
 def _outcome(run, module, args, kwargs):
@@ -131,15 +131,15 @@ def _outcome(run, module, args, kwargs):
     return (*facts, [tensor.requires_grad for tensor in tensors]), (tensors, gradients)
 
 
-def check(target, *args, recording=None, dynamic=False, tolerance=None, **kwargs):
+def check(target, *args, traced=None, dynamic=False, tolerance=None, **kwargs):
     """Assert that the recording does all that eager does."""
     module = as_module(target)
-    recording = recording or recorded(module, *args, dynamic=dynamic, **kwargs)
+    traced = traced or recorded(module, *args, dynamic=dynamic, **kwargs)
     expected_facts, expected = _outcome(torch.nn.Module.__call__, module, args, kwargs)
-    facts, actual = _outcome(functools.partial(replay, recording), module, args, kwargs)
+    facts, actual = _outcome(functools.partial(replay, traced), module, args, kwargs)
     assert facts == expected_facts
     torch.testing.assert_close(actual, expected, equal_nan=True, rtol=tolerance, atol=tolerance)
-    return recording
+    return traced
 
 
 def leaf(*shape, dtype=torch.float32):

@@ -44,18 +44,18 @@ def test_results_keep_their_identity():
 def test_tensors_in_closures_stay_live_and_guarded():
     gain, x = leaf(3), torch.ones(3)
     module = Function(lambda x: x * gain)
-    recording = recorded(module, x)
+    traced = recorded(module, x)
     gain.data.fill_(2)
-    replay(recording, module, x).sum().backward()
-    assert replay(recording, module, x).tolist() == [2, 2, 2] and gain.grad.tolist() == [1, 1, 1]
+    replay(traced, module, x).sum().backward()
+    assert replay(traced, module, x).tolist() == [2, 2, 2] and gain.grad.tolist() == [1, 1, 1]
     gain.requires_grad_(False)
-    assert recording.sizes([x]) is None
+    assert traced.sizes([x]) is None
 
 
 def test_an_argument_that_a_closure_also_holds_is_pinned():
     gain = torch.ones(3)
-    recording = recorded(lambda x: x * gain, gain)
-    assert recording.sizes([gain]) == () and recording.sizes([torch.ones(3)]) is None
+    traced = recorded(lambda x: x * gain, gain)
+    assert traced.sizes([gain]) == () and traced.sizes([torch.ones(3)]) is None
 
 
 def test_a_closure_over_the_real_module_does_not_touch_it():
@@ -69,9 +69,9 @@ def test_tracing_is_isolated_from_the_caller():
     seen, x = [], leaf(3, 3)
     state = torch.get_rng_state()
     with torch.autograd.graph.saved_tensors_hooks(seen.append, print), FlopCounterMode(display=False) as counter:
-        recording = recorded(lambda x: F.dropout(x @ x) * is_tracing(), x)
+        traced = recorded(lambda x: F.dropout(x @ x) * is_tracing(), x)
     assert not seen and counter.get_total_flops() == 0 and torch.equal(state, torch.get_rng_state())
-    assert recording.trace.calls[-1].arguments["other"] is True and not is_tracing()
+    assert traced.trace.calls[-1].arguments["other"] is True and not is_tracing()
 
 
 def test_threads_trace_one_module_at_once():
@@ -90,10 +90,10 @@ def test_the_form_of_calls():
         torch.rand(2)
         return F.gelu(x) * torch.tensor(0.1)
 
-    recording = recorded(function, leaf(3))
-    draw, gelu, constant, _ = recording.trace.calls
+    traced = recorded(function, leaf(3))
+    draw, gelu, constant, _ = traced.trace.calls
     assert draw.random and not gelu.random and gelu.arguments["approximate"] == "none"
-    assert constant.target == "aten.scalar_tensor.default" and len(recording.trace.inputs) == 1
+    assert constant.target == "aten.scalar_tensor.default" and len(traced.trace.inputs) == 1
     assert gelu.location.endswith("return F.gelu(x) * torch.tensor(0.1)")
 
 
@@ -121,7 +121,7 @@ def test_composites_stay_whole_on_request(function, target):
     (call,) = check(function, leaf(3, 4)).trace.calls
     assert call.target == target
     assert not call.random if target == "torch.softsign" else call.random and call.arguments["p"] == 0.1
-    assert target not in targets(check(function, leaf(3, 4), recording=recorded(function, leaf(3, 4), whole=False)))
+    assert target not in targets(check(function, leaf(3, 4), traced=recorded(function, leaf(3, 4), whole=False)))
 
 
 def test_attention_draws_only_with_dropout():

@@ -20,14 +20,14 @@ def test_elementwise_serves_all_sizes(example):
     def function(x, y):
         return x * torch.tanh(F.softplus(y))
 
-    recording = recorded(function, leaf(*example), leaf(*example), dynamic=True)
-    assert recording.examples == dict(zip(("s0", "s1"), example, strict=True))
-    assert recording.trace.inputs[0].type.strides == (symbol("s1"), 1)
+    traced = recorded(function, leaf(*example), leaf(*example), dynamic=True)
+    assert traced.examples == dict(zip(("s0", "s1"), example, strict=True))
+    assert traced.trace.inputs[0].type.strides == (symbol("s1"), 1)
     for shape in [(5, 2), (1, 1), (0, 3), (7, 1)]:
-        check(function, leaf(*shape), leaf(*shape), recording=recording)
-        assert recording.sizes([leaf(*shape), leaf(*shape)]) == shape
-    assert serves(recording, function, leaf(3, 4), leaf(1, 4)) is None
-    assert serves(recording, function, leaf(3, 4), leaf(4, 3).t()) is None
+        check(function, leaf(*shape), leaf(*shape), traced=traced)
+        assert traced.sizes([leaf(*shape), leaf(*shape)]) == shape
+    assert serves(traced, function, leaf(3, 4), leaf(1, 4)) is None
+    assert serves(traced, function, leaf(3, 4), leaf(4, 3).t()) is None
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def test_elementwise_serves_all_sizes(example):
     ],
 )
 def test_expressions_of_sizes(function):
-    recording = recorded(function, leaf(3, 6), dynamic=True)
+    traced = recorded(function, leaf(3, 6), dynamic=True)
     for shape in [(3, 6), (4, 10), (1, 8)]:
-        check(function, leaf(*shape), recording=recording)
+        check(function, leaf(*shape), traced=traced)
 
 
 @pytest.mark.parametrize(
@@ -64,15 +64,15 @@ def test_expressions_of_sizes(function):
     ],
 )
 def test_other_sizes_are_served_rightly_or_not_at_all(function, served, other):
-    recording = recorded(function, leaf(4), dynamic=True)
-    check(function, leaf(served), recording=recording)
-    if serves(recording, function, leaf(other)) is not None:
-        check(function, leaf(other), recording=recording)
+    traced = recorded(function, leaf(4), dynamic=True)
+    check(function, leaf(served), traced=traced)
+    if serves(traced, function, leaf(other)) is not None:
+        check(function, leaf(other), traced=traced)
 
 
 def test_a_branch_on_a_size_is_guarded():
-    recording = recorded(lambda x: x * 2 if x.shape[0] > 4 else x * 3, leaf(3), dynamic=True)
-    assert [recording.sizes([leaf(size)]) for size in (4, 5)] == [(4,), None]
+    traced = recorded(lambda x: x * 2 if x.shape[0] > 4 else x * 3, leaf(3), dynamic=True)
+    assert [traced.sizes([leaf(size)]) for size in (4, 5)] == [(4,), None]
 
 
 @pytest.mark.parametrize(
@@ -85,46 +85,46 @@ def test_a_branch_on_a_size_is_guarded():
     ],
 )
 def test_layouts(layout, symbols):
-    recording = recorded(torch.sin, layout(3), dynamic=True)
-    assert len(recording.trace.symbols) == symbols
-    assert recording.sizes([layout(5)]) is not None
+    traced = recorded(torch.sin, layout(3), dynamic=True)
+    assert len(traced.trace.symbols) == symbols
+    assert traced.sizes([layout(5)]) is not None
 
 
 @pytest.mark.parametrize(
     "function", [lambda x, y: sum(x.chunk(4, 1)) * y, lambda x, y: torch.mul(*x.chunk(2, 1))[:, ::2] + y]
 )
 def test_equal_sizes_are_written_alike_and_never_broadcast(function):
-    recording = check(function, leaf(2, 12), leaf(2, 3), dynamic=True)
-    assert len(recording.trace.symbols) == 2
-    last = recording.trace.calls[-1]
+    traced = check(function, leaf(2, 12), leaf(2, 3), dynamic=True)
+    assert len(traced.trace.symbols) == 2
+    last = traced.trace.calls[-1]
     assert last.arguments["self"].type.shape == last.arguments["other"].type.shape
-    check(function, leaf(3, 20), leaf(3, 5), recording=recording)
-    assert serves(recording, function, leaf(3, 20), leaf(3, 1)) is None
+    check(function, leaf(3, 20), leaf(3, 5), traced=traced)
+    assert serves(traced, function, leaf(3, 20), leaf(3, 1)) is None
 
 
 def test_sizes_that_are_only_guarded_to_be_equal_never_broadcast():
     def function(x, y):
         return x[::3] * y[::2]
 
-    recording = check(function, leaf(7), leaf(5), dynamic=True)
-    assert serves(recording, function, leaf(10), leaf(7)) is not None
-    assert serves(recording, function, leaf(10), leaf(2)) is None
+    traced = check(function, leaf(7), leaf(5), dynamic=True)
+    assert serves(traced, function, leaf(10), leaf(7)) is not None
+    assert serves(traced, function, leaf(10), leaf(2)) is None
 
 
 def test_an_expression_that_broadcasts_is_a_literal_one():
-    recording = check(lambda x: x * x[::4], leaf(3), dynamic=True)
-    assert recording.trace.calls[-1].arguments["other"].type.shape == (1,)
-    assert serves(recording, lambda x: x * x[::4], leaf(8)) is None
+    traced = check(lambda x: x * x[::4], leaf(3), dynamic=True)
+    assert traced.trace.calls[-1].arguments["other"].type.shape == (1,)
+    assert serves(traced, lambda x: x * x[::4], leaf(8)) is None
 
 
 def test_a_dimension_that_broadcasts_stays_fixed():
-    recording = check(torch.add, leaf(3, 4), leaf(1, 4), dynamic=True)
-    assert recording.trace.inputs[1].type.shape[0] == 1
-    check(torch.add, leaf(5, 2), leaf(1, 2), recording=recording)
+    traced = check(torch.add, leaf(3, 4), leaf(1, 4), dynamic=True)
+    assert traced.trace.inputs[1].type.shape[0] == 1
+    check(torch.add, leaf(5, 2), leaf(1, 2), traced=traced)
 
 
 def test_parameters_fix_the_sizes_that_meet_them():
     module = nn.Sequential(nn.Conv2d(1, 4, 3, stride=2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
-    recording = recorded(module, leaf(1, 1, 9, 9), dynamic=True)
-    assert recording.examples == {"s0": 1, "s1": 9, "s2": 9}
-    check(module, leaf(3, 1, 12, 7), recording=recording)
+    traced = recorded(module, leaf(1, 1, 9, 9), dynamic=True)
+    assert traced.examples == {"s0": 1, "s1": 9, "s2": 9}
+    check(module, leaf(3, 1, 12, 7), traced=traced)

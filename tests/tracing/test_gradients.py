@@ -62,8 +62,8 @@ def test_a_stop_appears_only_where_a_gradient_could_flow():
     assert targets(recorded(function, torch.ones(3))) == ["aten.mul.Tensor"]
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            recording = recorded(function, leaf(3))
-        assert targets(recording) == ["aten.mul.Tensor"] and not recording.trace.differentiable
+            traced = recorded(function, leaf(3))
+        assert targets(traced) == ["aten.mul.Tensor"] and not traced.trace.differentiable
 
 
 def test_cosine_similarity_passes_the_gradient_through_its_clamp():
@@ -106,17 +106,17 @@ halve.register_autograd(lambda ctx, gradient: (gradient * 7, None))
 
 @pytest.mark.parametrize("operator", [halve, torch.ops.sdfg_opt_tracing.halve])
 def test_a_library_operator_is_one_call_with_its_own_gradient(operator):
-    recording = check(lambda x: operator(x).sin(), leaf(3))
-    assert targets(recording) == ["sdfg_opt_tracing.halve.default", "aten.sin.default"]
-    assert recording.trace.calls[0].arguments["by"] == 2.0
+    traced = check(lambda x: operator(x).sin(), leaf(3))
+    assert targets(traced) == ["sdfg_opt_tracing.halve.default", "aten.sin.default"]
+    assert traced.trace.calls[0].arguments["by"] == 2.0
 
 
 def test_an_onnx_operator_is_one_call():
-    recording = recorded(lambda x: torch.onnx.ops.symbolic("my::Op", (x,), dtype=x.dtype, shape=x.shape), leaf(3))
-    assert targets(recording) == ["onnx_symbolic._symbolic.default"]
+    traced = recorded(lambda x: torch.onnx.ops.symbolic("my::Op", (x,), dtype=x.dtype, shape=x.shape), leaf(3))
+    assert targets(traced) == ["onnx_symbolic._symbolic.default"]
 
 
 def test_autocast_becomes_casts():
     with torch.autocast("cpu"):
-        recording = check(nn.Linear(4, 2), leaf(3, 4))
-    assert recording.trace.outputs[0].type.dtype == "bfloat16"
+        traced = check(nn.Linear(4, 2), leaf(3, 4))
+    assert traced.trace.outputs[0].type.dtype == "bfloat16"

@@ -22,8 +22,8 @@ RECURRENT = [
 @pytest.mark.parametrize(("layer", "options"), RECURRENT)
 def test_recurrent_layers_become_plain_operators(layer, options):
     x = leaf(2, 4) if issubclass(layer, nn.RNNCellBase) else leaf(3, 2, 4)
-    recording = check(layer(4, 5, **options), x)
-    assert not any(word in target for target in targets(recording) for word in ("rnn", "lstm", "gru"))
+    traced = check(layer(4, 5, **options), x)
+    assert not any(word in target for target in targets(traced) for word in ("rnn", "lstm", "gru"))
 
 
 def test_an_encoder_layer():
@@ -58,7 +58,7 @@ def test_language_models(family):
 @pytest.mark.xfail(torch.__version__ < "2.13", reason="attention with dropout fixes its sizes", strict=False)
 def test_one_recording_of_gpt2_serves_many_batches():
     model = language_model("gpt2")
-    recording = recorded(model, torch.randint(32, (2, 5)), dynamic=True)
-    assert recording.examples == {"s0": 2, "s1": 5}
+    traced = recorded(model, torch.randint(32, (2, 5)), dynamic=True)
+    assert traced.examples == {"s0": 2, "s1": 5}
     for shape in [(2, 5), (4, 9), (3, 3), (1, 7)]:
-        check(model, torch.randint(32, shape), recording=recording)
+        check(model, torch.randint(32, shape), traced=traced)

@@ -43,8 +43,8 @@ def test_a_write_through_a_view_reaches_all_aliases(view, write):
         WRITES[write](written, y)
         return earlier * 2, written * 3, written
 
-    recording = check(function, leaf(4, 4), leaf(2, 2))
-    assert recording.mutated == {"arg0"}
+    traced = check(function, leaf(4, 4), leaf(2, 2))
+    assert traced.mutated == {"arg0"}
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -66,11 +66,11 @@ def test_random_programs_are_right_or_refused(seed):
         return [tensor * 2 for tensor in tensors[-2:]], tensors[2]
 
     try:
-        recording = recorded(function, leaf(3, 3), torch.ones(3, 3))
+        traced = recorded(function, leaf(3, 3), torch.ones(3, 3))
     except UnsupportedError as error:
         assert "requires a gradient" in str(error) or "no_grad" in str(error)
     else:
-        check(function, leaf(3, 3), torch.ones(3, 3), recording=recording)
+        check(function, leaf(3, 3), torch.ones(3, 3), traced=traced)
 
 
 def assembled(x):
@@ -120,16 +120,16 @@ def test_idioms(function):
 
 
 def test_a_twin_of_another_type_is_followed_by_a_copy():
-    recording = check(lambda x, y: (x * 2).add_(y), leaf(3), leaf(3, dtype=torch.float64))
-    assert targets(recording)[1:] == ["aten.add.Tensor", "aten.copy.default"]
-    assert recording.trace.calls[1].results[0].type.dtype == "float64"
+    traced = check(lambda x, y: (x * 2).add_(y), leaf(3), leaf(3, dtype=torch.float64))
+    assert targets(traced)[1:] == ["aten.add.Tensor", "aten.copy.default"]
+    assert traced.trace.calls[1].results[0].type.dtype == "float64"
 
 
 def test_a_returned_constant_is_new_in_each_call():
     module = Function(lambda: torch.tensor([1, 2]))
-    recording = recorded(module)
-    replay(recording, module).zero_()
-    assert replay(recording, module).tolist() == [1, 2]
+    traced = recorded(module)
+    replay(traced, module).zero_()
+    assert replay(traced, module).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)])
@@ -160,8 +160,8 @@ def test_buffers_and_parameters_are_updated_only_by_finish():
 def test_a_mutated_input_may_not_overlap_another():
     module = Function(lambda a, b: a.add_(1) * b)
     memory = torch.zeros(6)
-    recording = recorded(module, memory[:3], memory[3:])
-    assert recording.sizes(observe(module, (memory[:3], memory[3:]), {}, False)[1]) == ()
-    assert recording.sizes(observe(module, (memory[:3], memory[2:5]), {}, False)[1]) is None
+    traced = recorded(module, memory[:3], memory[3:])
+    assert traced.sizes(observe(module, (memory[:3], memory[3:]), {}, False)[1]) == ()
+    assert traced.sizes(observe(module, (memory[:3], memory[2:5]), {}, False)[1]) is None
     with pytest.raises(UnsupportedError, match="shares memory"):
         recorded(module, memory[:3], memory[2:5])

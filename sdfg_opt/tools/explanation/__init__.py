@@ -15,12 +15,12 @@ from sdfg_opt.decorator import optimized_module
 from sdfg_opt.errors import FallbackWarning
 from sdfg_opt.guards.structure import OWN_ATTRIBUTE
 from sdfg_opt.runtime.executor import Bound, Layout, binder
-from sdfg_opt.tools.cloned_inputs import Replica, keeping_random_state, replicate
+from sdfg_opt.tools.cloned_inputs import ClonedCall, clone_call, keeping_random_state
 from sdfg_opt.tools.explanation import page, text, timing
 from sdfg_opt.tools.explanation.drawings import drawings_of
 from sdfg_opt.tools.explanation.kernels import PassKernels
 from sdfg_opt.tools.explanation.observer import BuildNotes, Observer
-from sdfg_opt.tools.explanation.records import Facts, Machine
+from sdfg_opt.tools.explanation.records import Machine, RecompileReasons
 from sdfg_opt.tools.explanation.saving import recomputed_work, saved_tensors
 from sdfg_opt.variants import Variant, listening
 from sdfg_opt.watching import watched_by
@@ -28,7 +28,7 @@ from sdfg_opt.watching import watched_by
 __all__ = ["Report", "explain"]
 
 
-class Report(Facts):
+class Report(RecompileReasons):
     """What `explain` returns. It prints as text, and shows as its page in a notebook."""
 
     def to_text(self, limit: int | None = 12) -> str:
@@ -57,8 +57,8 @@ class _Run:
     inputs: Sequence[Tensor]
 
 
-def _watch(replica: Replica) -> tuple[Observer, list[_Run]]:
-    subject = replica.module if replica.is_optimized else optimized_module(replica.module)
+def _guard_cache(cloned: ClonedCall) -> tuple[Observer, list[_Run]]:
+    subject = cloned.module if cloned.is_optimized else optimized_module(cloned.module)
     observer, runs = Observer(), []
 
     def listen(variant: Variant, values: tuple[int, ...], inputs: Sequence[Tensor]) -> None:
@@ -66,7 +66,7 @@ def _watch(replica: Replica) -> tuple[Observer, list[_Run]]:
         observer.restart_clock()
 
     with warnings.catch_warnings(action="ignore", category=FallbackWarning), watched_by(observer), listening(listen):
-        subject(*replica.args, **replica.kwargs)
+        subject(*cloned.args, **cloned.kwargs)
     return observer, runs
 
 
@@ -120,12 +120,12 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"explain takes an instance of nn.Module, not {module!r}.")
-    replica = replicate(module, args, kwargs)
+    cloned = clone_call(module, args, kwargs)
     with keeping_random_state():
-        observer, runs = _watch(replica)
+        observer, runs = _guard_cache(cloned)
         builds = {build.artifacts["forward"]: build for build in observer.builds if build.artifacts}
         machine = timing.machine(runs[0].variant.compiler.target.device) if runs else Machine("eager PyTorch", 0, 0)
-        fallbacks = _fallbacks(replica.module, list(builds.values()))
+        fallbacks = _fallbacks(cloned.module, list(builds.values()))
         report = Report(type(module).__name__, machine, fallbacks, dict(observer.stages))
         for run in runs:
             # A module that is only in a closure is not copied, and may have been built before.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import structure
-from sdfg_opt.guards.example_call import Blank
+from sdfg_opt.guards.example_call import TensorSpec
 
 
 class Arguments:
@@ -31,7 +31,7 @@ class Arguments:
     def _tensor(self, tensor: Any, name: str) -> list[Any]:
         if id(tensor) in self._seen:
             return ["same", self.tensor_names[self._seen[id(tensor)]], self._seen[id(tensor)]]
-        if isinstance(tensor, Blank) and tensor.has_attributes:
+        if isinstance(tensor, TensorSpec) and tensor.has_attributes:
             raise UnsupportedError(f"its argument `{name}` is a tensor with attributes. Pass a plain one.")
         if isinstance(tensor, Tensor) and not is_plain(tensor):
             raise UnsupportedError(f"its argument `{name}` is no plain, dense tensor.")
@@ -42,7 +42,7 @@ class Arguments:
 
     def _form(self, value: Any, name: str) -> list[Any]:
         cls = type(value)
-        if isinstance(value, Tensor | Blank):
+        if isinstance(value, Tensor | TensorSpec):
             return self._tensor(value, name)
         if value is None or cls in (bool, int, float, str, torch.dtype, torch.device, torch.Size):
             return ["value", repr(value)]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys
-from sdfg_opt.guards.example_call import Blank, Specimen
+from sdfg_opt.guards.example_call import ExampleCall, TensorSpec
 from sdfg_opt.guards.structure import Copier
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.autograd import Request
@@ -22,7 +22,7 @@ from sdfg_opt.runtime.targets import Files
 from sdfg_opt.tools.shipping import guards, hardware, results
 from sdfg_opt.tools.shipping.arguments import Arguments
 from sdfg_opt.tools.shipping.weights import Weights
-from sdfg_opt.tracing.fake_run import Invocation, capture
+from sdfg_opt.tracing.fake_run import Invocation, run_fake
 from sdfg_opt.variants import BUILDING, Variant
 
 _FEW_RESULTS = 3
@@ -30,13 +30,13 @@ _FEW_RESULTS = 3
 
 
 @contextlib.contextmanager
-def _as_called(module: nn.Module, specimen: Specimen, training: Sequence[bool]) -> Iterator[None]:
+def _as_called(module: nn.Module, example_call: ExampleCall, training: Sequence[bool]) -> Iterator[None]:
     before = [(part, part.training) for part in module.modules()]
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(specimen.grad_enabled))
+        stack.enter_context(torch.set_grad_enabled(example_call.grad_enabled))
         for device in keys.AUTOCAST_DEVICES:
-            dtype = dict(specimen.autocast).get(device)
+            dtype = dict(example_call.autocast).get(device)
             if dtype or torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
         try:
@@ -48,7 +48,9 @@ def _as_called(module: nn.Module, specimen: Specimen, training: Sequence[bool]) 
                 part.training = flag
 
 
-def _call_like(module: nn.Module, specimen: Specimen, change: Callable[[Blank], Blank] = lambda b: b) -> Invocation:
+def _call_like(
+    module: nn.Module, example_call: ExampleCall, change: Callable[[TensorSpec], TensorSpec] = lambda b: b
+) -> Invocation:
     """With tensors whose memory is never touched."""
     tensors = {
         blank: torch.empty_strided(
@@ -58,23 +60,23 @@ def _call_like(module: nn.Module, specimen: Specimen, change: Callable[[Blank], 
             device=blank.device,
             requires_grad=blank.requires_grad,
         )
-        for blank in specimen.tensors[specimen.owned :]
+        for blank in example_call.tensors[example_call.owned :]
     }
-    copier = Copier(lambda leaf, _: tensors[leaf] if isinstance(leaf, Blank) else leaf)
-    return Invocation(specimen.forward, module, copier.copy(specimen.args), copier.copy(specimen.kwargs))
+    copier = Copier(lambda leaf, _: tensors[leaf] if isinstance(leaf, TensorSpec) else leaf)
+    return Invocation(example_call.forward, module, copier.copy(example_call.args), copier.copy(example_call.kwargs))
 
 
 def _tensors(call: Invocation) -> list[Tensor]:
-    return keys.outline(call.module, call.args, call.kwargs)[0].tensors
+    return keys.guard_key(call.module, call.args, call.kwargs)[0].tensors
 
 
-def _is_current(module: nn.Module, specimen: Specimen) -> bool:
+def _is_current(module: nn.Module, example_call: ExampleCall) -> bool:
     """Whether the module is still what was recorded, but for the values of its tensors and which are trained."""
-    with _as_called(module, specimen, specimen.training):
-        found, _ = keys.outline(module, (), {})
-    return found.tokens == specimen.module_tokens and all(
+    with _as_called(module, example_call, example_call.training):
+        found, _ = keys.guard_key(module, (), {})
+    return found.tokens == example_call.module_tokens and all(
         (tensor.dtype, tensor.device, tensor.shape, tensor.stride()) == (old.dtype, old.device, old.shape, old.strides)
-        for tensor, old in zip(found.tensors, specimen.tensors, strict=False)
+        for tensor, old in zip(found.tensors, example_call.tensors, strict=False)
     )
 
 
@@ -83,11 +85,11 @@ def _is_from_onnx(module: nn.Module) -> bool:
     return hasattr(module, "_sdfg_opt_arguments")
 
 
-def _parameter_names(module: Any, specimen: Specimen) -> list[str]:
+def _parameter_names(module: Any, example_call: ExampleCall) -> list[str]:
     if _is_from_onnx(module):
         return [entry.name for entry in module.inputs]
     try:
-        parameters = list(inspect.signature(specimen.forward).parameters.values())[1:]
+        parameters = list(inspect.signature(example_call.forward).parameters.values())[1:]
     except (TypeError, ValueError):
         return []
     return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
@@ -104,30 +106,32 @@ class _Packer:
 
     def _modes(self, variant: Variant) -> list[Sequence[bool]]:
         """Its own, and the other one if `forward` does the same in it. One trace shows that only for fixed sizes."""
-        recording, specimen = variant.recording, variant.recording.specimen
-        modes: list[Sequence[bool]] = [specimen.training]
-        for training in () if recording.trace.symbols else [(flag,) * len(specimen.training) for flag in (True, False)]:
+        traced, example_call = variant.traced, variant.traced.example_call
+        modes: list[Sequence[bool]] = [example_call.training]
+        for training in (
+            () if traced.trace.symbols else [(flag,) * len(example_call.training) for flag in (True, False)]
+        ):
             # Whatever keeps the other mode from being traced also keeps it from being served.
-            with contextlib.suppress(Exception), _as_called(self._module, specimen, training):
-                call = _call_like(self._module, specimen)
-                if training not in modes and copy.copy(recording).agrees_with(
-                    capture(call, recording._whole), _tensors(call)
+            with contextlib.suppress(Exception), _as_called(self._module, example_call, training):
+                call = _call_like(self._module, example_call)
+                if training not in modes and copy.copy(traced).agrees_with(
+                    run_fake(call, traced._whole), _tensors(call)
                 ):
                     modes.append(training)
         return modes
 
     def _try_a_batch_of_one(self, variant: Variant) -> None:
         """Only a trace can tell whether symbolic sizes may be 1, and a loaded module cannot make one."""
-        specimen = variant.recording.specimen
-        batch = next((blank.shape[:1] for blank in specimen.tensors[specimen.owned :] if blank.shape), ())
+        example_call = variant.traced.example_call
+        batch = next((blank.shape[:1] for blank in example_call.tensors[example_call.owned :] if blank.shape), ())
 
-        def single(blank: Blank) -> Blank:
+        def single(blank: TensorSpec) -> TensorSpec:
             return dataclasses.replace(blank, shape=(1, *blank.shape[1:])) if blank.shape[:1] == batch else blank
 
-        if batch and variant.recording.trace.symbols:
-            with _as_called(self._module, specimen, specimen.training):
-                call = _call_like(self._module, specimen, single)
-                variant.recording.covers(call.forward, call.module, call.args, call.kwargs)
+        if batch and variant.traced.trace.symbols:
+            with _as_called(self._module, example_call, example_call.training):
+                call = _call_like(self._module, example_call, single)
+                variant.traced.covers(call.forward, call.module, call.args, call.kwargs)
 
     def _backwards(self, variant: Variant) -> list[dict[str, Any]]:
         compiler, forward = variant.compiler, variant.stage.artifact
@@ -137,8 +141,8 @@ class _Packer:
         given = tuple((name, None) for name in visible if name in forward.interface.differentiable)
         required = tuple(
             name
-            for name, value in zip(forward.plan.inputs, variant.recording.trace.inputs, strict=True)
-            if value.name in variant.recording.trace.differentiable
+            for name, value in zip(forward.plan.inputs, variant.traced.trace.inputs, strict=True)
+            if value.name in variant.traced.trace.differentiable
         )
         if variant.stage.last_backward is None and 1 < len(given) <= _FEW_RESULTS:
             for single in given:
@@ -151,33 +155,33 @@ class _Packer:
 
     def variant(self, variant: Variant) -> dict[str, Any] | None:
         """None if it was built for the module as it no longer is."""
-        recording, specimen, captured = variant.recording, variant.recording.specimen, variant.recording._captured
-        if not _is_current(self._module, specimen):
+        traced, example_call, run = variant.traced, variant.traced.example_call, variant.traced._run
+        if not _is_current(self._module, example_call):
             return None
-        arguments = Arguments(_parameter_names(self._module, specimen), specimen.args, specimen.kwargs)
+        arguments = Arguments(_parameter_names(self._module, example_call), example_call.args, example_call.kwargs)
         order = {blank.position: at for at, blank in enumerate(arguments.tensors)}
-        if any(position < specimen.owned or position in captured.met_directly for position in order):
+        if any(position < example_call.owned or position in run.met_directly for position in order):
             raise UnsupportedError("it was passed a tensor that it also holds by itself. Pass another.")
-        tensors = _tensors(_call_like(self._module, specimen))
-        if recording.sizes(tensors) is None:
+        tensors = _tensors(_call_like(self._module, example_call))
+        if traced.sizes(tensors) is None:
             return None
         self._try_a_batch_of_one(variant)
-        held = [*tensors, *captured.extras]
-        used = {*captured.positions, *(write.input for write in captured.epilogue.writes)}
-        used |= {step.index for step in captured.epilogue.tensors if getattr(step, "is_input", False)}
-        trained: list[Any] = [*specimen.tensors, *captured.extras]
-        example = tuple((blank.shape, blank.strides) for blank in specimen.tensors[specimen.owned :])
-        known = dict.fromkeys([example, *(layouts for layouts, served in recording._verdicts.items() if served)])
+        held = [*tensors, *run.extras]
+        used = {*run.positions, *(write.input for write in run.epilogue.writes)}
+        used |= {step.index for step in run.epilogue.tensors if getattr(step, "is_input", False)}
+        trained: list[Any] = [*example_call.tensors, *run.extras]
+        example = tuple((blank.shape, blank.strides) for blank in example_call.tensors[example_call.owned :])
+        known = dict.fromkeys([example, *(layouts for layouts, served in traced._verdicts.items() if served)])
         return {
             "hardware": hardware.needs(variant.compiler.target),
             "home": variant.home.type,
             "training": self._modes(variant),
-            "grad_enabled": specimen.grad_enabled,
-            "autocast": [[device, str(dtype)] for device, dtype in specimen.autocast],
-            "names": _parameter_names(self._module, specimen),
+            "grad_enabled": example_call.grad_enabled,
+            "autocast": [[device, str(dtype)] for device, dtype in example_call.autocast],
+            "names": _parameter_names(self._module, example_call),
             "arguments": arguments.form,
-            "layouts": [[layouts[position - specimen.owned] for position in order] for layouts in known],  # type: ignore[index]
-            "guards": guards.program_of(captured.read_sizes.lines, order) if recording.trace.symbols else [],  # type: ignore[attr-defined]
+            "layouts": [[layouts[position - example_call.owned] for position in order] for layouts in known],  # type: ignore[index]
+            "guards": guards.program_of(run.read_sizes.lines, order) if traced.trace.symbols else [],  # type: ignore[attr-defined]
             "tensors": [
                 None
                 if at not in used
@@ -186,12 +190,12 @@ class _Packer:
                 else ["weight", self.weights.number(tensor)]
                 for at, tensor in enumerate(held)
             ],
-            "requires_grad": [at for at in sorted(used) if specimen.grad_enabled and trained[at].requires_grad],
-            "inputs": captured.positions,
-            "editable": recording.editable,
+            "requires_grad": [at for at in sorted(used) if example_call.grad_enabled and trained[at].requires_grad],
+            "inputs": run.positions,
+            "editable": traced.editable,
             "forward": self._number(variant.stage.artifact),
             "backwards": self._backwards(variant),
-            "epilogue": results.encode(captured.epilogue),
+            "epilogue": results.encode(run.epilogue),
         }
 
 

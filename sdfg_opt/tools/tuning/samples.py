@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sdfg_opt import variants
 from sdfg_opt.decorator import _dispatcher as dispatcher_of
 from sdfg_opt.guards.structure import OWN_ATTRIBUTE
-from sdfg_opt.tools.cloned_inputs import Replica, replicate
+from sdfg_opt.tools.cloned_inputs import ClonedCall, clone_call
 from sdfg_opt.variants import Variant
 
 _MOST_SIZES = 3
@@ -25,12 +25,12 @@ class Sample:
     inputs: Sequence[Tensor]
 
 
-def _sharing_variants(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replica:
-    replica = replicate(module, args, kwargs)
-    for original, copy in zip(module.modules(), replica.module.modules(), strict=True):
+def _sharing_variants(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ClonedCall:
+    cloned = clone_call(module, args, kwargs)
+    for original, copy in zip(module.modules(), cloned.module.modules(), strict=True):
         if hasattr(original, "reset_sdfg"):
             vars(copy)[OWN_ATTRIBUTE] = dispatcher_of(original)
-    return replica
+    return cloned
 
 
 def _arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -53,10 +53,10 @@ def collect(
     for batch in itertools.islice(batches, count):
         taken += 1
         args, kwargs = _arguments(collect_fn(batch) if collect_fn else batch)
-        replica = _sharing_variants(module, args, kwargs)
+        cloned = _sharing_variants(module, args, kwargs)
         try:
             with variants.listening(listen):
-                replica.module(*replica.args, **replica.kwargs)
+                cloned.module(*cloned.args, **cloned.kwargs)
         except Exception as error:
             error.add_note(
                 f"`tune` passed batch {taken} as {len(args)} positional and {len(kwargs)} keyword arguments. "

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sdfg_opt.decorator import optimized_module
 from sdfg_opt.errors import BuildError, FallbackWarning, HookError, OutOfRangeError, VerificationError
 from sdfg_opt.onnx_impls.registry import REGISTERED
-from sdfg_opt.tools.cloned_inputs import Change, keeping_random_state, replicate
+from sdfg_opt.tools.cloned_inputs import Change, clone_call, keeping_random_state
 from sdfg_opt.tools.verification.builds import OnnxRuntimeTrial, Trial, UncheckedError
 from sdfg_opt.tools.verification.judging import Comparison, compare, nudged
 from sdfg_opt.tools.verification.modes import InFloat64, Settled
@@ -74,13 +74,13 @@ class _Verifier:
             self.notes.append("Dropout kept all elements on both sides, since our masks are not eager's.")
 
     def _run_eagerly(self, change: Change, *modes: Any) -> Results:
-        replica = replicate(*self._call, change)
+        cloned = clone_call(*self._call, change)
 
         def work() -> Results:
             with contextlib.ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
-                return step(replica, self._seeds and Seeds(self._seeds.chosen, change))
+                return step(cloned, self._seeds and Seeds(self._seeds.chosen, change))
 
         _seed()
         # On a tracer's thread, every optimized module runs its plain `forward`.
@@ -94,13 +94,13 @@ class _Verifier:
             return self._run_eagerly(torch.clone, InFloat64(), Settled(self._random.draws))
 
     def judge(self, trial: Trial, backward: bool = True) -> list[Comparison]:
-        replica = replicate(*self._call)
-        module = replica.module if replica.is_optimized else optimized_module(replica.module)
+        cloned = clone_call(*self._call)
+        module = cloned.module if cloned.is_optimized else optimized_module(cloned.module)
         is_random = self._random.met_dropout or self._random.draws
         _seed()
         try:
             with watched_by(trial), Settled() if is_random else contextlib.nullcontext():
-                ours = step(dataclasses.replace(replica, module=module), self._seeds if backward else None)
+                ours = step(dataclasses.replace(cloned, module=module), self._seeds if backward else None)
         except OutOfRangeError as error:
             return [Comparison("the call", float("inf"), 0.0, f"raises, where eager's does not: {error}")]
         eager = {name: value for name, value in self._eager.items() if backward or not name.startswith(GRADIENT)}

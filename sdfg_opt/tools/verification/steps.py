@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.guards.structure import Copier, Path
-from sdfg_opt.tools.cloned_inputs import Replica, tensors_in
+from sdfg_opt.tools.cloned_inputs import ClonedCall, tensors_in
 
 GRADIENT = "gradient of "
 Results = dict[str, Any]
@@ -55,16 +55,16 @@ def _gradients(outputs: Results, leaves: Mapping[str, Tensor], seeds: Seeds) -> 
     return {GRADIENT + name: gradient for name, gradient in zip(wanted, gradients, strict=True)}
 
 
-def step(replica: Replica, seeds: Seeds | None) -> Results:
+def step(cloned: ClonedCall, seeds: Seeds | None) -> Results:
     """Without `seeds`, only the forward pass. A parameter or an argument is a result only if the call writes to it."""
-    state = tensors_in(replica.module) | tensors_in(replica.args, "argument") | tensors_in(replica.kwargs, "argument")
+    state = tensors_in(cloned.module) | tensors_in(cloned.args, "argument") | tensors_in(cloned.kwargs, "argument")
     before = {name: tensor.detach().clone() for name, tensor in state.items()}
-    outputs = _outputs(replica.module(*replica.args, **replica.kwargs))
-    gradients = _gradients(outputs, replica.owned | replica.given, seeds) if seeds else {}
-    buffers = dict(replica.module.named_buffers())
+    outputs = _outputs(cloned.module(*cloned.args, **cloned.kwargs))
+    gradients = _gradients(outputs, cloned.owned | cloned.given, seeds) if seeds else {}
+    buffers = dict(cloned.module.named_buffers())
     after = {
         f"{'buffer ' if name in buffers else ''}{name}": tensor.detach()
-        for name, tensor in (state | tensors_in(replica.module)).items()
+        for name, tensor in (state | tensors_in(cloned.module)).items()
         if name in buffers or name not in before or not _is_unchanged(tensor, before[name])
     }
     return outputs | after | gradients
