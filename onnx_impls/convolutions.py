@@ -13,6 +13,7 @@ from sdfg_opt import settings
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Arrays, Call, param
 from sdfg_opt.onnx_impls import winograd
 from sdfg_opt.onnx_impls.language.shapes import Shape
@@ -74,7 +75,7 @@ class Geometry:
         plain = (weights[2:], {*self.strides, *self.dilations, self.group}) == ((3, 3), {1}) and max(self.pads) <= 2
         if not plain or result.dtype in dtypes.HALVES or settings.current().device != "cpu":
             return False
-        batch, _, height, width = map(settings.typical, result.shape)
+        batch, _, height, width = map(typical, result.shape)
         return min(weights[:2]) >= _FEWEST_CHANNELS and batch * height * width >= _FEWEST_PIXELS
 
     def weight_type(self, dtype: str, shape: Shape) -> TensorType:
@@ -206,7 +207,7 @@ def _of_to_weights(X: Tensor, Y: Tensor, gradient: Tensor, **attributes: Any) ->
 def _recomputation(call: Call, arrays: Arrays) -> float:
     """It grows with the multiplications per result."""
     weights = arrays[call.inputs[1]]
-    return 1.6 + sizes.product(map(settings.typical, weights.shape[1:])) / 128
+    return 1.6 + sizes.product(map(typical, weights.shape[1:])) / 128
 
 
 def _runs_as(method: str, **_: Any) -> str:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from sdfg_opt.errors import DeviceError, FallbackWarning, FormatError, SdfgOptError, UnsupportedError
+from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
 from sdfg_opt.guards import first_calls, recompiles
 from sdfg_opt.guards.guard_cache import GuardCache, Layouts, Repeats
@@ -271,7 +272,7 @@ class Dispatcher:
 
         with progress.building(name, "tracing"):
             try:
-                traced = trace_call(call.forward, call.module, call.args, call.kwargs, axes, lambda target: True)
+                traced = trace_call(call.forward, call.module, call.args, call.kwargs, axes, assumptions)
                 home = _home(traced.inputs(tensors) or tensors)
                 target = targets.target_for(_device(home, self.options.cuda))
                 model = translate(traced.trace, name)
@@ -315,7 +316,7 @@ class Dispatcher:
     def _record(
         self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> GuardedTrace:
-        return trace_call(forward, module, args, kwargs, self.options.dynamic or {}, lambda target: True)
+        return trace_call(forward, module, args, kwargs, self.options.dynamic or {}, assumptions)
 
     def _run_eagerly(self, call: Invocation, reason: str) -> None:
         parts = ", with its children compiled where they can be" if call.module._modules else ""

@@ -9,10 +9,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from sdfg_opt.ir import sizes
-from sdfg_opt.ir.sizes import Size
-
-_UNKNOWN_SIZE = 256
+from sdfg_opt.ir import estimates
 
 GRAPH = "graph"
 """The subject of a choice that holds for a whole model. The other subjects are the signatures of kernels."""
@@ -66,7 +63,8 @@ def current() -> Settings:
 def using(settings: Settings) -> Iterator[None]:
     token = _current.set(settings)
     try:
-        yield
+        with estimates.expecting(settings.examples):
+            yield
     finally:
         _current.reset(token)
 
@@ -88,11 +86,3 @@ def choose(name: str, default: Value, alternatives: Iterable[Value]) -> Value:
         known += [value for value in offered if value not in known]
     tuned = context.tuned.get(context.subject, {}).get(name)
     return next((value for value in offered if value == tuned), default)
-
-
-def typical(size: Size) -> int:
-    """The value that a size is expected to have."""
-    if isinstance(size, int):
-        return size
-    examples = current().examples
-    return sizes.substitute(size, {name: examples.get(name.name, _UNKNOWN_SIZE) for name in sizes.symbols_in(size)})

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sdfg_opt import settings, watching
 from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, by_array, store_counts
 from sdfg_opt.ir.rows import is_reduction, loop_order
@@ -122,10 +123,10 @@ def _why_not_by_rows(group: Group, arrays: Arrays) -> str:
                 return "another one runs over neither whole rows nor columns"
             # A sum of columns is a single running total within a row.
             terms = (n for name, n in group.extents.items() if inner in kept and name not in kept | group.rows)
-            if sizes.product(map(settings.typical, terms)) > _LONGEST_RUN:
+            if sizes.product(map(typical, terms)) > _LONGEST_RUN:
                 return "a sum of columns would lose accuracy as one running total"
-    count = sizes.product(settings.typical(group.extents[name]) for name in group.rows)
-    size = sizes.product(map(settings.typical, group.extents.values()))
+    count = sizes.product(typical(group.extents[name]) for name in group.rows)
+    size = sizes.product(map(typical, group.extents.values()))
     sums = (loop for loop in group.members if any(store.combine for store in loop.stores))
     if size > _SMALL and any(loop_order([loop], group.extents, arrays)[-1] != inner for loop in sums):
         return "another one is contiguous along another dimension"

@@ -8,10 +8,10 @@ from sdfg_opt import settings, watching
 from sdfg_opt.ir import dtypes, expr, indexing, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, Store, label_of, needed_for, store_counts
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.settings import typical
 
 _CHEAP = 4
 """The cost up to which computing a value again beats loading it."""

@@ -16,6 +16,7 @@ from sdfg_opt.dace_bridge.scopes import without_locals
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr, walk
 from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
 from sdfg_opt.ir.rows import memory_order
@@ -62,7 +63,7 @@ class _Network:
         key = keys[node]
         self.sources[key] = [*(keys[arg] for arg in node.args), *([node.detail.array] if node.op == "read" else [])]
         if savable:
-            count = sizes.product(max(settings.typical(extent), 1) for _, extent in key[1])
+            count = sizes.product(max(typical(extent), 1) for _, extent in key[1])
             self.bytes[key] = count * dtypes.itemsize(stored_type(node, self.arrays))
 
     def _add_forward(self, operation: Operation) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 from sdfg_opt import settings
 from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.graph import Graph, editing
-from sdfg_opt.dace_bridge.tasklet_code import Lanes, UnreadableError
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.expr import symbols_used
-from sdfg_opt.ir.operations import Arrays, Loop, Operation, Rows, loops_in, map_loops
+from sdfg_opt.ir.operations import Arrays, Lanes, Loop, Operation, Rows, loops_in, map_loops
 from sdfg_opt.ir.rows import loop_order
 from sdfg_opt.ir.sizes import Size
 

@@ -6,6 +6,7 @@ from typing import Any
 from sdfg_opt import settings
 from sdfg_opt.dace_bridge.graph import Graph, editing
 from sdfg_opt.ir import dtypes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.labels import labelled, origins_of
 from sdfg_opt.ir.operations import Call, Operation, by_array, dense_like
 from sdfg_opt.onnx_impls.convolutions import Geometry
@@ -34,7 +35,7 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
     shape = (*shape[:2], 4, 4) if geometry.method == "winograd" else shape
     prepared = [arrays.declare("folded", geometry.weight_type(arrays[weights].dtype, shape))]
     statistics: Sequence[str] = ()
-    details = {"packed": vars(geometry), "example": list(map(settings.typical, arrays[source].shape))} if packed else {}
+    details = {"packed": vars(geometry), "example": list(map(typical, arrays[source].shape))} if packed else {}
     if normalization:
         statistics = normalization.inputs[1:]
         prepared.append(arrays.declare("folded", dense_like(arrays[statistics[0]])))

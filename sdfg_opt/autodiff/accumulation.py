@@ -14,6 +14,7 @@ from sdfg_opt.dace_bridge.graph import Graph
 from sdfg_opt.ir import dtypes, expr, indexing, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import (
     Arrays,
@@ -29,7 +30,6 @@ from sdfg_opt.ir.operations import (
     whole_index,
 )
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.settings import typical
 
 _MOST_TERMS = 32
 """A longer sum is made in stages, since a kernel takes only so many arrays."""

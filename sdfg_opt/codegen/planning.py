@@ -17,6 +17,7 @@ from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import (
     Alias,
     Arrays,
@@ -33,7 +34,6 @@ from sdfg_opt.ir.operations import (
 )
 from sdfg_opt.ir.rows import separate
 from sdfg_opt.runtime.plan import NARROW_REACH, THREADED_FROM, CallStep, KernelStep, Plan, Step
-from sdfg_opt.settings import typical
 from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.vectorization import vectorized
 

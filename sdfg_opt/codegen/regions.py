@@ -15,9 +15,9 @@ from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import sizes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Arrays, Loop
 from sdfg_opt.runtime.plan import BLOCK
-from sdfg_opt.settings import typical
 
 
 def extract(sdfg: Any, nodes: Sequence[Node]) -> Any:

@@ -9,10 +9,10 @@ import dataclasses
 
 from sdfg_opt.codegen.nests import Nest
 from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Store
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
-from sdfg_opt.settings import typical
 
 _CPU_TILE = 1 << 14
 _FEWEST_TILES = 8

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Arrays
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import Buffer, Step
-from sdfg_opt.settings import typical
 
 
 @dataclasses.dataclass

@@ -11,12 +11,12 @@ from typing import Any
 
 from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.scopes import Node
-from sdfg_opt.dace_bridge.tasklet_code import Lanes, UnreadableError
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import rows, sizes
 from sdfg_opt.ir.expr import Access
-from sdfg_opt.ir.operations import Call, Foreign, Loop, Operation, Operator, Rows, in_order, postorder
+from sdfg_opt.ir.operations import Call, Foreign, Lanes, Loop, Operation, Operator, Rows, in_order, postorder
 from sdfg_opt.ir.sizes import Size
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sdfg_opt.dace_bridge import tasklet_code
-from sdfg_opt.dace_bridge.tasklet_code import Assignment, Lanes, UnreadableError
+from sdfg_opt.dace_bridge.tasklet_code import Assignment, UnreadableError
 from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.expr import Access, Expr, read, rewrite, walk
-from sdfg_opt.ir.operations import Arrays, Store
+from sdfg_opt.ir.operations import Arrays, Lanes, Store
 from sdfg_opt.ir.primitives import cast
 from sdfg_opt.ir.sizes import Size
 

@@ -16,19 +16,12 @@ from typing import Any
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr, constant, index, walk
+from sdfg_opt.ir.operations import Lanes
 from sdfg_opt.ir.primitives import Operand
-from sdfg_opt.ir.sizes import Size
 
 
 class UnreadableError(ValueError):
     """A tasklet or a map is outside the canonical form."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Lanes:
-    param: Size
-    width: int
-    stop: Size
 
 
 @dataclasses.dataclass(frozen=True)

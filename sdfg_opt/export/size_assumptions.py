@@ -17,7 +17,7 @@ def assumptions(trace: Trace) -> list[shapes.Assumption]:
     named = {call.arguments["op_type"] for call in trace.calls if call.target.startswith("onnx_symbolic.")}
     if not trace.symbols or not (named or REGISTERED):
         return []
-    model = translate(trace, "Rehearsal")
+    model = translate(trace, "SizeAssumptions")
     known = {node.outputs[0]: _constant(model, node) for node in model.nodes if node.op in ("Constant", "Sizes")}
     with shapes.assumptions() as found:
         for node in model.nodes:

@@ -164,6 +164,10 @@ def autocast_types() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def kind_of_tensor(tensor: Tensor) -> Hashable:
     """All but its sizes."""
     try:

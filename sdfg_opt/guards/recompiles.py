@@ -14,7 +14,6 @@ from sdfg_opt.guards import keys
 from sdfg_opt.guards.guard_cache import Layouts
 from sdfg_opt.guards.keys import GuardKey
 from sdfg_opt.ir.dtypes import TensorType
-from sdfg_opt.tracing import refusals
 
 Axes = Mapping[int, tuple[int, ...]]
 """For some of the tensors among the arguments, counted from 0, the dimensions that vary."""
@@ -97,7 +96,7 @@ class RecompileReasons(GuardKey):
 def _text(value: Any) -> str:
     if isinstance(value, Tensor):
         layout = keys.layout_of(value)
-        words = refusals.dtype_name(value.dtype), str(list(layout[0]) if layout else "[?]"), f" on {value.device}"
+        words = keys.dtype_name(value.dtype), str(list(layout[0]) if layout else "[?]"), f" on {value.device}"
         return "".join(words) + " with gradient" * value.requires_grad
     return reprlib.repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
 

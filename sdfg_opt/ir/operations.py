@@ -13,13 +13,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from sdfg_opt.dace_bridge.tasklet_code import Lanes
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr, constant, read, rewrite, substitution, walk
 from sdfg_opt.ir.labels import label_of as label_of
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.settings import typical
 
 
 def param(position: int) -> Size:
@@ -34,6 +33,15 @@ def identity_of(combine: str, dtype: str) -> Expr:
 def whole_index(shape: Sequence[Size]) -> tuple[Size, ...]:
     """The index that walks dimension `d` with parameter `d`."""
     return tuple(0 if extent == 1 else param(position) for position, extent in enumerate(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    """Marks a loop as vectorized: an iteration handles `param` up to `min(param + width, stop)` at once."""
+
+    param: Size
+    width: int
+    stop: Size
 
 
 @dataclasses.dataclass(frozen=True)

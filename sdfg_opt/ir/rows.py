@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr
 from sdfg_opt.ir.operations import Arrays, Loop, Rows, Store
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.settings import typical
 
 
 def memory_order(

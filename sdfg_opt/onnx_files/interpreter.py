@@ -65,7 +65,7 @@ class Interpreter:
         self._weights, self._strict = weights, strict
         self.tracing = is_recording()
         self._fold_sizes = fold_sizes or not self.tracing
-        self.fake_inputs: dict[Node, str] = {}
+        self.fallbacks: dict[Node, str] = {}
         """The nodes that run on ONNX Runtime, each with the reason."""
         self._serials: dict[Node, int] = {}
         self._entered: set[OnnxGraph] = set()
@@ -113,7 +113,7 @@ class Interpreter:
     def _stand_in(self, node: Node, inputs: list[Value], reason: str) -> list[Value]:
         if self._strict:
             raise not_strictly({node: reason}) from None
-        self.fake_inputs[node] = reason
+        self.fallbacks[node] = reason
         serial = self._serials.setdefault(node, len(self._serials))
         try:
             return (fallback.run_traced if self.tracing else fallback.run_eagerly)(node, inputs, serial)

@@ -130,7 +130,7 @@ class OnnxModule(nn.Module):
             if isinstance(error.__cause__, SdfgOptError):
                 raise error.__cause__ from None
             raise
-        if self._program.fake_inputs and not self._program.warned:
+        if self._program.fallbacks and not self._program.warned:
             message = f"These nodes run on ONNX Runtime, without gradients:{self._program.stand_ins}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
             self._program.warned = True
@@ -157,6 +157,6 @@ class OnnxModule(nn.Module):
         interpreter = Interpreter(functools.partial(getattr, self), bool(options and options.strict), fold_sizes)
         results = interpreter.run(program.graph, inputs)
         # An eager run has had its warning from the dispatcher.
-        if interpreter.tracing and not program.fake_inputs:
-            program.fake_inputs = listing(interpreter.fake_inputs)
+        if interpreter.tracing and not program.fallbacks:
+            program.fallbacks = listing(interpreter.fallbacks)
         return results

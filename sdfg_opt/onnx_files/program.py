@@ -52,7 +52,7 @@ class Program(Leaf):
     required: int
     slots: dict[str, str]
     """For each initializer that is a parameter or a buffer, the module's name for it."""
-    fake_inputs: str = ""
+    fallbacks: str = ""
     """A listing of the nodes that a trace has left to ONNX Runtime."""
     warned: bool = False
 

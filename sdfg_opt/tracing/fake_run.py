@@ -4,18 +4,18 @@ import collections
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from sdfg_opt.export import size_assumptions
 from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.guards.recompiles import argument_names
 from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.language.shapes import Assumption
 from sdfg_opt.tracing import cleanup, isolation, refusals
 from sdfg_opt.tracing.dispatch_mode import DispatchMode
 from sdfg_opt.tracing.epilogue import Epilogue, Planner
@@ -29,6 +29,9 @@ from sdfg_opt.tracing.traversal import Rewriter, values_in
 
 Symbolic = Mapping[int, tuple[int, ...]]
 """For the tensors at some positions, the dimensions to make symbols of. One of size 0 or 1 is traced as if larger."""
+
+Assumptions = Callable[[Trace], Sequence[Assumption]]
+"""Gives the conditions on symbolic sizes that compiling a trace will rely on."""
 
 _NO_MODULE = nn.Module()
 
@@ -64,14 +67,14 @@ class FakeRun:
 
 
 def run_fake(
-    call: Invocation, whole: Callable[[str], bool], dynamic: bool = False, symbolic: Symbolic | None = None
+    call: Invocation, dynamic: bool = False, symbolic: Symbolic | None = None, assumptions: Assumptions = lambda _: ()
 ) -> FakeRun:
     """With `dynamic`, the sizes of arguments are guarded. Those that `symbolic` names are symbols."""
     if keys.is_transformed():
         raise Refusal("it is called under forward-mode differentiation or torch.func", "Use the plain module there.")
     for tensor in keys.guard_key(call.module, call.args, call.kwargs)[0].tensors:
         refusals.check_input(tensor)
-    return isolation.run_isolated(lambda: _Session(call, whole, dynamic, symbolic).run())
+    return isolation.run_isolated(lambda: _Session(call, dynamic, symbolic, assumptions).run())
 
 
 def _state(call: Invocation) -> tuple[list[Hashable], list[keys.Identity]]:
@@ -106,10 +109,8 @@ class _FakeTensors(FakeTensorMode):
 
 
 class _Session:
-    def __init__(
-        self, call: Invocation, whole: Callable[[str], bool], dynamic: bool, symbolic: Symbolic | None
-    ) -> None:
-        self._call, self._whole = call, whole
+    def __init__(self, call: Invocation, dynamic: bool, symbolic: Symbolic | None, assumptions: Assumptions) -> None:
+        self._call, self._assumptions = call, assumptions
         found, self._owned = keys.guard_key(call.module, call.args, call.kwargs)
         self._count = len(found.tensors)
         self._symbols = Symbols(symbolic=symbolic is not None)
@@ -183,14 +184,14 @@ class _Session:
         saving = torch.autograd.graph.saved_tensors_hooks(fake_inputs.note_saved, lambda packed: packed)
         grad_enabled = torch.is_grad_enabled()
         with fake_inputs.mode:
-            with saving, dispatch_mode, FunctionMode(dispatch_mode, self._whole):
+            with saving, dispatch_mode, FunctionMode(dispatch_mode):
                 result = call.run()
             if dispatch_mode.failure:
                 raise dispatch_mode.failure
             if torch.is_grad_enabled() != grad_enabled:
                 raise Refusal("it leaves gradients switched on or off", "Switch them in a `with` block.")
             if _state(call) != before:
-                with saving, dispatch_mode, FunctionMode(dispatch_mode, self._whole):
+                with saving, dispatch_mode, FunctionMode(dispatch_mode):
                     kind = refusals.Initializing if _has_settled(call, arguments) else Refusal
                 raise kind(
                     "it changes an attribute of a module or a container among its arguments",
@@ -206,8 +207,7 @@ class _Session:
     def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...], roots: list[Alias]) -> FakeRun:
         builder, entries = self._fake_inputs.builder, self._fake_inputs.inputs
         calls = cleanup.live_calls(builder.calls, outputs)
-        if self._whole(cleanup.DROPOUT):
-            calls = cleanup.live_calls(cleanup.join_dropouts(calls, outputs), outputs)
+        calls = cleanup.live_calls(cleanup.join_dropouts(calls, outputs), outputs)
         read = {value.name for call in calls for value in values_in(call.arguments)}
         used = {position: entry for position, entry in enumerate(entries) if entry.value.name in read}
         inputs = tuple(entry.value for entry in used.values())
@@ -238,6 +238,6 @@ class _Session:
             constants=frozenset(position for position, entry in enumerate(entries) if entry.is_constant),
             met_directly=frozenset(self._fake_inputs.met_directly),
             hints=hints,
-            read_sizes=self._symbols.reader(size_assumptions.assumptions(trace)),
+            read_sizes=self._symbols.reader(self._assumptions(trace)),
             editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),
         )

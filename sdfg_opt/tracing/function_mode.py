@@ -1,6 +1,6 @@
 """Steps in above autograd, where PyTorch's functions have not yet been taken apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,10 +52,9 @@ _SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 
 
 class FunctionMode(TorchFunctionMode):
-    def __init__(self, dispatch_mode: DispatchMode, whole: Callable[[str], bool]) -> None:
+    def __init__(self, dispatch_mode: DispatchMode) -> None:
         super().__init__()
         self._dispatch_mode = dispatch_mode
-        self._whole = whole
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         state.check_interrupt()
@@ -93,7 +92,7 @@ class FunctionMode(TorchFunctionMode):
             operand_checks.check_attention_mask(*args, **kwargs)
         if function is torch.cosine_similarity:
             return _cosine_similarity(*args, **kwargs)
-        if function is F.softsign and self._whole(SOFTSIGN):
+        if function is F.softsign:
             (operand,) = (*args, *kwargs.values())
             return self._dispatch_mode.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))
         if operator := _library_operator(function, args, kwargs):

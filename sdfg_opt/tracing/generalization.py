@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.recompiles import Axes
 from sdfg_opt.tracing import refusals
-from sdfg_opt.tracing.fake_run import Invocation, Symbolic, run_fake
+from sdfg_opt.tracing.fake_run import Assumptions, Invocation, Symbolic, run_fake
 from sdfg_opt.tracing.guarded_trace import GuardedTrace
 from sdfg_opt.tracing.symbols import SMALLEST_GENERAL_SIZE
 
@@ -20,19 +20,18 @@ def trace_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     dynamic: bool | Axes,
-    whole: Callable[[str], bool],
+    assumptions: Assumptions,
 ) -> GuardedTrace:
     """Trace `forward(module, *args, **kwargs)` without running it, or raise `UnsupportedError`.
 
     With `dynamic`, all sizes of the arguments, or those that it names, are symbols as far as the module allows. The
-    recording guards the others unless `dynamic` is False. `whole` says whether to keep a composite, `torch.softsign`
-    or `torch.dropout`, as one call.
+    recording guards the others unless `dynamic` is False.
     """
     call = Invocation(forward, module, args, kwargs)
     try:
         found, owned = keys.guard_key(module, args, kwargs)
-        fixed = run_fake(call, whole, dynamic is not False)
-        traced = GuardedTrace(fixed, call, whole)
+        fixed = run_fake(call, dynamic is not False)
+        traced = GuardedTrace(fixed, call)
         if traced.writes_to_shared_memory(found.tensors):
             raise refusals.Refusal("it writes to an input that shares memory with another", "Pass a clone.")
     except Exception as error:
@@ -42,7 +41,7 @@ def trace_call(
         dynamic = {at: tuple(range(tensor.ndim)) for at, tensor in given if tensor.ndim}
     for symbolic in _generalizations(found.tensors, {owned + at: axes for at, axes in dynamic.items()}):
         try:
-            general = GuardedTrace(run_fake(call, whole, True, symbolic), call, whole)
+            general = GuardedTrace(run_fake(call, True, symbolic, assumptions), call)
         except Exception:
             # Other sizes may not fit the module, and some operators take no symbols.
             continue

@@ -23,9 +23,9 @@ REMEMBERED_SIZES = 1024
 class GuardedTrace:
     """All methods take the `tensors` that `observe` returned, for a call with the key of the recorded one."""
 
-    def __init__(self, run: FakeRun, call: Invocation, whole: Callable[[str], bool]) -> None:
+    def __init__(self, run: FakeRun, call: Invocation) -> None:
         found, self._owned = keys.guard_key(call.module, call.args, call.kwargs)
-        self._run, self._whole = run, whole
+        self._run = run
         self._count = len(found.tensors)
         self.trace = run.trace
         self.example_call = ExampleCall.of(call.forward, call.module, call.args, call.kwargs)
@@ -93,7 +93,7 @@ class GuardedTrace:
         verdict = self._verdicts.get(layouts)
         if verdict is None:
             try:
-                fixed = run_fake(Invocation(forward, module, args, kwargs), self._whole)
+                fixed = run_fake(Invocation(forward, module, args, kwargs))
             except Exception:
                 # Recording this call will say what is wrong with it.
                 return None

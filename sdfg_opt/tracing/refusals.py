@@ -109,14 +109,10 @@ def is_about_devices(error: UnsupportedError) -> bool:
     return re.search(r"(different|two|same) devices?", str(error.__cause__)) is not None
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def check_representable(tensor: Tensor) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         problem = "sparse or nested"
-    elif dtype_name(tensor.dtype) not in dtypes.ALL:
+    elif keys.dtype_name(tensor.dtype) not in dtypes.ALL:
         problem = f"of type {tensor.dtype}"
     elif tensor.is_neg():
         problem = "a lazily negated view"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt.guards import keys
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
@@ -26,7 +27,7 @@ def size_of(size: int | torch.SymInt) -> Size:
 def type_of(tensor: Tensor) -> TensorType:
     refusals.check_representable(tensor)
     shape, strides = tuple(map(size_of, tensor.shape)), tuple(map(size_of, tensor.stride()))
-    return TensorType(refusals.dtype_name(tensor.dtype), shape, strides)
+    return TensorType(keys.dtype_name(tensor.dtype), shape, strides)
 
 
 class TraceBuilder:

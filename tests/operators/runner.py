@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 from torch.utils import _pytree as pytree
 
+from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
 from sdfg_opt.tracing.generalization import trace_call
 from tests.support.harness import HALVES, Function, assert_close, optimized
@@ -182,7 +183,7 @@ def assert_rows_match(rows, *cases, device="cpu", **options):
 
 
 def recorded(function, *args, dynamic=False):
-    return trace_call(Function.forward, Function(function), args, {}, dynamic, lambda target: True)
+    return trace_call(Function.forward, Function(function), args, {}, dynamic, assumptions)
 
 
 def traced(function, *args):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
+from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.guards.keys import observe
 from sdfg_opt.ir import sizes
 from sdfg_opt.tracing import schemas
@@ -78,9 +79,9 @@ def as_module(target):
     return target if isinstance(target, torch.nn.Module) else Function(target)
 
 
-def recorded(target, *args, dynamic=False, whole=True, **kwargs):
+def recorded(target, *args, dynamic=False, **kwargs):
     module = as_module(target)
-    return trace_call(type(module).forward, module, args, kwargs, dynamic, lambda _: whole)
+    return trace_call(type(module).forward, module, args, kwargs, dynamic, assumptions)
 
 
 def targets(traced):

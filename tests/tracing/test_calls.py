@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sdfg_opt.guards.keys import observe
 from sdfg_opt.tracing.state import is_tracing
-from tests.tracing.reference import Function, check, leaf, recorded, replay, targets
+from tests.tracing.reference import Function, check, leaf, recorded, replay
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -117,11 +117,10 @@ def test_unused_tensors_are_no_inputs():
         (lambda x: torch.native_dropout(x, 0.1, True)[0], "torch.dropout"),
     ],
 )
-def test_composites_stay_whole_on_request(function, target):
+def test_composites_stay_whole(function, target):
     (call,) = check(function, leaf(3, 4)).trace.calls
     assert call.target == target
     assert not call.random if target == "torch.softsign" else call.random and call.arguments["p"] == 0.1
-    assert target not in targets(check(function, leaf(3, 4), traced=recorded(function, leaf(3, 4), whole=False)))
 
 
 def test_attention_draws_only_with_dropout():

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import expr, primitives
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Alias, Arrays, Call, Foreign, Loop, Operation, Rows, by_array, loops_in
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.runtime.plan import CallStep, KernelStep, Step
-from sdfg_opt.settings import typical
 from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes
 from sdfg_opt.tools.explanation.records import Boundary, Kernel
 from sdfg_opt.tracing.refusals import dtype_name

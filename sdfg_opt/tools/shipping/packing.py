@@ -114,9 +114,7 @@ class _Packer:
             # Whatever keeps the other mode from being traced also keeps it from being served.
             with contextlib.suppress(Exception), _as_called(self._module, example_call, training):
                 call = _call_like(self._module, example_call)
-                if training not in modes and copy.copy(traced).agrees_with(
-                    run_fake(call, traced._whole), _tensors(call)
-                ):
+                if training not in modes and copy.copy(traced).agrees_with(run_fake(call), _tensors(call)):
                     modes.append(training)
         return modes
 
