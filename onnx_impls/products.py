@@ -3,12 +3,13 @@
 import functools
 from typing import Any
 
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Arrays, Call, param
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language import shapes
 from sdfg_opt.onnx_impls.language.tensors import Output, Tensor
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
-from sdfg_opt.settings import choose, current, typical
+from sdfg_opt.settings import choose, current
 
 _SHORT_PRODUCT = 128
 _THIN, _TINY = 4, 32**3

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from sdfg_opt import torch_private
 from sdfg_opt.dispatch import Dispatcher
-from sdfg_opt.guards.structure import MODULE_TABLES, OWN_ATTRIBUTE, PLAIN_CLASS
+from sdfg_opt.guards.structure import OWN_ATTRIBUTE, PLAIN_CLASS
 from sdfg_opt.hooks import POST_AUTODIFF, POST_COMPILE, POST_ONNX, STAGES, Hook
 from sdfg_opt.options import Options
 from sdfg_opt.runtime.targets import target_named
@@ -57,7 +57,7 @@ def _reset(module: nn.Module) -> None:
     """The children that are compiled in its place have its hooks."""
     dispatcher = _dispatcher(module)
     dispatcher.reset()
-    for child in _undecorated_below(module) if "_modules" in vars(module) else ():
+    for child in _undecorated_below(module) if vars(module).keys() >= set(torch_private.MODULE_TABLES) else ():
         if OWN_ATTRIBUTE in vars(child):
             _dispatcher(child).hooks = list(dispatcher.hooks)
             _dispatcher(child).reset()
@@ -86,7 +86,9 @@ class _Attribute:
         self._getter, self.__doc__ = getter, getter.__doc__
 
     def __get__(self, module: Any, owner: type) -> Any:
-        if module is not None and any(self._getter.__name__ in vars(module).get(name, ()) for name in MODULE_TABLES):
+        if module is not None and any(
+            self._getter.__name__ in vars(module).get(name, ()) for name in torch_private.MODULE_TABLES
+        ):
             return nn.Module.__getattr__(module, self._getter.__name__)
         return self if module is None else self._getter(module)
 
@@ -150,6 +152,12 @@ class _Additions:
         editing.sdfg = replacement
 
     @_Attribute
+    def onnx_model(self: Any) -> Any:
+        """The exported `onnx.ModelProto` of the variant last used, or None before the first call."""
+        last = _dispatcher(self).last
+        return last and last.compiler.passes().onnx_model
+
+    @_Attribute
     def forward_sdfg(self: Any) -> Any:
         """The compiled forward graph of the variant last used, or None before the first call."""
         return _graph(self, "forward")
@@ -166,14 +174,16 @@ def _plain_forward(cls: type[nn.Module]) -> Callable[..., Any]:
 
 def _pytorch_needs_operators() -> bool:
     """Whether a dispatch mode of its own is on, as for `make_fx`, counting FLOPs or selective checkpointing."""
-    return any(type(mode).__module__.startswith("torch.") for mode in _get_current_dispatch_mode_stack())
+    return any(type(mode).__module__.startswith("torch.") for mode in torch_private.dispatch_modes())
 
 
 def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch_private.MISSING:
+        return _dispatcher(module).call_eagerly(plain, module, args, kwargs, torch_private.incompatibility())
     # Another tracer would not see what our kernels do.
-    if torch.compiler.is_compiling() or is_tracing() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or is_tracing() or torch_private.is_jit_tracing():
         return plain(module, *args, **kwargs)
-    if torch._C._len_torch_dispatch_stack() and _pytorch_needs_operators():
+    if torch_private.dispatch_mode_count() and _pytorch_needs_operators():
         return plain(module, *args, **kwargs)
     dispatcher = module.__dict__.get(OWN_ATTRIBUTE)
     if dispatcher is None and getattr(module, PLAIN_CLASS, None):

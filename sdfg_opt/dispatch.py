@@ -12,8 +12,9 @@ from typing import Any
 
 import dill
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import DeviceError, FallbackWarning, FormatError, SdfgOptError, UnsupportedError
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
@@ -174,8 +175,17 @@ class Dispatcher:
             self._fast_path = _FastPath(forward, repeats, variant, values, variant.stage, entry)
         return variant(tensors, values)
 
+    def call_eagerly(
+        self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> Any:
+        """Run the plain module with one warning that gives the reason, or raise under `strict`."""
+        if self.options.strict:
+            raise UnsupportedError(f"{type(module).__name__} cannot run compiled. {reason}")
+        self._warn(reason, f"{type(module).__name__} runs in eager PyTorch. {reason}")
+        return forward(module, *args, **kwargs)
+
     def _call_slowly(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Any:
-        if fx._symbolic_trace.is_fx_symbolic_tracing():
+        if torch_private.is_fx_tracing():
             return call.run()
         known, found = self._known, None
         if known.get((call.forward, key, layouts), True) is not None:
@@ -319,7 +329,7 @@ class Dispatcher:
         return trace_call(forward, module, args, kwargs, self.options.dynamic or {}, assumptions)
 
     def _run_eagerly(self, call: Invocation, reason: str) -> None:
-        parts = ", with its children compiled where they can be" if call.module._modules else ""
+        parts = ", with its children compiled where they can be" if torch_private.children_of(call.module) else ""
         message = f"{type(call.module).__name__} runs in eager PyTorch{parts}. {reason}"
         if reason != self.refusal:
             self._warn("eager", message)
@@ -371,6 +381,8 @@ class Dispatcher:
     def build(
         self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], target: targets.Target
     ) -> Build:
+        if torch_private.MISSING:
+            raise UnsupportedError(torch_private.incompatibility())
         with BUILDING, progress.building(type(module).__name__, "tracing"):
             traced = self._record(forward, module, args, kwargs)
             return self._compile(module, translate(traced.trace, type(module).__name__), traced, target)[1]

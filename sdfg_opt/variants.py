@@ -60,6 +60,14 @@ class Build:
 
     forward: CompiledPass
     backward: CompiledPass | None
+    _model: Model = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def onnx_model(self) -> Any:
+        """The exported `onnx.ModelProto`. Parameters and buffers are among its inputs."""
+        from sdfg_opt.export import serialize
+
+        return serialize.to_proto(self._model)
 
 
 def _show_graph_alone(sdfg: Any) -> contextlib.AbstractContextManager[Any]:
@@ -183,10 +191,13 @@ class Compiler:
                 self._generate()
         return self.settings.survey
 
+    def passes(self) -> Build:
+        backward = self.artifacts.get("backward")
+        return Build(CompiledPass(self.artifacts["forward"]), CompiledPass(backward) if backward else None, self.model)
+
     def announce(self) -> Build:
         """Run the post-compile hooks."""
-        backward = self.artifacts.get("backward")
-        build = Build(CompiledPass(self.artifacts["forward"]), CompiledPass(backward) if backward else None)
+        build = self.passes()
         for hook in (hook for hook in self.hooks if hook.stage == POST_COMPILE):
             try:
                 hook.function(build)

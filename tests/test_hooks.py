@@ -1,7 +1,10 @@
 import dace
+import onnx
 import pytest
 import torch
+from torch import nn
 
+import sdfg_opt
 from benchmarks.workloads import Mish
 from sdfg_opt import SdfgOptError
 from sdfg_opt.transformations import expand_pure
@@ -128,3 +131,18 @@ def test_the_graphs_are_ordinary_sdfgs_that_draw_themselves(tmp_path):
         sdfg.save(str(tmp_path / "graph.sdfg"))
         assert len(kernels_in(dace.SDFG.from_file(str(tmp_path / "graph.sdfg")))) == 1
         assert "new SDFGRenderer" in sdfg._repr_html_() and "<script src" not in sdfg._repr_html_()[:200]
+
+
+def test_the_exported_model_can_be_seen(empty_cache_folder):
+    x = leaf(3, 5)
+    for _ in ("built", "from the cache"):
+        module = optimized(nn.Sequential(nn.Linear(5, 2), nn.Tanh()))
+        assert module.onnx_model is None
+        module(x)
+        model = module.onnx_model
+        onnx.checker.check_model(model, full_check=True)
+        assert "Tanh" in [node.op_type for node in model.graph.node]
+        assert model.ir_version == onnx.helper.find_min_ir_version_for(model.opset_import[:1])
+        assert sdfg_opt.build(module, x, target="cpu").onnx_model == model
+    module(leaf(5))
+    assert len(module.onnx_model.graph.output[0].type.tensor_type.shape.dim) == 1

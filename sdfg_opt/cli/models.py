@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 import sdfg_opt
+from sdfg_opt import torch_private
 from sdfg_opt.errors import DeviceError, SdfgOptError
 from sdfg_opt.profiling import print_time_statistics, time_funcs
 
@@ -53,7 +53,7 @@ def _load(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...]]:
     def placed(tensor: Tensor) -> Tensor:
         return tensor.to(options.device).requires_grad_(for_inputs and tensor.is_floating_point())
 
-    return module, pytree.tree_map_only(Tensor, placed, tuple(args))
+    return module, torch_private.tree_map_only(Tensor, placed, tuple(args))
 
 
 def explain(options: argparse.Namespace) -> None:
@@ -71,7 +71,7 @@ def explain(options: argparse.Namespace) -> None:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch_private.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _training(forward: Callable[[], Any], leaves: Sequence[Tensor]) -> Callable[[], Any]:
@@ -97,7 +97,7 @@ def _onnx_runtime(path: Path, feeds: Mapping[str, Any]) -> Callable[[], Any] | N
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
         session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-        run = functools.partial(session.run, None, pytree.tree_map_only(Tensor, Tensor.numpy, dict(feeds)))
+        run = functools.partial(session.run, None, torch_private.tree_map_only(Tensor, Tensor.numpy, dict(feeds)))
         run()
     except Exception as error:
         print(f"sdfg-opt: ONNX Runtime is left out: {error}", file=sys.stderr)
@@ -108,7 +108,7 @@ def _onnx_runtime(path: Path, feeds: Mapping[str, Any]) -> Callable[[], Any] | N
 def _largest_difference(ours: Any, theirs: Any) -> float:
     """Relative to the largest element of each output."""
     differences = [torch.zeros((), dtype=torch.float64)]
-    for left, right in zip(pytree.tree_leaves(ours), pytree.tree_leaves(theirs), strict=True):
+    for left, right in zip(torch_private.tree_leaves(ours), torch_private.tree_leaves(theirs), strict=True):
         if isinstance(left, Tensor) and left.numel():
             left, right = left.detach().cpu().double(), torch.as_tensor(right).detach().cpu().double()
             if left.shape != right.shape:

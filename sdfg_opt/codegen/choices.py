@@ -9,9 +9,10 @@ from sdfg_opt import settings
 from sdfg_opt.codegen.nests import Nest
 from sdfg_opt.codegen.tiling import Tiling, extent_of, tile
 from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK, THREADED_FROM
-from sdfg_opt.settings import choose, typical
+from sdfg_opt.settings import choose
 from sdfg_opt.transformations.vectorization import WIDEST
 
 _THRESHOLD_STEP = 16

@@ -10,7 +10,6 @@ from sdfg_opt.export.model import EXACT_ATTRIBUTES, OWN_DOMAIN, STRIDES, TORCH_D
 from sdfg_opt.ir import sizes
 
 _OPSET = 24
-_IR_VERSION = 11
 
 
 def _type_name(dtype: str) -> str:
@@ -70,4 +69,5 @@ def to_proto(model: Model) -> onnx.ModelProto:
     nodes = [_node(node, model) for node in model.nodes]
     graph = helper.make_graph(nodes, model.name, inputs, outputs, value_info=list(values.values()))
     opsets = [helper.make_opsetid("", _OPSET), *(helper.make_opsetid(name, 1) for name in (OWN_DOMAIN, TORCH_DOMAIN))]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="sdfg-opt")
+    version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="sdfg-opt")

@@ -1,16 +1,16 @@
 """Calls that run eagerly because they complete the module: they size its lazy layers, or fill in an attribute."""
 
-import torch
+from sdfg_opt import torch_private
 
 _MOST_IN_A_ROW = 2
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return torch_private.graph_task() != -1
 
 
 def _in_checkpoint() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = torch_private.saved_tensors_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import keys, module_hooks, structure
 from sdfg_opt.guards.keys import GuardKey
 from sdfg_opt.guards.structure import Kind
@@ -24,7 +24,6 @@ Layouts = tuple[Any, ...]
 Repeats = Callable[[nn.Module, tuple[Any, ...]], tuple[Tensor, ...] | None]
 """From a module and its arguments to the call's tensors, or None if the signature may be another."""
 
-_GUARDS: Any = torch._C._dynamo.guards
 _END = (object(),)
 """Stands between containers, so that an item which moves from one to the next shows."""
 
@@ -50,13 +49,13 @@ class _Walk(GuardKey):
         super().add(value)
 
     def add_module(self, module: nn.Module) -> None:
-        self.opened += [vars(module)[name] for name in structure.MODULE_TABLES]
+        self.opened += [vars(module)[name] for name in torch_private.MODULE_TABLES]
         super().add_module(module)
 
     def add_hooks(self, module: nn.Module) -> None:
         state = vars(module)
         self.opened += [state[name] for name in module_hooks.TABLES]
-        self.hooks += [hook for name in module_hooks.FORWARD_TABLES for hook in state[name].values()]
+        self.hooks += [hook for name in torch_private.FORWARD_HOOK_TABLES for hook in state[name].values()]
         super().add_hooks(module)
 
 
@@ -68,7 +67,7 @@ def _identical(left: Any, right: Any) -> bool:
 def _tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A function of as many tensors, which is false if one has another description. It keeps none of these alive."""
     if all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided and not t.is_nested for t in tensors):
-        return _GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return torch_private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     described = list(map(keys.describe, tensors))
     return lambda *now: list(map(keys.describe, now)) == described
 
@@ -83,7 +82,7 @@ class _Snapshot:
     def __init__(self, module: nn.Module, states: weakref.WeakValueDictionary[Hashable, _InternedKey]) -> None:
         state = vars(module)
         self._outside = id(module), type(module), len(state)
-        self._attributes = operator.itemgetter(*structure.MODULE_TABLES, *keys.own_attributes(module))
+        self._attributes = operator.itemgetter(*torch_private.MODULE_TABLES, *keys.own_attributes(module))
         self._values = self._attributes(state)
         walk = _Walk()
         walk.add_module(module)
@@ -147,14 +146,14 @@ class GuardCache:
     def repeats(self, module: nn.Module, args: tuple[Any, ...]) -> Repeats | None:
         """For the call just observed, if it takes only distinct, plain tensors: a cheaper test for its signature."""
         snapshot, count = self._snapshot, len(args)
-        if snapshot is None or not snapshot.holds(module) or torch._C._len_torch_function_stack():
+        if snapshot is None or not snapshot.holds(module) or torch_private.function_mode_count():
             return None
         owned, holds, taken = tuple(snapshot.tensors), snapshot.holds, snapshot.seen.keys()
         if not args or any(type(arg) is not Tensor for arg in args) or keys.is_transformed():
             return None
         # The check of tensors sees the dispatch keys of inference mode and of torch.func too.
-        are_alike, same_modes = _tensor_check(args), _GUARDS.GlobalStateGuard().check
-        function_modes, hooks = torch._C._len_torch_function_stack, keys.has_global_hooks
+        are_alike, same_modes = _tensor_check(args), torch_private.GlobalStateGuard().check
+        function_modes, hooks = torch_private.function_mode_count, torch_private.has_global_module_hooks
 
         def tensors_of(module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
             if len(args) != count or not (are_alike(*args) and same_modes() and holds(module)):
@@ -162,7 +161,7 @@ class GuardCache:
             for arg in args:
                 if arg.__dict__ or id(arg) in taken:
                     return None
-            if function_modes() or hooks() or forward_ad._current_level >= 0:
+            if function_modes() or hooks() or torch_private.in_forward_ad():
                 return None
             return owned + args if count == 1 or len(set(map(id, args))) == count else None
 

@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules import module as torch_module
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import module_hooks, structure
 from sdfg_opt.guards.structure import Kind
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 # A recurrent layer's weak references are a cache, which it refreshes by itself.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {structure.OWN_ATTRIBUTE, "_flat_weight_refs"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
+    structure.OWN_ATTRIBUTE,
+    torch_private.FLAT_WEIGHT_REFERENCES,
+}
 _COMMON_VALUES = frozenset({type(None), bool, int, str})
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _REPEATED = object()
@@ -83,7 +85,7 @@ class GuardKey:
         self.seen[id(module)] = len(self.seen)
         state, cls = module.__dict__, type(module)
         self.tokens.append(cls.__dict__.get(structure.PLAIN_CLASS, cls))
-        for name in structure.MODULE_TABLES:
+        for name in torch_private.MODULE_TABLES:
             if state[name]:
                 self.tokens.append(name)
                 self.add_named(state[name])
@@ -96,9 +98,11 @@ class GuardKey:
         elif module_hooks.untraceable(module) is not None:
             self.tokens.append(True)
         else:
-            for table in module_hooks.FORWARD_TABLES:
+            for table, keywords in zip(
+                torch_private.FORWARD_HOOK_TABLES, torch_private.KEYWORD_HOOK_TABLES, strict=True
+            ):
                 for number, hook in getattr(module, table).items():
-                    self.tokens += table, hook.__code__, number in getattr(module, f"{table}_with_kwargs")
+                    self.tokens += table, hook.__code__, number in getattr(module, keywords)
                     self.add(tuple(module_hooks.outside_values(hook) or ()))
             self.tokens.append(None)
 
@@ -140,23 +144,12 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return any(map(vars(module).__getitem__, module_hooks.TABLES))
 
 
 def is_transformed() -> bool:
     """Whether tensors may be dual numbers or the wrappers of `torch.func`."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return torch_private.in_forward_ad() or torch_private.are_transforms_active()
 
 
 def autocast_types() -> tuple[tuple[str, torch.dtype], ...]:
@@ -213,11 +206,11 @@ def modes() -> tuple[Hashable, ...]:
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        torch._C._is_any_autocast_enabled() and autocast_types(),
+        torch_private.is_any_autocast_enabled() and autocast_types(),
         torch.get_default_dtype(),
-        torch.get_default_device() if torch._C._len_torch_function_stack() else "cpu",
+        torch.get_default_device() if torch_private.function_mode_count() else "cpu",
         is_transformed(),
-        has_global_hooks(),
+        torch_private.has_global_module_hooks(),
     )
 
 

@@ -16,14 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-BACKWARD_TABLES = ("_backward_pre_hooks", "_backward_hooks")
-TABLES = FORWARD_TABLES + BACKWARD_TABLES
+from sdfg_opt import torch_private
+
+TABLES = torch_private.FORWARD_HOOK_TABLES + torch_private.BACKWARD_HOOK_TABLES
 
 _EFFECTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF", "DELETE_ATTR", "IMPORT_NAME")
 _BUILT_INS = (abs, bool, dict, enumerate, float, int, isinstance, len, list, max, min, range, sum, tuple, zip)
 _HARMLESS = {id(value) for value in (*_BUILT_INS, math, torch, nn, F, Tensor)}
-_NAMESPACES = (Tensor, F, math, torch._C._VariableFunctions)
+_NAMESPACES = (Tensor, F, math, torch_private.operator_functions)
 _VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device, Tensor)
 _UNBOUND = object()
 
@@ -75,13 +75,18 @@ def outside_values(hook: Any) -> list[Any] | None:
 def _only_computes(hook: Any, module: nn.Module) -> bool:
     if outside_values(hook) is None or (names := _names(hook.__code__)) is None:
         return False
-    own = vars(module) | module._parameters | module._buffers
+    own = vars(module) | torch_private.parameters_of(module) | torch_private.buffers_of(module)
     return all(name in own and _is_value(own[name]) for name in names[1])
 
 
 def untraceable(module: nn.Module) -> Any:
     """A hook of the module that may have a side effect or that runs in the backward pass, or None."""
     state = vars(module)
-    forward = (hook for table in FORWARD_TABLES for hook in state[table].values() if not _only_computes(hook, module))
-    backward = (hook for table in BACKWARD_TABLES for hook in state[table].values())
+    forward = (
+        hook
+        for table in torch_private.FORWARD_HOOK_TABLES
+        for hook in state[table].values()
+        if not _only_computes(hook, module)
+    )
+    backward = (hook for table in torch_private.BACKWARD_HOOK_TABLES for hook in state[table].values())
     return next(itertools.chain(forward, backward), None)

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from sdfg_opt import torch_private
+
 OWN_ATTRIBUTE = "_sdfg_opt"
 """Where a decorated module keeps its compiled variants."""
 
 PLAIN_CLASS = "_sdfg_opt_unchanged"
 """On the class of a child that is compiled because its parent runs eagerly: the class that it had before."""
-
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 Path = tuple[Any, ...]
 Fact = TypeVar("Fact")
@@ -61,7 +61,7 @@ COLLECTIONS: tuple[Any, ...] = (
     collections.defaultdict,
     collections.deque,
 )
-_NEVER_OPENED = (enum.Enum, logging.Logger, io.IOBase, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_NEVER_OPENED = (enum.Enum, logging.Logger, io.IOBase, torch_private.OperatorBase, torch_private.OpOverloadPacket)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _HEAP_TYPE, _NO_INSTANCES = 1 << 9, 1 << 7
 
@@ -199,7 +199,7 @@ class Copier:
         slots = _slots(cls)
         for name, item in attributes(value).items():
             if name not in self._unopened and not is_foreign_state(name):
-                item = self.copy(item, path if name in MODULE_TABLES else (*path, name))
+                item = self.copy(item, path if name in torch_private.MODULE_TABLES else (*path, name))
             if name in slots:
                 object.__setattr__(copy, name, item)
             else:

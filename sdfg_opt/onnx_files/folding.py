@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from sdfg_opt import torch_private
 from sdfg_opt.onnx_files.graph import Node
 from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS, check_constant
 from sdfg_opt.onnx_files.values import TYPES, Known, Value, to_array, to_tensor
@@ -52,13 +52,13 @@ _COMPARISONS = {
 @contextlib.contextmanager
 def _unrecorded(device: str) -> Iterator[None]:
     # Disabling function modes would also disable the one that sets the device.
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    modes = [torch_private.pop_function_mode() for _ in range(torch_private.function_mode_count())]
     try:
-        with _disable_current_modes(), torch.no_grad(), torch.device(device):
+        with torch_private.without_dispatch_modes(), torch.no_grad(), torch.device(device):
             yield
     finally:
         for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
+            torch_private.push_function_mode(mode)
 
 
 def _each(function: Callable[..., Any], inputs: Sequence[Known]) -> np.ndarray:

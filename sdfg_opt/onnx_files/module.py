@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import FallbackWarning, SdfgOptError, UnsupportedError
 from sdfg_opt.onnx_files.interpreter import Interpreter, UntraceableError, listing
 from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
@@ -64,7 +65,7 @@ def _value(entry: Input, argument: Any) -> Value:
 
 
 def _memory(tensor: Tensor) -> int:
-    return id(tensor if tensor._base is None else tensor._base)
+    return id(tensor if torch_private.base_of(tensor) is None else torch_private.base_of(tensor))
 
 
 def _result(value: Value, taken: set[int]) -> Any:
@@ -131,7 +132,7 @@ class OnnxModule(nn.Module):
                 raise error.__cause__ from None
             raise
         if self._program.fallbacks and not self._program.warned:
-            message = f"These nodes run on ONNX Runtime, without gradients:{self._program.stand_ins}"
+            message = f"These nodes run on ONNX Runtime, without gradients:{self._program.fallbacks}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
             self._program.warned = True
         return result

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+
+from sdfg_opt import torch_private
+from sdfg_opt.torch_private import FakeTensor
 
 TYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -128,7 +130,7 @@ def computed(value: Value) -> Any:
 
 def is_recording() -> bool:
     """Whether tensors are the tracer's, and have no contents."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return torch_private.in_fake_mode()
 
 
 def value_of(value: Value, role: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import SdfgOptError
 from sdfg_opt.runtime import memory, progress
 from sdfg_opt.runtime.artifact import Artifact
@@ -109,7 +110,7 @@ class Stage:
             return False
         if bound.layouts[name].describes(gradient) or gradient.layout != torch.strided:
             return None
-        if not torch._C._has_storage(gradient):
+        if not torch_private.has_storage(gradient):
             raise SdfgOptError(
                 "A batch of gradients cannot pass through an optimized module at once. "
                 "Drop `is_grads_batched=True` or `vectorize=True`."
@@ -166,8 +167,7 @@ class _Shortcut:
         self._arrange = operator.itemgetter(*[sources.get(position, -1) for position in range(len(needed))])
         self._positions = [position for _, position in backward.sources]
         inputs, layouts = [tensors[at] for at in self._positions], [taker.layouts[name] for name, _ in backward.sources]
-        guards: Any = torch._C._dynamo.guards
-        self._are_alike = guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._are_alike = torch_private.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         unlike = [(at, layout) for at, layout in enumerate(layouts) if not layout.describes(inputs[at])]
         self._copied = [(at, _copier(layout, inputs[at].device)) for at, layout in unlike]
 
@@ -251,8 +251,7 @@ class _Function(torch.autograd.Function):
         return (None, None, *_any_backward(ctx, gradients, tensors))
 
 
-# The engine calls this method, which would look `backward` up anew in each pass.
-_Function._backward_cls.apply = _Function.backward
+torch_private.bind_backward(_Function)
 
 
 def _saved_and(ctx: Any, gradients: Sequence[Any]) -> list[Any]:

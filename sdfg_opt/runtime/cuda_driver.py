@@ -2,12 +2,13 @@
 
 import functools
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import DeviceError
 from sdfg_opt.runtime.cuda_launch import Launch
 
@@ -37,7 +38,7 @@ class CudaModule:
         self._context_address = int(self._context)
         self._module = _load(cubin, self._index)
         self._functions: dict[str, Any] = {}
-        self._current_stream = _stream_getter()
+        self._current_stream = torch_private.stream_getter()
 
     def launch(self, launch: Launch, pointers: Sequence[int]) -> None:
         """Queues a kernel on PyTorch's current stream for this device, and returns without waiting."""
@@ -100,12 +101,6 @@ def _load(cubin: bytes, index: int) -> Any:
     with _made_current(_primary_context(index)), _outside_capture():
         (module,) = _check(_driver().cuModuleLoadData(cubin), f"Loading kernels on cuda:{index}")
     return module
-
-
-def _stream_getter() -> Callable[[int], int]:
-    # The private function, which torch.compile's kernels use too, saves making a Stream object for each launch.
-    public = lambda index: torch.cuda.current_stream(index).cuda_stream  # noqa: E731
-    return getattr(torch._C, "_cuda_getCurrentRawStream", public)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.runtime import memory
 
 
@@ -32,13 +32,12 @@ class Layout:
             return functools.partial(memory.POOL.tensor, size, self.dtype, self.shape, self.strides)
         if device.type == "cpu":
             # The same as below, without parsing and dispatch, which take longer than a small kernel.
-            guards: Any = torch._C._dynamo.guards
-            return functools.partial(guards._empty_strided_cpu, self.shape, self.strides, self.dtype)
+            return functools.partial(torch_private.empty_strided_cpu, self.shape, self.strides, self.dtype)
         return functools.partial(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=device)
 
     def describes(self, tensor: Tensor) -> bool:
         """Whether a kernel that expects this layout finds the tensor's values at its address."""
-        plain = torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+        plain = torch_private.has_storage(tensor) and not (tensor.is_neg() or torch_private.is_zero_tensor(tensor))
         if not plain or tensor.dtype != self.dtype or tensor.shape != self.shape:
             return False
         strides = tensor.stride()

@@ -13,6 +13,8 @@ import threading
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
+
 POOLED_FROM = 1 << 18
 _HUGE_PAGE = 2 << 20
 
@@ -45,7 +47,7 @@ class _Block:
 
     def is_free(self) -> bool:
         """No tensor uses the storage, and nobody else holds the storage itself."""
-        unused = torch._C._storage_Use_Count(self.storage._cdata) == 1
+        unused = torch_private.storage_use_count(torch_private.storage_id(self.storage)) == 1
         return unused and sys.getrefcount(self.storage) == self._own_references
 
     def is_intact(self) -> bool:

@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import structure
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.torch_private import FakeTensor, OpOverload, TorchDispatchMode, enable_python_dispatcher
 from sdfg_opt.tracing import functionalization, operand_checks, refusals, schemas
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias, View
@@ -25,7 +23,6 @@ from sdfg_opt.tracing.trace_builder import size_of, type_of
 aten = torch.ops.aten
 
 UNRECORDED_NAMESPACES = ("prim", "profiler")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OUT_OF_PLACE = "Use the out-of-place operator."
 
 
@@ -68,7 +65,7 @@ class DispatchMode(TorchDispatchMode):
         if self._suspended or func.namespace in UNRECORDED_NAMESPACES:
             return func(*args, **kwargs)
         try:
-            with torch._C.DisableTorchFunction(), self._keeping_symbols():
+            with torch_private.without_torch_function(), self._keeping_symbols():
                 return self._dispatch(func, args, kwargs)
         except Exception as error:
             self.fail(error)
@@ -96,10 +93,10 @@ class DispatchMode(TorchDispatchMode):
     def _dispatch(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
             return self.fake_inputs.add_constant(args[0])
-        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
+        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(torch_private.COMPOSITE):
             # Autograd would have taken the operator apart.
             with self:
-                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+                return torch_private.kernel_by_key(operator)(torch_private.COMPOSITE, *args, **kwargs)
         args, kwargs = self.fake_inputs.swap(args), self.fake_inputs.swap(kwargs)
         arguments = schemas.bind(operator, args, kwargs)
 
@@ -112,7 +109,7 @@ class DispatchMode(TorchDispatchMode):
             result = run()
             self.fake_inputs.bind(result, self.fake_inputs.alias(args[0]))
             return result
-        if operator is aten._assert_tensor_metadata.default:
+        if operator is torch_private.assert_tensor_metadata:
             return run()
         if torch.Tag.inplace_view in operator.tags:
             return self._record_new_geometry(operator, arguments, run)
@@ -177,7 +174,7 @@ class DispatchMode(TorchDispatchMode):
             declared = tuple(name for name in schemas.declared_writes(target) if arguments[name] is not None)
             mutates = declared + schemas.undeclared_writes(target, arguments)
             random = self._draws(target, arguments)
-            if not mutates and not target._schema.returns:
+            if not mutates and not torch_private.schema_of(target).returns:
                 raise Refusal(f"{target} runs only for its side effect")
         operands = self._operands(arguments)
         written = [arguments[name] for name in mutates]
@@ -208,8 +205,8 @@ class DispatchMode(TorchDispatchMode):
         shared = any(map(self.fake_inputs.knows, results))
         if not str(target).startswith("aten."):
             operands = [tensor for tensor in schemas.tensors_in(list(arguments.values())) if tensor is not None]
-            storages = {operand.untyped_storage()._cdata for operand in operands}
-            shared |= any(result.untyped_storage()._cdata in storages for result in results)
+            storages = {torch_private.storage_id(operand.untyped_storage()) for operand in operands}
+            shared |= any(torch_private.storage_id(result.untyped_storage()) in storages for result in results)
         if shared:
             raise Refusal(f"{target} returns memory of its argument", "Make the operator return a copy.")
 
@@ -259,7 +256,7 @@ class DispatchMode(TorchDispatchMode):
         destinations = [arguments[name] for name in schemas.declared_writes(operator)]
         if not all(isinstance(tensor, Tensor) for tensor in destinations):
             raise Refusal(f"{operator} writes to a list of tensors", _OUT_OF_PLACE)
-        arguments = {parameter.name: arguments[parameter.name] for parameter in twin._schema.arguments}
+        arguments = {parameter.name: arguments[parameter.name] for parameter in torch_private.schema_of(twin).arguments}
         operands = self._operands(arguments)
         computed = [tensor for tensor in schemas.tensors_in(schemas.invoke(twin, arguments)) if tensor is not None]
         operand_checks.check(schemas.name_of(twin), arguments, computed[0])

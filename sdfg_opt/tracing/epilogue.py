@@ -9,13 +9,14 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import structure
 from sdfg_opt.guards.structure import Copier
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.torch_private import OpOverload
 from sdfg_opt.tracing.dispatch_mode import unrecorded_gradient
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias
@@ -173,7 +174,7 @@ class Planner:
                 raise unrecorded_gradient()
             self._roots[alias.root] = True
         if alias.root in self._roots and tensor.device != self._fake_inputs.device:
-            raise Refusal(f"it computes on {self._stand_ins.device} but returns a tensor on {tensor.device}")
+            raise Refusal(f"it computes on {self._fake_inputs.device} but returns a tensor on {tensor.device}")
         return index
 
     def _index(self, alias: Alias) -> int:
@@ -204,7 +205,9 @@ class Planner:
             gained_history = entry.alias.memory.had_history or not entry.real.requires_grad
             if entry.fake.requires_grad and gained_history and not has_history:
                 raise unrecorded_gradient()
-            writes.append(Write(position, len(self._roots), has_history, entry.fake._version != entry.version))
+            writes.append(
+                Write(position, len(self._roots), has_history, torch_private.version_of(entry.fake) != entry.version)
+            )
             self._roots[entry.alias] = has_history
         return writes
 

@@ -6,9 +6,9 @@ Adding the halves of `x.chunk(2)` guards `(n + 1) // 2 == n - (n + 1) // 2`. Wit
 from collections.abc import Iterable, Iterator
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv
 
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.torch_private import FloorDiv
 
 Solution = dict[Size, Size]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from sdfg_opt import torch_private
+from sdfg_opt.torch_private import FakeTensor, FakeTensorMode
 from sdfg_opt.tracing import refusals
 from sdfg_opt.tracing.functionalization import Alias, Memory
 from sdfg_opt.tracing.refusals import Refusal
@@ -45,21 +45,23 @@ class FakeInputs:
         self._saved: list[tuple[Tensor, int, Memory, int]] = []
 
     def add_input(self, name: str, real: Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:
-        with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad(), self.mode:
+        with torch_private.without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad(), self.mode:
             fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
             fake.requires_grad_(real.requires_grad)
             if isinstance(real, nn.Parameter):
-                fake._is_param = True
+                torch_private.mark_as_parameter(fake)
             elif real.requires_grad:
                 # No leaf, so that it can be edited in place. If the real one is a leaf, writing back will say so.
-                fake = torch._C._functions.DelayedError("only traced", 1)(fake)
+                fake = torch_private.DelayedError("only traced", 1)(fake)
         value = self.builder.new_value(type_of(fake), real.requires_grad and self._differentiates)
         self._positions[id(real)] = len(self.inputs)
-        self.inputs.append(Input(name, real, fake, self.bind(fake, Alias(value)), value, fake._version))
+        self.inputs.append(
+            Input(name, real, fake, self.bind(fake, Alias(value)), value, torch_private.version_of(fake))
+        )
         return fake
 
     def add_constant(self, real: Tensor) -> Tensor:
-        with _disable_current_modes():
+        with torch_private.without_dispatch_modes():
             # Fake tensors keep small constants and edit them in place; an array behind one may change too.
             kept, lent = real.to(self.device, copy=True), real.clone()
             number = real.item() if real.ndim == 0 else None
@@ -107,7 +109,7 @@ class FakeInputs:
         """The hook that autograd calls with each tensor that it saves."""
         if self.knows(fake):
             memory = self.alias(fake).memory
-            self._saved.append((fake, fake._version, memory, memory.declared_writes))
+            self._saved.append((fake, torch_private.version_of(fake), memory, memory.declared_writes))
 
     def saved_memory(self) -> set[Memory]:
         return {memory for _, _, memory, _ in self._saved}
@@ -115,7 +117,7 @@ class FakeInputs:
     def check_saved(self) -> None:
         """Eager's backward pass would read the new contents without noticing, and ours the old."""
         for fake, version, memory, writes in self._saved:
-            if memory.declared_writes != writes and fake._version == version:
+            if memory.declared_writes != writes and torch_private.version_of(fake) == version:
                 raise Refusal("it edits a tensor through .data that the backward pass needs", "Use a clone of it.")
 
     def release(self) -> list[weakref.ref[Tensor]]:

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.guards.recompiles import argument_names
 from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Assumption
+from sdfg_opt.torch_private import FakeTensorMode
 from sdfg_opt.tracing import cleanup, isolation, refusals
 from sdfg_opt.tracing.dispatch_mode import DispatchMode
 from sdfg_opt.tracing.epilogue import Epilogue, Planner
@@ -167,14 +168,14 @@ class _Session:
         kwargs = {name: copier.copy(value, (name,)) for name, value in call.kwargs.items()}
         refusals.check_submodules([(".".join(map(str, path)), copy) for path, copy in copier.modules[1:]])
         if keys.has_hooks(module):
-            vars(module)["_forward_pre_hooks"] = collections.OrderedDict({None: _refuse_recursion})
+            vars(module)[torch_private.FORWARD_HOOK_TABLES[0]] = collections.OrderedDict({None: _refuse_recursion})
         for _, copy in copier.modules:
             # A hook that `forward` adds must not reach the original.
             vars(copy).update({name: vars(copy)[name].copy() for name in module_hooks.TABLES})
             if isinstance(copy, nn.RNNBase):
                 # Packing the weights for cuDNN needs their memory, and our decomposition gains nothing from it.
                 vars(copy)["flatten_parameters"] = lambda: None
-                copy._update_flat_weights()
+                torch_private.refresh_flat_weights(copy)
         return Invocation(call.forward, module, args, kwargs)
 
     def _record(self) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:

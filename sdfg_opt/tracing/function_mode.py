@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
+from sdfg_opt.torch_private import OpOverload, OpOverloadPacket
 from sdfg_opt.tracing import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, state
 from sdfg_opt.tracing.dispatch_mode import UNRECORDED_NAMESPACES, DispatchMode
 from sdfg_opt.tracing.refusals import Refusal
@@ -71,7 +71,7 @@ class FunctionMode(TorchFunctionMode):
             return otherwise()
         self._check(function, args, kwargs)
         if function in recurrent.DECOMPOSITIONS:
-            if torch._C._is_any_autocast_enabled():
+            if torch_private.is_any_autocast_enabled():
                 raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
             return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
         if function is F.interpolate:
@@ -105,8 +105,8 @@ class FunctionMode(TorchFunctionMode):
         if operator.namespace != "onnx_symbolic":
             return result
         # PyTorch puts these placeholders on the CPU, wherever the operands are.
-        self._dispatch_mode.whole_nodes.update(tensor.grad_fn for tensor in pytree.tree_leaves(result))
-        return pytree.tree_map(lambda tensor: tensor.to(self._dispatch_mode.fake_inputs.device), result)
+        self._dispatch_mode.whole_nodes.update(tensor.grad_fn for tensor in torch_private.tree_leaves(result))
+        return torch_private.tree_map(lambda tensor: tensor.to(self._dispatch_mode.fake_inputs.device), result)
 
     def _check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if function in _REFUSED:
@@ -117,7 +117,7 @@ class FunctionMode(TorchFunctionMode):
             raise Refusal("it changes whether a tensor requires a gradient")
         if keys.is_transformed():
             raise Refusal("it uses forward-mode differentiation or a transform of torch.func")
-        pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        pack, _ = torch_private.saved_tensors_hooks(True)
         # Checkpointing changes what is kept, but not the gradient.
         if (
             pack != self._dispatch_mode.fake_inputs.note_saved
@@ -149,9 +149,9 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
 def _library_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpOverload | None:
     """The operator, if it is one from outside ATen, whose gradient is its own business."""
     if isinstance(function, OpOverloadPacket):
-        name = function._qualified_op_name
+        name = torch_private.qualified_name(function)
         if name.partition("::")[0] in ("aten", *UNRECORDED_NAMESPACES):
             return None
-        return getattr(function, torch._C._jit_resolve_packet(name, *args, **kwargs))
+        return getattr(function, torch_private.resolve_overload(name, *args, **kwargs))
     foreign = isinstance(function, OpOverload) and function.namespace not in ("aten", *UNRECORDED_NAMESPACES)
     return function if foreign else None

@@ -8,8 +8,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from torch._ops import OpOverload
-
+from sdfg_opt.torch_private import OpOverload
 from sdfg_opt.tracing import schemas
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.trace import Call, Value

@@ -25,7 +25,7 @@ class GuardedTrace:
 
     def __init__(self, run: FakeRun, call: Invocation) -> None:
         found, self._owned = keys.guard_key(call.module, call.args, call.kwargs)
-        self._run = run
+        self.run = run
         self._count = len(found.tensors)
         self.trace = run.trace
         self.example_call = ExampleCall.of(call.forward, call.module, call.args, call.kwargs)
@@ -51,22 +51,22 @@ class GuardedTrace:
         """Whether `sizes` depends on more than shapes and strides, and `admits` can be false."""
         self.is_direct = self._takes_all and self._is_trivial and not self.looks_at_tensors
         """Whether the call's tensors are the trace's inputs, and its result the first output."""
-        self._verdicts: dict[Hashable, bool] = {}
+        self.verdicts: dict[Hashable, bool] = {}
 
     def sizes(self, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
         """The values of the trace's symbols, or None if the trace is not known to serve this call."""
         if self.looks_at_tensors and not self.admits(tensors):
             return None
-        values = self._run.read_sizes(tensors, True)
-        if values is None and self._verdicts and self._verdicts.get(self._layouts(tensors)):
-            return self._run.read_sizes(tensors, False)
+        values = self.run.read_sizes(tensors, True)
+        if values is None and self.verdicts and self.verdicts.get(self._layouts(tensors)):
+            return self.run.read_sizes(tensors, False)
         return values
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._takes_all:
             return list(tensors)
         held = self._held(tensors)
-        return [held[position] for position in self._run.positions]
+        return [held[position] for position in self.run.positions]
 
     def finish(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         """Write to the mutated inputs, and return what `forward` would. Call it outside the autograd function."""
@@ -76,21 +76,21 @@ class GuardedTrace:
 
         def symbols() -> dict[str, int]:
             if not values:
-                values.update(zip(self.trace.symbols, self._run.read_sizes(tensors, False) or (), strict=True))
+                values.update(zip(self.trace.symbols, self.run.read_sizes(tensors, False) or (), strict=True))
             return values
 
-        return self._run.epilogue.run(self._held(tensors), outputs, symbols)
+        return self.run.epilogue.run(self._held(tensors), outputs, symbols)
 
     def covers(
         self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[int, ...] | None:
         """Like `sizes`, for a call that fails a guard: trace it as it is, and see whether that comes to the same."""
         tensors = keys.guard_key(module, args, kwargs)[0].tensors
-        values = self._run.read_sizes(tensors, False)
+        values = self.run.read_sizes(tensors, False)
         if values is None or not self.admits(tensors):
             return None
         layouts = self._layouts(tensors)
-        verdict = self._verdicts.get(layouts)
+        verdict = self.verdicts.get(layouts)
         if verdict is None:
             try:
                 fixed = run_fake(Invocation(forward, module, args, kwargs))
@@ -102,10 +102,10 @@ class GuardedTrace:
 
     def agrees_with(self, fixed: FakeRun, tensors: Sequence[Tensor]) -> bool:
         """Whether this is `fixed` at the sizes of `tensors`. The answer is remembered."""
-        values = self._run.read_sizes(tensors, False)
-        verdict = values is not None and _agree(self._run, values, fixed, self._count)
-        recent = list(self._verdicts.items())[1 - REMEMBERED_SIZES :]
-        self._verdicts = dict([*recent, (self._layouts(tensors), verdict)])
+        values = self.run.read_sizes(tensors, False)
+        verdict = values is not None and _agree(self.run, values, fixed, self._count)
+        recent = list(self.verdicts.items())[1 - REMEMBERED_SIZES :]
+        self.verdicts = dict([*recent, (self._layouts(tensors), verdict)])
         return verdict
 
     def writes_to_shared_memory(self, tensors: Sequence[Tensor]) -> bool:
@@ -126,7 +126,7 @@ class GuardedTrace:
         )
 
     def _held(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [*tensors, *self._run.extras] if self._run.extras else tensors
+        return [*tensors, *self.run.extras] if self.run.extras else tensors
 
     def _layouts(self, tensors: Sequence[Tensor]) -> Hashable:
         return tuple([(tensor.shape, tensor.stride()) for tensor in tensors[self._owned :]])

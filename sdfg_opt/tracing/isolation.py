@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.tracing import state
 from sdfg_opt.tracing.refusals import Refusal
@@ -27,7 +28,7 @@ _one_at_a_time = threading.Lock()
 os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
 
 # Fake tensors log each error that they raise. We report it ourselves, or try other sizes.
-logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda _: not state.is_tracing())
+logging.getLogger(torch_private.FAKE_TENSOR_MODULE).addFilter(lambda _: not state.is_tracing())
 
 
 @contextlib.contextmanager
@@ -113,7 +114,7 @@ class RandomnessWatch:
         self._torch_states = [(generator, generator.get_state()) for generator in generators]
 
     def check_seed(self) -> None:
-        with torch._C._DisableTorchDispatch():
+        with torch_private.without_python_dispatch():
             seeded = [pair for pair in self._torch_states if _was_seeded(*pair)]
             for generator, before in seeded:
                 generator.set_state(before)

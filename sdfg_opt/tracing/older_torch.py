@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp.decompositions import matmul
+
+from sdfg_opt import torch_private
 
 _Tensor: Any = Tensor
 _IS_OLDER = torch.__version__ < "2.13"
@@ -23,7 +24,7 @@ def replacement(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if len(args) < 2 or not all(isinstance(operand, Tensor) for operand in args[:2]):
         return None
     if function in _PRODUCTS and max(args[0].ndim, args[1].ndim) > 2:
-        return lambda: matmul(*args)
+        return lambda: torch_private.decomposed_matmul(*args)
     if function is F.linear and args[0].ndim > 2 and all(bias is None for bias in args[2:]):
-        return lambda: matmul(args[0], args[1].t())
+        return lambda: torch_private.decomposed_matmul(args[0], args[1].t())
     return None

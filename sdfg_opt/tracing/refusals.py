@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.ir import dtypes
@@ -85,7 +85,7 @@ class InitializingError(UnsupportedError):
 def explain(error: Exception, forward: Any) -> UnsupportedError:
     if isinstance(error, Refusal):
         refusal = error
-    elif isinstance(error, fake_tensor.DataDependentOutputException | fake_tensor.DynamicOutputShapeException):
+    elif isinstance(error, torch_private.DataDependentError | torch_private.DynamicShapeError):
         refusal = Refusal(f"{READS_DATA} ({error.func})", USE_MASKS)
     else:
         summary = str(error).partition("\n")[0]
@@ -101,7 +101,7 @@ def explain(error: Exception, forward: Any) -> UnsupportedError:
 
 def may_be_a_mistake(error: UnsupportedError) -> bool:
     """Whether the module raised an error that eager PyTorch may raise too, such as for sizes that do not match."""
-    return error.__cause__ is not None and type(error.__cause__).__module__ != fake_tensor.__name__
+    return error.__cause__ is not None and type(error.__cause__).__module__ != torch_private.FAKE_TENSOR_MODULE
 
 
 def is_about_devices(error: UnsupportedError) -> bool:
@@ -126,7 +126,7 @@ def check_representable(tensor: Tensor) -> None:
 def check_input(tensor: Tensor) -> None:
     if type(tensor) not in (Tensor, nn.Parameter):
         raise Refusal(f"a tensor is of the subclass {type(tensor).__name__}", "Use plain tensors and parameters.")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if torch_private.is_transform_wrapper(tensor):
         raise Refusal("it uses a transform of torch.func")
     check_representable(tensor)
 
@@ -140,7 +140,7 @@ def check_submodules(submodules: list[tuple[str, nn.Module]]) -> None:
                 "Remove them, or decorate that submodule instead.",
                 location if _is_users(location) else "",
             )
-    if submodules and keys.has_global_hooks():
+    if submodules and torch_private.has_global_module_hooks():
         raise Refusal("global module hooks would miss its submodules", "Remove the hooks.")
 
 
@@ -154,7 +154,7 @@ def check_autograd_graph(tensors: Iterable[Tensor], recorded: set[Any]) -> None:
             continue
         visited.add(node)
         if isinstance(node, torch.autograd.function.BackwardCFunction) and node not in recorded:
-            function = node._forward_cls  # type: ignore[attr-defined]
+            function = torch_private.function_of(node)
             if function.__module__ == "torch.utils.checkpoint":
                 raise Refusal("it uses reentrant checkpointing", "Pass use_reentrant=False.")
             raise Refusal(

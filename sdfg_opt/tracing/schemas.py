@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from sdfg_opt import torch_private
+from sdfg_opt.torch_private import OpOverload
 
 # Schemas give the defaults of these types as bare numbers.
 _ENUMERATIONS: dict[str, dict[int, Any]] = {
@@ -21,7 +23,7 @@ _FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn"
 
 def name_of(operator: OpOverload) -> str:
     """The name without the overload, and without the namespace if that is `aten`."""
-    return operator._schema.name.removeprefix("aten::")
+    return torch_private.schema_of(operator).name.removeprefix("aten::")
 
 
 def _default(parameter: Any) -> Any:
@@ -33,7 +35,7 @@ def _default(parameter: Any) -> Any:
 
 @functools.cache
 def _defaults(operator: OpOverload) -> dict[str, Any]:
-    return {parameter.name: _default(parameter) for parameter in operator._schema.arguments}
+    return {parameter.name: _default(parameter) for parameter in torch_private.schema_of(operator).arguments}
 
 
 def bind(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def bind(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def invoke(operator: OpOverload, arguments: dict[str, Any]) -> Any:
-    parameters = operator._schema.arguments
+    parameters = torch_private.schema_of(operator).arguments
     return operator(
         *(arguments[parameter.name] for parameter in parameters if not parameter.kwarg_only),
         **{parameter.name: arguments[parameter.name] for parameter in parameters if parameter.kwarg_only},
@@ -61,7 +63,7 @@ def tensors_in(value: Any) -> Iterator[Tensor | None]:
 
 @functools.cache
 def declared_writes(operator: OpOverload) -> tuple[str, ...]:
-    parameters = operator._schema.arguments
+    parameters = torch_private.schema_of(operator).arguments
     return tuple(parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write)
 
 
@@ -94,20 +96,26 @@ def draws(operator: OpOverload, arguments: dict[str, Any]) -> bool:
 
 
 def _parameters(operator: OpOverload) -> list[tuple[str, str]]:
-    return [(parameter.name, str(parameter.type)) for parameter in operator._schema.arguments if not parameter.is_out]
+    return [
+        (parameter.name, str(parameter.type))
+        for parameter in torch_private.schema_of(operator).arguments
+        if not parameter.is_out
+    ]
 
 
 @functools.cache
 def out_of_place(operator: OpOverload) -> OpOverload | None:
     """The operator that returns what this one writes into `self` or its `out` arguments."""
     written = declared_writes(operator)
-    outs = tuple(parameter.name for parameter in operator._schema.arguments if parameter.is_out)
+    outs = tuple(parameter.name for parameter in torch_private.schema_of(operator).arguments if parameter.is_out)
     if operator.namespace != "aten" or written not in (("self",), outs):
         return None
     name = name_of(operator) if outs else name_of(operator).removesuffix("_")
     for packet in (getattr(torch.ops.aten, candidate, None) for candidate in (name, f"{name}_functional")):
         for twin in (getattr(packet, overload) for overload in (packet.overloads() if packet else ())):
-            same = _parameters(twin) == _parameters(operator) and len(twin._schema.returns) == len(written)
+            same = _parameters(twin) == _parameters(operator) and len(torch_private.schema_of(twin).returns) == len(
+                written
+            )
             if same and not declared_writes(twin):
                 return twin
     return None

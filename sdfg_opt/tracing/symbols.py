@@ -9,13 +9,13 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils._sympy.printers import PythonPrinter
 
+from sdfg_opt import torch_private
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Assumption
+from sdfg_opt.torch_private import FloorDiv, PythonPrinter
 from sdfg_opt.tracing import equalities
 from sdfg_opt.tracing.trace_builder import size_of
 from sdfg_opt.tracing.traversal import canonical
@@ -88,9 +88,7 @@ class Symbols:
     def _new(self, place: str, hint: int) -> Any:
         if hint < SMALLEST_GENERAL_SIZE:
             return hint
-        from torch._dynamo.source import ConstantSource  # Slow to import, and not needed for fixed sizes.
-
-        source = ConstantSource(f"size{len(self._places)}")
+        source = torch_private.symbol_source(f"size{len(self._places)}")
         symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
         self._places[symbol], self._hints[symbol] = place, hint
         return self.environment.create_symintnode(symbol, hint=hint)

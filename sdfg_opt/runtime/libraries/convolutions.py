@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.runtime.layouts import Layout
 
 Maker = Callable[..., Tensor]
@@ -36,8 +37,7 @@ def convolution(
 ) -> Maker:
     def make(x: Tensor, weights: Tensor) -> Tensor:
         if weights.is_mkldnn:
-            packed = torch.ops.mkldnn._convolution_pointwise.default
-            return packed(x, weights, None, pads, strides, dilations, group, "none", [], "")
+            return torch_private.packed_convolution(x, weights, None, pads, strides, dilations, group, "none", [], "")
         return torch.convolution(x, weights, None, strides, pads, dilations, False, [0] * len(pads), group)
 
     return make
@@ -68,7 +68,7 @@ def maker(name: str, result: Layout, attributes: dict[str, Any]) -> Callable[[Se
 
     def call(operands: Sequence[Tensor]) -> list[Tensor]:
         # The trace already holds autocast's conversions.
-        with torch._C._DisableAutocast():
+        with torch_private.without_autocast():
             made = make(*operands)
         return [made if result.describes(made) else result.copy_of(made)]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from sdfg_opt import torch_private
 from sdfg_opt.runtime.layouts import Layout
 
 _SAMPLE_BYTES = 256
@@ -50,7 +51,7 @@ def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tens
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and all(example)):
         return weights
     details = (geometry[name] for name in ("pads", "strides", "dilations", "group"))
-    return torch.ops.mkldnn._reorder_convolution_weight(weights, *details, example)
+    return torch_private.pack_convolution_weights(weights, *details, example)
 
 
 def keeper(
@@ -78,7 +79,7 @@ def keeper(
         if on_gpu and torch.cuda.is_current_stream_capturing():
             return prepare(sources)
         try:
-            stamp: list[Any] = [(id(tensor), tensor.data_ptr(), tensor._version) for tensor in sources]
+            stamp: list[Any] = [(id(tensor), tensor.data_ptr(), torch_private.version_of(tensor)) for tensor in sources]
         except RuntimeError:
             # Tensors made in inference mode count no versions.
             return prepare(sources)

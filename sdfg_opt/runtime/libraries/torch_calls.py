@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.ir import sizes
 
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -61,7 +62,7 @@ def function_for(
     operator: Any = functools.reduce(getattr, name.split("."), torch.ops)
     if name == ATTENTION and len(attributes.get("reversals", ())) > 1:
         # The fused kernels have no second derivative.
-        operator = torch.ops.aten._scaled_dot_product_attention_math.default
+        operator = torch_private.unfused_attention
     # What eager draws on the CPU comes from the CPU's generator.
     place = torch.device("cpu") if attributes.get("on_host") else device
 
@@ -70,7 +71,10 @@ def function_for(
         arguments = {key: _decode(value, tensors, symbols, place) for key, value in attributes["arguments"].items()}
         arguments.update({key: arguments[key].clone() for key in attributes["mutates"]})
         returned = operator(**arguments)
-        results = [*(_flat(returned) if operator._schema.returns else ()), *map(arguments.get, attributes["mutates"])]
+        results = [
+            *(_flat(returned) if torch_private.schema_of(operator).returns else ()),
+            *map(arguments.get, attributes["mutates"]),
+        ]
         # A kernel must never get an address on the host.
         return [results[position].to(device) for position in attributes["results"]]
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.guards.keys import dtype_name
 from sdfg_opt.ir import expr, primitives
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
@@ -16,7 +17,6 @@ from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.runtime.plan import CallStep, KernelStep, Step
 from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes
 from sdfg_opt.tools.explanation.records import Boundary, Kernel
-from sdfg_opt.tracing.refusals import dtype_name
 
 _KERNEL_START = re.compile(r'^(?:namespace |extern "C" __global__ .*? )(kernel_\d+)_(?:code|32|64)\b', re.MULTILINE)
 

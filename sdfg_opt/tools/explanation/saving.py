@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from sdfg_opt.dace_bridge.graph import plain_loops
+from sdfg_opt.guards.keys import dtype_name
 from sdfg_opt.ir import expr
 from sdfg_opt.ir.labels import Origin, origins_of
 from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation
@@ -11,7 +12,6 @@ from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.tools.explanation.kernels import PassKernels, held_bytes
 from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes, Snapshot
 from sdfg_opt.tools.explanation.records import Recomputed, Saved
-from sdfg_opt.tracing.refusals import dtype_name
 from sdfg_opt.transformations.recomputation import recomputing, value_keys
 
 _REDUCTIONS = {"add": "sum", "mul": "product"}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import structure
 from sdfg_opt.guards.example_call import TensorSpec
@@ -60,7 +61,7 @@ class Arguments:
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values lie at its address, as its strides say."""
     dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    return dense and torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+    return dense and torch_private.has_storage(tensor) and not (tensor.is_neg() or torch_private.is_zero_tensor(tensor))
 
 
 def described(form: Sequence[Any], layouts: Sequence[Any]) -> str:

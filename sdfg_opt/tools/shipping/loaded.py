@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import DeviceError, UnsupportedError
 from sdfg_opt.guards import keys
 from sdfg_opt.runtime.targets import Files
@@ -55,10 +56,12 @@ class Program:
         for path, tensors in self._parts:
             part: Any = module
             for name in path:
-                part = part._modules[name]
+                part = torch_private.children_of(part)[name]
             training.append(part.training)
             for name, kind, number in tensors:
-                tensor = (part._parameters if kind == "parameter" else part._buffers).get(name)
+                tensor = (
+                    torch_private.parameters_of(part) if kind == "parameter" else torch_private.buffers_of(part)
+                ).get(name)
                 layout, device = self._types[number]
                 if found[number] is not None and tensor is not found[number]:
                     raise UnsupportedError(

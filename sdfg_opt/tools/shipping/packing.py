@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.example_call import ExampleCall, TensorSpec
@@ -153,7 +154,7 @@ class _Packer:
 
     def variant(self, variant: Variant) -> dict[str, Any] | None:
         """None if it was built for the module as it no longer is."""
-        traced, example_call, run = variant.traced, variant.traced.example_call, variant.traced._run
+        traced, example_call, run = variant.traced, variant.traced.example_call, variant.traced.run
         if not _is_current(self._module, example_call):
             return None
         arguments = Arguments(_parameter_names(self._module, example_call), example_call.args, example_call.kwargs)
@@ -169,7 +170,7 @@ class _Packer:
         used |= {step.index for step in run.epilogue.tensors if getattr(step, "is_input", False)}
         trained: list[Any] = [*example_call.tensors, *run.extras]
         example = tuple((blank.shape, blank.strides) for blank in example_call.tensors[example_call.owned :])
-        known = dict.fromkeys([example, *(layouts for layouts, served in traced._verdicts.items() if served)])
+        known = dict.fromkeys([example, *(layouts for layouts, served in traced.verdicts.items() if served)])
         return {
             "hardware": hardware.needs(variant.compiler.target),
             "home": variant.home.type,
@@ -199,7 +200,7 @@ class _Packer:
 
 def pack(module: nn.Module, variants: Sequence[Variant]) -> Files:
     """UnsupportedError gives the end of a sentence that says why the module cannot be saved."""
-    if module._forward_hooks or module._forward_pre_hooks:
+    if any(vars(module)[table] for table in torch_private.FORWARD_HOOK_TABLES):
         raise UnsupportedError("it has forward hooks, which run outside the compiled code. Remove them first.")
     if type(module).__call__ is not nn.Module.__call__ and not _is_from_onnx(module):
         raise UnsupportedError(

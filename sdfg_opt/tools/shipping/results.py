@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import structure
 from sdfg_opt.ir import sizes
@@ -121,7 +122,7 @@ def operator_named(name: str) -> Any:
     """None if it is not registered."""
     namespace, packet, overload = name.split(".")
     found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
-    return found if isinstance(found, torch._ops.OpOverload) else None
+    return found if isinstance(found, torch_private.OpOverload) else None
 
 
 def encode(epilogue: Epilogue) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.tools.shipping import hardware
@@ -18,9 +19,9 @@ from sdfg_opt.tracing.guarded_trace import _overlap as overlap
 
 
 def _kind(part: nn.Module, name: str) -> str:
-    if name in part._parameters:
+    if name in torch_private.parameters_of(part):
         return "parameter"
-    return "temporary" if name in part._non_persistent_buffers_set else "buffer"
+    return "temporary" if name in torch_private.temporary_buffers_of(part) else "buffer"
 
 
 class Weights:
@@ -35,7 +36,10 @@ class Weights:
             self._parts.append({"name": path, "same_as": first.setdefault(id(part), path), "training": part.training})
             self._parts[-1]["tensors"] = [
                 [name, _kind(part, name), self._add(f"{path}.{name}".removeprefix("."), tensor)]
-                for name, tensor in (*part._parameters.items(), *part._buffers.items())
+                for name, tensor in (
+                    *torch_private.parameters_of(part).items(),
+                    *torch_private.buffers_of(part).items(),
+                )
                 if tensor is not None
             ]
 

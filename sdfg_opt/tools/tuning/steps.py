@@ -66,7 +66,7 @@ class Steps:
         for sample in self._samples:
             self._run(sample)
 
-    def _results(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def results_on(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         """The outputs and gradients, with the same random draws each time."""
         device = self.compiler.target.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -75,9 +75,9 @@ class Steps:
 
     def agrees_with(self, other: "Steps") -> bool:
         def shaken() -> dict[str, Tensor]:
-            return other._results([Sample(each.values, list(map(shake, each.inputs))) for each in self._samples])
+            return other.results_on([Sample(each.values, list(map(shake, each.inputs))) for each in self._samples])
 
-        return models_agree(self._results(self._samples), other._results(self._samples), shaken)
+        return models_agree(self.results_on(self._samples), other.results_on(self._samples), shaken)
 
     def shares(self) -> dict[str, float]:
         """For each group of kernels, longest first, its share of the time of a whole step."""

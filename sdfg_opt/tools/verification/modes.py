@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from sdfg_opt import torch_private
+from sdfg_opt.torch_private import TorchDispatchMode
 
 aten = torch.ops.aten
 _RATES = ("dropout_p", "dropout")
@@ -14,7 +15,9 @@ _RATES = ("dropout_p", "dropout")
 
 
 def _by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {formal.name: value for formal, value in zip(function._schema.arguments, args, strict=False)} | kwargs
+    return {
+        formal.name: value for formal, value in zip(torch_private.schema_of(function).arguments, args, strict=False)
+    } | kwargs
 
 
 class Settled(TorchDispatchMode):
@@ -48,7 +51,7 @@ class Settled(TorchDispatchMode):
             # The seed of our dropout. Eager draws none, and later draws must agree.
             return torch.zeros(2, dtype=torch.int64, device=named.get("device"))
         result = func(*args, **kwargs or {})
-        for tensor in pytree.tree_leaves(result):
+        for tensor in torch_private.tree_leaves(result):
             if isinstance(tensor, Tensor):
                 self.draws.append(tensor.clone() if self._earlier is None else tensor.copy_(next(self._earlier)))
         return result
@@ -66,15 +69,17 @@ class InFloat64(TorchDispatchMode):
         if func is aten.view.dtype:
             raise TypeError("the module looks at the bits of a tensor")
         # Autograd insists that a gradient has the type of its tensor.
-        in_backward = torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
-        if func.is_view or (func is aten._to_copy.default and in_backward):
+        in_backward = torch_private.graph_task() != -1 and not torch.is_grad_enabled()
+        if func.is_view or (func is torch_private.to_copy and in_backward):
             return func(*args, **kwargs or {})
-        formals = func._schema.arguments
+        formals = torch_private.schema_of(func).arguments
         written = {formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write}
         positional = [
-            value if formal.name in written else pytree.tree_map(widened, value)
+            value if formal.name in written else torch_private.tree_map(widened, value)
             for formal, value in zip(formals, args, strict=False)
         ]
-        named = {name: v if name in written else pytree.tree_map(widened, v) for name, v in (kwargs or {}).items()}
+        named = {
+            name: v if name in written else torch_private.tree_map(widened, v) for name, v in (kwargs or {}).items()
+        }
         result = func(*positional, **named)
-        return result if written else pytree.tree_map_only(Tensor, widened, result)
+        return result if written else torch_private.tree_map_only(Tensor, widened, result)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.tools.cloned_inputs import ClonedCall, tensors_in
 
@@ -25,7 +26,7 @@ class Seeds:
     def of(self, name: str, output: Tensor) -> Tensor:
         if name not in self.chosen or self.chosen[name].shape != output.shape:
             generator = torch.Generator().manual_seed(len(self.chosen))
-            with torch.utils._python_dispatch._disable_current_modes():
+            with torch_private.without_dispatch_modes():
                 self.chosen[name] = torch.randn(output.shape, generator=generator, device="cpu").to(output.dtype)
         return torch.empty_like(output).copy_(self.change(self.chosen[name]))
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from sdfg_opt import DeviceError
-from sdfg_opt.runtime import cuda_driver
 from sdfg_opt.runtime.layouts import Layout
 from tests.support.harness import optimized
 
@@ -27,7 +26,7 @@ def test_a_kernel_gets_memory_from_elsewhere(elsewhere, monkeypatch, capfd):
 
 
 def test_a_launch_ignores_the_current_stream(monkeypatch, capfd):
-    monkeypatch.setattr(cuda_driver, "_stream_getter", lambda: lambda index: 0)
+    monkeypatch.setattr("sdfg_opt.torch_private.stream_getter", lambda: lambda index: 0)
     with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(DeviceError, match="LAUNCH_FAILED"):
         optimized(torch.neg)(torch.ones(4).cuda())
     assert "not on PyTorch's current stream" in capfd.readouterr().err

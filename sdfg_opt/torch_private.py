@@ -1,0 +1,211 @@
+"""Every private name of PyTorch that the package uses, each with the reason why no public one serves.
+
+A name that this PyTorch lacks is listed in `MISSING` and bound to a placeholder, so that the import succeeds and
+modules can run eagerly. `make lint` forbids private names everywhere else.
+"""
+
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+
+from sdfg_opt.errors import UnsupportedError
+
+MISSING: list[str] = []
+
+
+def incompatibility() -> str:
+    """Say what is missing, and what to do about it."""
+    more = f" and {len(MISSING) - 1} more" if len(MISSING) > 1 else ""
+    return (
+        f"PyTorch {torch.__version__} lacks `{MISSING[0]}`{more}, which this sdfg-opt needs. "
+        "Upgrade sdfg-opt, or install an earlier PyTorch."
+    )
+
+
+class _Placeholder:
+    """Takes the place of a missing name. It can be a base class or a type in an annotation, and raises when called."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError(incompatibility())
+
+
+def _bind(path: str) -> Any:
+    """The object at `module:attribute.attribute`."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        MISSING.append(path.replace(":", "."))
+        return _Placeholder
+
+
+def _require(example: Any, *names: str) -> tuple[str, ...]:
+    """The names of attributes that objects like `example` must have."""
+    owner = getattr(example, "__name__", type(example).__name__)
+    MISSING.extend(f"{owner}.{name}" for name in names if not hasattr(example, name))
+    return names
+
+
+def _getter(example: Any, name: str) -> Callable[[Any], Any]:
+    return operator.attrgetter(*_require(example, name))
+
+
+_MODULE, _TENSOR, _ADD = nn.Module(), torch.empty(0, device="cpu"), torch.ops.aten.add
+
+# Tracing. Dispatch modes and fake tensors are documented for extenders, but live in private modules.
+TorchDispatchMode: Any = _bind("torch.utils._python_dispatch:TorchDispatchMode")
+FakeTensor: Any = _bind("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensorMode: Any = _bind("torch._subclasses.fake_tensor:FakeTensorMode")
+# What fake tensors raise for a value or a shape that depends on data, and the module that raises and logs it.
+DataDependentError: Any = _bind("torch._subclasses.fake_tensor:DataDependentOutputException")
+DynamicShapeError: Any = _bind("torch._subclasses.fake_tensor:DynamicOutputShapeException")
+FAKE_TENSOR_MODULE = "torch._subclasses.fake_tensor"
+# Real tensors must be computed in the middle of a trace, for constants and generators' states.
+without_dispatch_modes = _bind("torch.utils._python_dispatch:_disable_current_modes")
+without_python_dispatch = _bind("torch._C:_DisableTorchDispatch")
+without_torch_function = _bind("torch._C:DisableTorchFunction")
+pop_function_mode = _bind("torch._C:_pop_torch_function_stack")
+push_function_mode = _bind("torch._C:_push_on_torch_function_stack")
+# Shape functions in C++ fix the symbols that they meet, and those in Python do not.
+enable_python_dispatcher = _bind("torch._dispatch.python:enable_python_dispatcher")
+# The same for the product of batches before PyTorch 2.13.
+decomposed_matmul = _bind("torch._decomp.decompositions:matmul")
+# Gives a fake input a history without an operator that would be recorded.
+DelayedError = _bind("torch._C:_functions.DelayedError")
+# The terms in which PyTorch writes symbolic sizes, and their meaning in Python.
+FloorDiv: Any = _bind("torch.utils._sympy.functions:FloorDiv")
+PythonPrinter: Any = _bind("torch.utils._sympy.printers:PythonPrinter")
+# PyTorch's own flattening knows the containers that libraries register with it.
+tree_leaves = _bind("torch.utils._pytree:tree_leaves")
+tree_map = _bind("torch.utils._pytree:tree_map")
+tree_map_only = _bind("torch.utils._pytree:tree_map_only")
+
+# Operators. Their classes and schemas have no public names.
+OperatorBase: Any = _bind("torch._ops:OperatorBase")
+OpOverload: Any = _bind("torch._ops:OpOverload")
+OpOverloadPacket: Any = _bind("torch._ops:OpOverloadPacket")
+schema_of = _getter(_ADD.Tensor, "_schema")
+qualified_name = _getter(_ADD, "_qualified_op_name")
+# Which overload a call of a packet means.
+resolve_overload = _bind("torch._C:_jit_resolve_packet")
+# In inference mode nothing takes a composite operator apart for us.
+COMPOSITE = _bind("torch._C:DispatchKey.CompositeImplicitAutograd")
+kernel_by_key = _getter(_ADD.Tensor, "_op_dk")
+# The functions of the `torch` namespace that are operators.
+operator_functions = _bind("torch._C:_VariableFunctions")
+# ATen operators that appear below autograd, and the attention that has a second derivative.
+to_copy = _bind("torch:ops.aten._to_copy.default")
+assert_tensor_metadata = _bind("torch:ops.aten._assert_tensor_metadata.default")
+unfused_attention = _bind("torch:ops.aten._scaled_dot_product_attention_math.default")
+
+# The modes of a thread, which decide what a call does. No public function reads them, or none in constant time.
+dispatch_modes = _bind("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+dispatch_mode_count = _bind("torch._C:_len_torch_dispatch_stack")
+function_mode_count = _bind("torch._C:_len_torch_function_stack")
+is_any_autocast_enabled = _bind("torch._C:_is_any_autocast_enabled")
+is_jit_tracing = _bind("torch._C:_is_tracing")
+is_fx_tracing = _bind("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+are_transforms_active = _bind("torch._C:_are_functorch_transforms_active")
+is_transform_wrapper = _bind("torch._C:_functorch.is_functorch_wrapped_tensor")
+# Checkpointing shows only in the hooks for saved tensors, and its second run only in the running graph task.
+saved_tensors_hooks = _bind("torch._C:_autograd._top_saved_tensors_default_hooks")
+graph_task = _bind("torch._C:_current_graph_task_id")
+
+# Checks and allocation in C++. In Python each takes longer than a small kernel.
+TensorGuards = _bind("torch._C:_dynamo.guards.TensorGuards")
+GlobalStateGuard = _bind("torch._C:_dynamo.guards.GlobalStateGuard")
+empty_strided_cpu = _bind("torch._C:_dynamo.guards._empty_strided_cpu")
+without_autocast = _bind("torch._C:_DisableAutocast")
+
+# Tensors. The counter of edits in place, the tensor that one is a view of, and whether its values are in memory.
+version_of = _getter(_TENSOR, "_version")
+base_of = _getter(_TENSOR, "_base")
+has_storage = _bind("torch._C:_has_storage")
+is_zero_tensor = _bind("torch:Tensor._is_zerotensor")
+# The identity of a storage without data, and whether a tensor still uses a pooled one.
+storage_id = _getter(_TENSOR.untyped_storage(), "_cdata")
+storage_use_count = _bind("torch._C:_storage_Use_Count")
+
+# Modules. The public iterators are recursive or slow, and hooks cannot be listed at all.
+MODULE_TABLES = _require(_MODULE, "_parameters", "_buffers", "_modules")
+parameters_of, buffers_of, children_of = map(operator.attrgetter, MODULE_TABLES)
+temporary_buffers_of = _getter(_MODULE, "_non_persistent_buffers_set")
+FORWARD_HOOK_TABLES = _require(_MODULE, "_forward_pre_hooks", "_forward_hooks")
+BACKWARD_HOOK_TABLES = _require(_MODULE, "_backward_pre_hooks", "_backward_hooks")
+KEYWORD_HOOK_TABLES = _require(_MODULE, *(f"{name}_with_kwargs" for name in FORWARD_HOOK_TABLES))
+_require(_module, *(f"_global{name}" for name in FORWARD_HOOK_TABLES + BACKWARD_HOOK_TABLES))
+# A recurrent layer lists its weights a second time, with weak references that tell it when to refresh the list.
+refresh_flat_weights = _bind("torch.nn:RNNBase._update_flat_weights")
+FLAT_WEIGHT_REFERENCES = "_flat_weight_refs"
+
+_require(forward_ad, "_current_level")
+_dispatch_mode_of = _bind("torch._C:_get_dispatch_mode")
+_FAKE_MODE = _bind("torch._C:_TorchDispatchModeKey.FAKE")
+_require(type("Function", (torch.autograd.Function,), {}), "_backward_cls")
+
+
+def has_global_module_hooks() -> bool:
+    """Whether a hook is registered for all modules. They can be added in public, but not listed."""
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def in_forward_ad() -> bool:
+    """Whether tensors may be dual numbers. The public test needs a call for each tensor."""
+    return forward_ad._current_level >= 0
+
+
+def in_fake_mode() -> bool:
+    """Whether new tensors are fake. The public test needs a tensor."""
+    return _dispatch_mode_of(_FAKE_MODE) is not None
+
+
+def mark_as_parameter(fake: Tensor) -> None:
+    """Make `isinstance(fake, nn.Parameter)` hold. The constructor would record a `detach`."""
+    fake._is_param = True
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made a node of autograd's graph."""
+    return node._forward_cls
+
+
+def bind_backward(function: Any) -> None:
+    """Let autograd's engine call a function's `backward` directly, which it would look up anew in each pass."""
+    if not MISSING:
+        function._backward_cls.apply = function.backward
+
+
+def symbol_source(name: str) -> Any:
+    """What a shape environment needs to make a symbol. It imports Dynamo, which takes seconds, so it is bound late.
+
+    Without it sizes stay fixed.
+    """
+    return pkgutil.resolve_name("torch._dynamo.source:ConstantSource")(name)
+
+
+def packed_convolution(*arguments: Any) -> Tensor:
+    """oneDNN's convolution with weights from `pack_convolution_weights`. Builds without oneDNN lack both."""
+    return torch.ops.mkldnn._convolution_pointwise.default(*arguments)
+
+
+def pack_convolution_weights(*arguments: Any) -> Tensor:
+    """Reorder weights into oneDNN's blocked layout, which the public convolution does in every call."""
+    return torch.ops.mkldnn._reorder_convolution_weight(*arguments)
+
+
+def stream_getter() -> Callable[[int], int]:
+    """A function from a GPU's index to its current stream. The public way makes a Stream object for each launch.
+
+    Only CUDA builds have the private one.
+    """
+    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
