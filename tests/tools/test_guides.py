@@ -60,7 +60,7 @@ def test_adding_an_operator_to_a_program(monkeypatch):
 
 
 def test_adding_an_operator_to_the_project(monkeypatch):
-    _, rule, row = blocks("operators")
+    rule, row, *_ = blocks("contributing")
     monkeypatch.setitem(RULES, "aten.mse_loss", None)
     exec(rule, dict(vars(losses)))
     assert_matches_eager(F.mse_loss, leaf(4, 8), leaf(4, 8))
