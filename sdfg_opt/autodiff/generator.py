@@ -1,21 +1,18 @@
-"""DaCe's backward pass generator, with our rules in place of those that do not hold for a training framework."""
+"""Our gradient rules for tasklets and library nodes, in the form that DaCe's engine calls."""
 
-import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from sdfg_opt.autodiff.activity import Activity
-from sdfg_opt.dace_bridge import scopes, tasklet_code
+from sdfg_opt.dace_bridge import tasklet_code
+from sdfg_opt.dace_bridge.autodiff_engine import Engine, engine
 from sdfg_opt.dace_bridge.graph import OperatorNode
-from sdfg_opt.dace_bridge.scopes import Edge, Node
+from sdfg_opt.dace_bridge.scopes import Node
 from sdfg_opt.dace_bridge.tasklet_code import Assignment
-from sdfg_opt.dace_bridge.workarounds import autodiff, dace
+from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.ir.expr import Access, read, walk
-from sdfg_opt.ir.labels import gradient_label
-from sdfg_opt.ir.operations import Arrays, Call, Operation, Operator, dense_like
+from sdfg_opt.ir.operations import Arrays, Call, Operation, Operator
 from sdfg_opt.ir.primitives import backpropagate
-
-engine = autodiff()
 
 
 class Reversal(Operator):
@@ -58,76 +55,18 @@ class OperatorNodeGradient(engine.BackwardImplementation):  # type: ignore[name-
         return node, engine.BackwardResult(required_grad_names=required, given_grad_names=given)
 
 
-class _LiveView(dace.sdfg.state.StateSubgraphView):
-    """The engine reverses every edge between the nodes of a view. This one shows only some."""
-
-    def __init__(self, state: Any, edges: Collection[Edge]) -> None:
-        self._live, self._members = edges, dict.fromkeys(node for edge in edges for node in (edge.src, edge.dst))
-        super().__init__(state, [])
-
-    def nodes(self) -> Any:
-        return self._members
-
-    def edges(self) -> list[Edge]:
-        return list(self._live)
-
-    def in_edges(self, node: Node) -> list[Edge]:
-        return [edge for edge in self.graph.in_edges(node) if edge in self._live]
-
-    def out_edges(self, node: Node) -> list[Edge]:
-        return [edge for edge in self.graph.out_edges(node) if edge in self._live]
-
-    def memlet_path(self, edge: Edge) -> list[Edge]:
-        return self.graph.memlet_path(edge)
-
-
-class Generator(engine.BackwardPassGenerator):  # type: ignore[name-defined]
-    """For a single state in which every array is assigned once, and each innermost map holds one tasklet."""
+class Generator(Engine):
+    """Reverses the edges that a gradient flows along, and differentiates tasklets by our primitives' rules."""
 
     def __init__(
         self, activity: Activity, arrays: Arrays, given: Collection[str], required: Collection[str], backward: Any
     ) -> None:
-        self.activity, self.arrays = activity, arrays
-        self.view = _LiveView(activity.state, activity.live_edges(given, required))
-        self._values: dict[str, Node] = {}
-        live = [node for node in self.view.nodes() if isinstance(node, dace.nodes.AccessNode)]
-        super().__init__(
-            sdfg=activity.state.sdfg,
-            given_gradients=[node for node in live if node.data in given],
-            required_gradients=[node for node in live if node.data in required],
-            backward_sdfg=backward,
-        )
+        self.activity = activity
+        super().__init__(activity.state, activity.live_edges(given, required), arrays, given, required, backward)
 
-    def _create_stateviews_mapping(self) -> None:
-        """The engine's own view holds all that feeds an output, whether or not a gradient flows there."""
-        self.states_view_map[self.activity.state] = self.view
-
-    def _get_node_state(self, node: Node) -> Any:
-        return self.activity.state
-
-    def _conditional_tasklet(self, tasklet_node: Node) -> bool:
-        """The engine takes any code with the letters "if" for a masked assignment. `where` is a primitive of ours."""
-        return False
-
-    def _zero_out_gradient(self, *_: Any, **__: Any) -> None:
-        """Nothing is ever overwritten."""
-
-    def array_grad_name(self, forward_name: str) -> str:
-        if forward_name not in self.array_grad_map:
-            tensor = dense_like(self.arrays[forward_name])
-            self.array_grad_map[forward_name] = self.arrays.declare(f"gradient_{forward_name}", tensor)
-        return self.array_grad_map[forward_name]
-
-    def _add_gradient_data_descriptor(self, data_name: str) -> None:
-        """The engine would copy the strides, under which the elements of an expanded input overlap."""
-        name = self.array_grad_name(data_name)
-        self.backward_sdfg.arrays[name] = scopes.descriptor(self.arrays[name], transient=True)
-
-    def _get_reverse_node(
-        self, state: Any, backward_state: Any, node: Node, given_gradients: list[str], required_gradients: list[str]
+    def reverse_tasklet(
+        self, node: Node, backward_state: Any, given_gradients: list[str], required_gradients: list[str]
     ) -> Any:
-        if not isinstance(node, dace.nodes.Tasklet):
-            return super()._get_reverse_node(state, backward_state, node, given_gradients, required_gradients)
         stores, connectors, _ = self.activity.tasklets[node]
         given = {name: f"{name}_gradient" for name in given_gradients}
         required = {name: f"{name}_gradient" for name in required_gradients}
@@ -147,42 +86,3 @@ class Generator(engine.BackwardPassGenerator):  # type: ignore[name-defined]
         code = tasklet_code.to_python(outputs, names)
         tasklet = backward_state.add_tasklet(f"{node.label}_gradient", inputs, dict.fromkeys(outputs), code)
         return tasklet, engine.BackwardResult(required_grad_names=required, given_grad_names=given)
-
-    def _connect_forward_inputs(
-        self, state: Any, backward_state: Any, forward_node: Node, backward_node: Node, required_inputs: Collection[str]
-    ) -> None:
-        """Each value comes from the array that the forward tasklet read. What is really saved is decided later."""
-        if not isinstance(forward_node, dace.nodes.Tasklet):
-            return
-        for leaf in (edge for edge in state.in_edges(forward_node) if edge.dst_conn in required_inputs):
-            name = leaf.data.data
-            if name not in self._values:
-                self._values[name] = backward_state.add_access(name)
-                self.backward_sdfg.arrays[name] = scopes.descriptor(self.arrays[name], transient=False)
-            source, port = self._values[name], None
-            for edge in state.memlet_path(leaf)[:-1]:
-                entry = self.reverse_map[state.exit_node(edge.dst)]
-                if entry.add_scope_connectors(f"value_{name}"):
-                    backward_state.add_edge(
-                        source, port, entry, f"IN_value_{name}", scopes.whole_memlet(name, self.arrays)
-                    )
-                source, port = entry, f"OUT_value_{name}"
-            backward_state.add_edge(source, port, backward_node, leaf.dst_conn, copy.deepcopy(leaf.data))
-
-    def reverse(self) -> None:
-        self.backward()
-        (state,) = self.backward_sdfg.nodes()
-        for node in state.nodes():
-            if isinstance(node, dace.nodes.MapEntry):
-                node.map.label = gradient_label(node.map.label)
-                for name in list(_unused_connectors(state, node)):
-                    node.remove_in_connector(f"IN_{name}")
-                    node.remove_out_connector(f"OUT_{name}")
-            elif isinstance(node, dace.nodes.AccessNode):
-                node.setzero = False
-
-
-def _unused_connectors(state: Any, entry: Node) -> Iterator[str]:
-    """The engine makes one for each result of a map, also for those that get no gradient."""
-    used: Sequence[str] = [edge.dst_conn for edge in state.in_edges(entry)]
-    return (name[3:] for name in entry.in_connectors if name not in used)

@@ -69,7 +69,7 @@ def test_a_drawing_asks_nothing_of_the_network(monkeypatch):
     assert "<script src=" not in dace.jupyter.preamble()
 
 
-@pytest.mark.xfail(reason="worked around by autodiff.generator", raises=Exception)
+@pytest.mark.xfail(reason="worked around by autodiff_engine", raises=Exception)
 def test_the_engine_differentiates_a_selection_on_a_computed_value():
     assert backward_of(mapped("b = a * a if a > 0 else log1p(-a)", 4)).validate() is None
 
