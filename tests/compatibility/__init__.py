@@ -1,0 +1,1 @@
+"""Programs and files from the release of version 0.1.0 keep working."""
