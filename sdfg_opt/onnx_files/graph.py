@@ -54,6 +54,10 @@ class OnnxGraph:
         return (node for graph in self.graphs() for node in graph.nodes)
 
 
+Graph = OnnxGraph
+"""The name in pickles from version 0.1.0."""
+
+
 def _op(node: NodeProto, opsets: Mapping[str, int]) -> str:
     schema = schema_of(node, opsets)
     known = schema and not node.domain and schema.since_version <= NEWEST_OPSET and node.op_type in OPERATORS

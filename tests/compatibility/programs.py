@@ -6,7 +6,7 @@ The pickles in `fixtures/` name this file and what it defines, so neither may mo
 import numpy as np
 import torch
 import torch.nn.functional as F
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 from torch import nn
 
 from sdfg_opt import optimized_module
@@ -91,6 +91,19 @@ def onnx_layer():
 def onnx_layer_in_eager(x):
     w, b = (torch.tensor(numpy_helper.to_array(each)) for each in onnx_layer().graph.initializer)
     return torch.tanh(x @ w + b)
+
+
+def onnx_branch():
+    """`x * 2`, by way of a subgraph and constants of each kind."""
+    return parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 18]>
+        branch (float[4, 8] x) => (float[4, 8] y) <bool yes = {1}> {
+            two = Constant <value = float {2}> ()
+            y = If (yes) <
+                then_branch = a () => (float[4, 8] p) { p = Mul (x, two) },
+                else_branch = b () => (float[4, 8] n) { n = Neg (x) }
+            >
+        }""")
 
 
 def rows(count):

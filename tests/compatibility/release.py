@@ -82,6 +82,7 @@ def write_pickles(folder):
             programs.Gate(), cuda=False, backward=False, strict=True, dynamic=True, memory_budget=0.5
         ),
         "onnx": sdfg_opt.from_onnx(programs.onnx_layer(), strict=True),
+        "onnx_branch": sdfg_opt.from_onnx(programs.onnx_branch(), strict=True),
     }
     for name, module in modules.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(module))

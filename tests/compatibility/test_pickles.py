@@ -63,6 +63,7 @@ def test_an_onnx_model():
     module = released("onnx")
     assert list(module.initializers) == ["w", "b"]
     assert_trains_alike(module, programs.onnx_layer_in_eager, rows(4))
+    assert_trains_alike(released("onnx_branch"), lambda x: x * 2, rows(4))
 
 
 @pytest.mark.parametrize("stage", ["post_onnx", "post_autodiff"])
