@@ -18,10 +18,10 @@ from sdfg_opt.ir.sizes import Size
 WIDEST = {"cpu": 64, "cuda": 16}
 
 
-def _natural_width(loops: Sequence[Loop], along: Size, arrays: Arrays) -> int:
+def _natural_width(loops: Sequence[Loop], axis: Size, arrays: Arrays) -> int:
     """On a CPU, what fills one register with the widest type. On a GPU, 128 bits of the narrowest float in memory."""
     target = settings.current()
-    varying = [node for node, used in symbols_used(r for loop in loops for r in loop.roots).items() if along in used]
+    varying = [node for node, used in symbols_used(r for loop in loops for r in loop.roots).items() if axis in used]
     stored = [arrays[store.array].dtype for loop in loops for store in loop.stores]
     if target.device == "cpu":
         computed = [*map(dtypes.computed_in, stored), *(node.dtype for node in varying)]
@@ -33,13 +33,13 @@ def _natural_width(loops: Sequence[Loop], along: Size, arrays: Arrays) -> int:
 def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays, width: int) -> Lanes | None:
     if not stops or any(loop.lanes for loop in loops):
         return None
-    along = loop_order(loops, stops, arrays)[-1]
+    axis = loop_order(loops, stops, arrays)[-1]
     indices = [at for loop in loops for access in loop.accesses for at in access.index if at is not None]
     indices += [node.detail for node in symbols_used(r for loop in loops for r in loop.roots) if node.op == "index"]
-    if any(sizes.slope(at, along) is None for at in indices):
+    if any(sizes.slope(at, axis) is None for at in indices):
         return None
-    width = min(width or _natural_width(loops, along, arrays), WIDEST[settings.current().device])
-    return Lanes(along, width, stops[along])
+    width = min(width or _natural_width(loops, axis, arrays), WIDEST[settings.current().device])
+    return Lanes(axis, width, stops[axis])
 
 
 def vectorized(operation: Operation, arrays: Arrays, width: int = 0) -> Operation:

@@ -57,27 +57,27 @@ def _end(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) + 1 + sum((extent - 1) * stride for extent, stride in steps)
 
 
-def _twins(tensors: Sequence[Tensor], change: Change) -> dict[int, Tensor]:
+def _clone_tensors(tensors: Sequence[Tensor], change: Change) -> dict[int, Tensor]:
     """By the original's id. Strides are kept, and tensors that share memory go on sharing it."""
-    twins, sharing = {}, collections.defaultdict(list)
+    clones, sharing = {}, collections.defaultdict(list)
     for tensor in tensors:
         ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
         if ordinary and tensor.numel() and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized):
             sharing[tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype].append(tensor)
         else:
-            twins[id(tensor)] = tensor.detach().clone() if tensor.numel() else change(tensor.detach())
+            clones[id(tensor)] = tensor.detach().clone() if tensor.numel() else change(tensor.detach())
     for group in sharing.values():
         start = min(tensor.storage_offset() for tensor in group)
         memory = change(group[0].detach().as_strided((max(map(_end, group)) - start,), (1,), start))
         for tensor in group:
-            twins[id(tensor)] = memory.as_strided(
+            clones[id(tensor)] = memory.as_strided(
                 tensor.shape, tensor.stride(), tensor.storage_offset() - start
             ).detach()
     for tensor in tensors:
-        twin = twins[id(tensor)].requires_grad_(tensor.requires_grad)
-        twins[id(tensor)] = nn.Parameter(twin, twin.requires_grad) if type(tensor) is nn.Parameter else twin
-        vars(twins[id(tensor)]).update(vars(tensor))
-    return twins
+        clone = clones[id(tensor)].requires_grad_(tensor.requires_grad)
+        clones[id(tensor)] = nn.Parameter(clone, clone.requires_grad) if type(tensor) is nn.Parameter else clone
+        vars(clones[id(tensor)]).update(vars(tensor))
+    return clones
 
 
 def clone_call(
@@ -88,7 +88,7 @@ def clone_call(
     if any(map(nn.parameter.is_lazy, owned.values())):
         raise SdfgOptError(f"{type(module).__name__} has lazy parameters that do not exist yet. Call it once first.")
     originals = {id(tensor): tensor for tensor in (*owned.values(), *given.values())}
-    leaves = _twins(list(originals.values()), change)
+    leaves = _clone_tensors(list(originals.values()), change)
     # What has a history may be written to in place, which a leaf may not.
     with torch.enable_grad():
         passed: dict[int, Any] = {key: leaf if originals[key].is_leaf else leaf.clone() for key, leaf in leaves.items()}

@@ -20,7 +20,7 @@ from sdfg_opt.tools.explanation import page, text, timing
 from sdfg_opt.tools.explanation.drawings import drawings_of
 from sdfg_opt.tools.explanation.kernels import PassKernels
 from sdfg_opt.tools.explanation.observer import BuildNotes, Observer
-from sdfg_opt.tools.explanation.records import Machine, RecompileReasons
+from sdfg_opt.tools.explanation.records import Machine, ReportData
 from sdfg_opt.tools.explanation.saving import recomputed_work, saved_tensors
 from sdfg_opt.variants import Variant, listening
 from sdfg_opt.watching import watched_by
@@ -28,7 +28,7 @@ from sdfg_opt.watching import watched_by
 __all__ = ["Report", "explain"]
 
 
-class Report(RecompileReasons):
+class Report(ReportData):
     """What `explain` returns. It prints as text, and shows as its page in a notebook."""
 
     def to_text(self, limit: int | None = 12) -> str:
@@ -57,7 +57,7 @@ class _Run:
     inputs: Sequence[Tensor]
 
 
-def _guard_cache(cloned: ClonedCall) -> tuple[Observer, list[_Run]]:
+def _observe_call(cloned: ClonedCall) -> tuple[Observer, list[_Run]]:
     subject = cloned.module if cloned.is_optimized else optimized_module(cloned.module)
     observer, runs = Observer(), []
 
@@ -122,7 +122,7 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"explain takes an instance of nn.Module, not {module!r}.")
     cloned = clone_call(module, args, kwargs)
     with keeping_random_state():
-        observer, runs = _guard_cache(cloned)
+        observer, runs = _observe_call(cloned)
         builds = {build.artifacts["forward"]: build for build in observer.builds if build.artifacts}
         machine = timing.machine(runs[0].variant.compiler.target.device) if runs else Machine("eager PyTorch", 0, 0)
         fallbacks = _fallbacks(cloned.module, list(builds.values()))

@@ -8,7 +8,7 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sdfg_opt.tools.explanation.records import Kernel, RecompileReasons, Sources, alike, alike_kernels, alike_saved
+from sdfg_opt.tools.explanation.records import Kernel, ReportData, Sources, alike, alike_kernels, alike_saved
 from sdfg_opt.tools.explanation.text import listed, short_line, to_text
 
 
@@ -39,7 +39,7 @@ def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[di
     ]
 
 
-def _data(facts: RecompileReasons) -> dict[str, Any]:
+def _data(facts: ReportData) -> dict[str, Any]:
     """Graphs and code repeat themselves, so their strings are positions in one list."""
     strings: dict[str, int] = collections.defaultdict(lambda: len(strings))
     number = strings.__getitem__
@@ -75,7 +75,7 @@ def _data(facts: RecompileReasons) -> dict[str, Any]:
     }
 
 
-def to_html(facts: RecompileReasons) -> str:
+def to_html(facts: ReportData) -> str:
     """Only ASCII, so that it survives being written in any encoding."""
     page = string.Template(_asset("page.html")).substitute(
         title=html.escape(facts.name),
@@ -87,7 +87,7 @@ def to_html(facts: RecompileReasons) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
-def to_frame(facts: RecompileReasons) -> str:
+def to_frame(facts: ReportData) -> str:
     """The page for a notebook, apart from the notebook's own styles and scripts."""
     style = "width: 100%; height: 760px; border: 1px solid #8884; resize: vertical"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(to_html(facts))}"></iframe>'

@@ -99,7 +99,7 @@ class Machine:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RecompileReasons:
+class ReportData:
     name: str
     machine: Machine
     fallbacks: list[str]

@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from sdfg_opt.tools.explanation.records import (
     Kernel,
-    RecompileReasons,
+    ReportData,
     Sources,
     alike,
     alike_kernels,
@@ -85,7 +85,7 @@ def _pass(title: str, kernels: Sequence[Kernel], limit: int | None) -> Iterator[
         yield f"  and {_plural(len(rest), 'faster kernel')}, {time_text(sum(kernel.seconds for kernel in rest))} in all"
 
 
-def _saving(facts: RecompileReasons, limit: int | None) -> Iterator[str]:
+def _saving(facts: ReportData, limit: int | None) -> Iterator[str]:
     parameters = sum(tensor.kind == "parameter" for tensor in facts.saved)
     besides = f", besides {_plural(parameters, 'parameter')}" if parameters else ""
     yield f"\nSaved for the backward pass: {size_text(facts.saved_bytes)}{besides}"
@@ -103,7 +103,7 @@ def _saving(facts: RecompileReasons, limit: int | None) -> Iterator[str]:
     yield from _rest(repeats, limit)
 
 
-def to_text(facts: RecompileReasons, limit: int | None) -> str:
+def to_text(facts: ReportData, limit: int | None) -> str:
     lines = [f"{facts.name} on {facts.machine.name}"]
     if facts.machine.bandwidth:
         lines += [f"The memory floor is a copy at {size_text(facts.machine.bandwidth)}/s."]
