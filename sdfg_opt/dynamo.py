@@ -10,12 +10,17 @@ from sdfg_opt.decorator import _dispatcher, optimized_module
 
 
 class DynamoGraph(nn.Module):
-    """One of Dynamo's graphs. It is called without the integers that are sizes of its tensors, since each value of an
-    integer would get a build of its own.
+    """One of Dynamo's FX graphs as a module.
+
+    It takes no integer that is a size of one of its tensors, and reads those off the tensors instead, since each value
+    of an integer argument would cause a recompile.
     """
 
     def __init__(self, function: Callable[..., Any], sources: Sequence[tuple[int, int | None]]) -> None:
-        """For each of the function's arguments, the position of ours that it is, or is a dimension of."""
+        """`sources` gives, for each argument of `function`, the position of our argument and the dimension to take.
+
+        The dimension is None for the argument itself.
+        """
         super().__init__()
         self.run = lambda given: function(
             *[given[at] if axis is None else given[at].shape[axis] for at, axis in sources]
@@ -34,7 +39,10 @@ def _is_symbolic(size: Any) -> bool:
 
 
 def _unwrap_floats(graph: fx.GraphModule, inputs: Sequence[fx.Node]) -> set[int]:
-    """Dynamo passes a float that has changed as a tensor, and reads it back. Make the graph take the float itself."""
+    """Make the graph take as floats the inputs that Dynamo has wrapped in tensors, and return their positions.
+
+    Dynamo passes a float that has changed as a tensor, and reads it back with `item`.
+    """
     found = set()
     for position, node in enumerate(inputs):
         is_wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
@@ -51,7 +59,7 @@ def _unwrap_floats(graph: fx.GraphModule, inputs: Sequence[fx.Node]) -> set[int]
 def backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
-    """`options` are those of `optimized_module`."""
+    """Compile one of Dynamo's graphs. `options` are those of `optimized_module`."""
     if mode is not None:
         raise ValueError(f"The sdfg_opt backend has no mode {mode!r}. Pass `options={{...}}` as for optimized_module.")
     inputs = graph.graph.find_nodes(op="placeholder")

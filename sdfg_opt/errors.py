@@ -6,7 +6,7 @@ class SdfgOptError(RuntimeError):
 
 
 class UnsupportedError(SdfgOptError):
-    """The module does something that we cannot compile, and PyTorch may not stand in."""
+    """The module does something that we cannot compile, and falling back to PyTorch is not allowed."""
 
 
 class HookError(SdfgOptError):
@@ -44,4 +44,4 @@ class VerificationError(SdfgOptError):
 
 
 class FallbackWarning(UserWarning):
-    """PyTorch runs some or all of a module in place of generated kernels."""
+    """Some or all of a module falls back to eager PyTorch."""

@@ -30,13 +30,18 @@ def _arrays(value: Any) -> Any:
 
 
 class PreparedModel(base.BackendRep):
+    """A checked model on its device, as `prepare` returns it."""
+
     def __init__(self, model: onnx.ModelProto, device: torch.device) -> None:
         self.module = from_onnx(model, strict=True, backward=False).to(device)
         self._device = device
         self._outputs = base.namedtupledict("Outputs", self.module.output_names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes arrays in a sequence or by name, or one array. The results can be indexed by position and by name."""
+        """Run the model on a sequence of arrays, a mapping by name, or one array.
+
+        The results can be indexed by position and by name.
+        """
         if isinstance(inputs, Mapping):
             arguments = self.module._sdfg_opt_arguments(**inputs)
         else:
@@ -47,12 +52,12 @@ class PreparedModel(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    """`device` is "CPU", "CUDA" or the like of "CUDA:1"."""
+    """Whether this machine has the device: "CPU", "CUDA" or the like of "CUDA:1"."""
     return _torch_device(device) is not None
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-    """Check a model. It compiles at the first `run`, when its sizes are known."""
+    """Check a model, and return it ready to run. It compiles at the first `run`, when its sizes are known."""
     found = _torch_device(device)
     if found is None:
         raise DeviceError(f"There is no device {device!r} here. Use 'CPU', or 'CUDA' where PyTorch sees a GPU.")
@@ -69,13 +74,17 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) ->
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    """Prepare a model and run it once."""
     return prepare(model, device).run(inputs)
 
 
 def run_node(
     node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **kwargs: Any
 ) -> tuple[Any, ...]:
-    """`inputs` has an array for each named input. The opset is `opset_version`, by default the newest."""
+    """Run a single node on an array for each of its named inputs.
+
+    The opset is `opset_version`, by default the newest.
+    """
     arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

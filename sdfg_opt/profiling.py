@@ -30,7 +30,7 @@ def time_funcs(
     warmups: int = 5,
     num_iters: int = 100,
 ) -> list[list[float]]:
-    """For each function, the milliseconds that each of `num_iters` calls took.
+    """Time functions, and return for each the milliseconds of each of its `num_iters` calls.
 
     The functions take turns, each round starting one further on, so that a drift in the machine's speed and the state
     that a neighbour leaves behind fall on all alike. Once CUDA is in use, device events do the timing.
@@ -52,7 +52,7 @@ def time_funcs(
 
 
 def print_time_statistics(times: Sequence[Sequence[float]], names: Sequence[str]) -> None:
-    """A table of what `time_funcs` returned, with each median as a multiple of the smallest."""
+    """Print a table of what `time_funcs` returned, with each median as a multiple of the smallest."""
     if len(names) != len(times):
         raise ValueError(f"There are {len(times)} series but {len(names)} names. Give one name for each.")
     best = min(map(statistics.median, times), default=0)

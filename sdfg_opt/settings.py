@@ -1,6 +1,6 @@
-"""What the transformations may know about the build in progress.
+"""The context of the build in progress: its target, its options and its tuned choices.
 
-Hooks receive only SDFGs, so this travels beside them. It steers speed and memory, never a result.
+Hooks receive only SDFGs, so it travels beside them in a context variable. It steers speed and memory, never a result.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ Choices = Mapping[str, Any]
 
 @dataclasses.dataclass
 class Survey:
-    """What a build has asked, from which the tuner learns what there is to choose."""
+    """The search space of a build: the choices that it has asked for, which the tuner reads."""
 
     alternatives: dict[str, dict[str, list[Any]]] = dataclasses.field(default_factory=dict)
     """By subject and then by name, the values besides the default."""
@@ -31,6 +31,8 @@ class Survey:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """What transformations and schedules may know about the build."""
+
     device: str = "cpu"
     vector_bytes: int = 32
     memory_budget: float = 1.0
@@ -61,6 +63,7 @@ def current() -> Settings:
 
 @contextlib.contextmanager
 def using(settings: Settings) -> Iterator[None]:
+    """Make these the current settings."""
     token = _current.set(settings)
     try:
         with estimates.expecting(settings.examples):
@@ -70,14 +73,15 @@ def using(settings: Settings) -> Iterator[None]:
 
 
 def about(subject: str) -> contextlib.AbstractContextManager[None]:
+    """Attribute the choices that follow to `subject`, a kernel's signature."""
     return using(dataclasses.replace(current(), subject=subject))
 
 
 def choose(name: str, default: Value, alternatives: Iterable[Value]) -> Value:
-    """`default`, unless `tune` has found one of the alternatives faster. Each must give the same results.
+    """Declare a tunable choice, and return its tuned value or else `default`.
 
-    Outside a kernel's schedule, all places that ask by one name get one answer, and trying an alternative costs a
-    build of the whole model. So offer few, and only where they can win.
+    All alternatives must give the same results. Outside a kernel's schedule, all places that ask by one name get one
+    answer, and trying an alternative costs a build of the whole model. So offer few, and only where they can win.
     """
     context = current()
     offered = [value for value in alternatives if value != default]

@@ -1,4 +1,4 @@
-"""How `explain` and `verify` follow a build from the inside, while the module is called as usual."""
+"""Pipeline instrumentation: callbacks by which `explain` and `verify` follow the real build of a module."""
 
 import contextlib
 import contextvars
@@ -7,13 +7,16 @@ from typing import Any, TypeVar
 
 
 class Watcher:
-    """Is told what happens, and by default does nothing. The types are those of layers above this one."""
+    """The base class of build observers, whose callbacks do nothing.
+
+    Arguments are `Any` because their types belong to higher layers.
+    """
 
     sees_graphs = False
-    """Otherwise the graphs that `passed` gets may lag behind the default hooks, which saves writing them."""
+    """Whether `passed` needs current SDFGs. If not, default hooks in a row write their changes back only once."""
 
     def exported(self, model: Any) -> Any:
-        """The pipeline begins. It compiles the model that this returns."""
+        """Called as the pipeline begins. It compiles the model that this returns."""
         return model
 
     def admits(self, hook: Any) -> bool:
@@ -21,25 +24,25 @@ class Watcher:
         return True
 
     def passed(self, stage: str, *sdfgs: Any, hook: Any = None) -> None:
-        """A stage has ended, and has left these graphs: the forward one, then perhaps the backward one."""
+        """Called after each stage and hook, with the forward graph and then perhaps the backward one."""
 
     def fusing(self, sdfg: Any) -> None:
-        """The refusals that follow are about this graph."""
+        """Called as fusion begins on a graph. The refusals that follow are about that graph."""
 
     def not_inlined(self, array: str, reason: str) -> None:
-        """An array is stored, not computed where it is read."""
+        """Called with the reason why an array is materialized, or with "" if it is inlined."""
 
     def kept_apart(self, writer: Any, readers: Sequence[Any], reason: str) -> None:
-        """An operation does not join the kernel that `readers` make up."""
+        """Called with the reason why `writer` is not fused into the kernel that `readers` make up."""
 
     def planned(self, sdfg: Any, operation: Any, steps: Sequence[Any]) -> None:
-        """An operation has become these steps of a launch plan."""
+        """Called with the steps of the launch plan that an operation has become."""
 
     def generated(self, artifacts: Mapping[str, Any]) -> None:
-        """The pipeline has ended."""
+        """Called as the pipeline ends, with the generated source and plan of each pass."""
 
     def bound(self, plan: Any, bound: Any) -> None:
-        """A plan is ready to run."""
+        """Called when a plan is bound to its sizes and machine code, and ready to run."""
 
 
 AnyWatcher = TypeVar("AnyWatcher", bound=Watcher)
@@ -52,7 +55,7 @@ def current() -> Watcher:
 
 
 def is_watched() -> bool:
-    """If so, the pipeline must run, and what it makes must not be cached: a watcher may have changed it."""
+    """Whether a watcher is installed. If so the build bypasses the cache, since the watcher may change it."""
     return _current.get() is not _NOBODY
 
 

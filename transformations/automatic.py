@@ -12,7 +12,10 @@ from sdfg_opt.transformations.vectorization import vectorize
 
 
 def auto_optimize(sdfg: Any) -> None:
-    """Expand, clean, fuse and vectorize. In a post-autodiff hook, also do what would lose the gradient rules."""
+    """Expand, clean, fuse and vectorize one graph.
+
+    After autodiff, also apply the rewrites that keep values but not gradients.
+    """
     steps = [expand_default, clean, fuse]
     if settings.current().differentiated:
         steps += [share_exponentials, alias_copies]

@@ -14,6 +14,10 @@ def _without_gradient_rules(node: Expr) -> Expr:
 
 @editing
 def clean(graph: Graph) -> list[Operation]:
+    """Eliminate dead code and duplicate operations.
+
+    After autodiff, also strip the markers that only steer gradients.
+    """
     operations = graph.operations
     if settings.current().differentiated:
         operations = [map_loops(op, lambda loop: loop.rewrite(_without_gradient_rules)) for op in operations]

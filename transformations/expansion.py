@@ -8,6 +8,9 @@ from sdfg_opt.ir.operations import Arrays, Call, Operation
 
 
 def expanded(operations: Iterable[Operation], arrays: Arrays, pure: bool = False) -> list[Operation]:
+    """The operations with their calls expanded recursively: those that run as generated code, or with `pure` all that
+    can be.
+    """
     found: list[Operation] = []
     for operation in operations:
         parts = None
@@ -32,7 +35,9 @@ def expand_pure(graph: Graph) -> list[Operation]:
 
 @editing
 def expand_default(graph: Graph) -> list[Operation]:
-    """As `expand_pure`, but a node that a library runs faster stays unless its `implementation` is "pure". Until
-    autodiff is done, so does one whose gradient rule gives better maps than its own maps would.
+    """Replace library nodes by maps, except those that a library runs faster.
+
+    A node whose `implementation` is "pure" is always expanded. Until autodiff is done, a node also stays if its
+    gradient rule gives better maps than differentiating its own maps would.
     """
     return expanded(graph.operations, graph.arrays)

@@ -14,7 +14,7 @@ from sdfg_opt.transformations.inlining import inline
 from sdfg_opt.transformations.picking import pick
 
 PassOn = Callable[[Expr, str], Expr]
-"""Gives what a reader of an array gets from the value that is stored in it."""
+"""Forwards a store to a load: from the stored value and the array's name, the value that a reader gets."""
 
 
 def _members(fused: Group) -> list[Loop]:
@@ -26,6 +26,7 @@ def _replacing(values: dict[str, Expr]) -> Callable[[Expr], Expr]:
 
 
 def single_pass(fused: Group, pass_on: PassOn) -> Loop:
+    """Fuse a group into one loop, forwarding each stored value to the loads of it."""
     values: dict[str, Expr] = {}
     stores: list[Store] = []
     for loop in _members(fused):
@@ -36,9 +37,10 @@ def single_pass(fused: Group, pass_on: PassOn) -> Loop:
 
 
 def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Rows:
-    """Even steps run once per row, odd ones over its columns, and each store is in the earliest that it can be.
+    """Fuse a group into a row kernel, with each store in the earliest pass that can hold it.
 
-    A pass computes again what an earlier one did not have to store. Its inputs are still in the cache.
+    Even steps run once per row, and odd ones over its columns. A pass recomputes what an earlier one did not have to
+    store, since its inputs are still in the cache.
     """
     assert fused.rows is not None
     step_of: dict[str, int] = {}
@@ -66,6 +68,8 @@ def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Rows:
 
 
 def _kernels(parts: list[Operation | Group], arrays: Arrays, external: Collection[str]) -> list[Operation]:
+    """Turn each group into one operation."""
+
     def pass_on(value: Expr, name: str) -> Expr:
         return p.cast(value, arrays[name].dtype)
 
@@ -89,7 +93,10 @@ def _kernels(parts: list[Operation | Group], arrays: Arrays, external: Collectio
 
 @editing
 def fuse(graph: Graph) -> list[Operation]:
-    """After autodiff, this also fuses across reductions, into kernels that make several passes over each row."""
+    """Inline producers into their consumers, then fuse neighbouring loops.
+
+    After autodiff, this also fuses across reductions, into kernels that make several passes over each row.
+    """
     watching.current().fusing(graph.sdfg)
     operations = [map_loops(operation, lambda loop: loop.rewrite(without_locals)) for operation in graph.operations]
     operations = inline(operations, graph.arrays, graph.external)

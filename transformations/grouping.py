@@ -1,4 +1,7 @@
-"""Decides which loops share a kernel: those over the same elements that pass values on or read the same array."""
+"""Fusion groups: decides which loops share a kernel.
+
+They have one iteration space, and either one feeds the other (vertical fusion) or both read one array (horizontal).
+"""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +16,7 @@ from sdfg_opt.ir.sizes import Size
 from sdfg_opt.transformations.inlining import MOST_ARRAYS, TOO_MANY_ARRAYS
 
 _FEWEST_ROWS = {"cpu": 16, "cuda": 128}
-"""Rows are the only parallelism of a kernel with several passes."""
+"""The fewest rows of a large row kernel, whose rows are its only parallelism."""
 _SMALL = 1 << 15
 _LONGEST_RUN = 64
 DETOUR = "other work needs the first and must run before the second"
@@ -21,7 +24,10 @@ DETOUR = "other work needs the first and must run before the second"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """Loops over the same parameters. With `rows`, some use only those, and some read finished row reductions."""
+    """Loops over the same parameters that will be one kernel.
+
+    With `rows` it is a row kernel: some loops use only those parameters, and some read finished reductions of the row.
+    """
 
     extents: Mapping[Size, Size]
     members: tuple[Loop, ...]
@@ -33,7 +39,7 @@ class Group:
 
 
 def can_join(operation: Operation, arrays: Arrays, counts: Mapping[str, int]) -> bool:
-    """Whether it is a scalar loop whose stores neither collide nor depend on another loop's."""
+    """Whether an operation can be fused: a scalar loop whose stores neither collide nor depend on another loop's."""
     return (
         isinstance(operation, Loop)
         and operation.lanes is None
@@ -48,7 +54,7 @@ def can_join(operation: Operation, arrays: Arrays, counts: Mapping[str, int]) ->
 
 
 def why_alone(operation: Operation) -> str:
-    """For one that `can_join` refuses."""
+    """The reason why `can_join` refuses an operation, for `explain`."""
     if not isinstance(operation, Loop):
         return "one of them is not a single map"
     if operation.lanes:
@@ -57,7 +63,7 @@ def why_alone(operation: Operation) -> str:
 
 
 def _aligned(host: Group, guest: Group, arrays: Arrays) -> tuple[Loop, ...] | None:
-    """The guest's loops in the host's parameters."""
+    """The guest's loops renamed to the host's parameters, or None if their extents do not match."""
     theirs: dict[str, Access] = {}
     for access in guest.accesses:
         theirs.setdefault(access.array, access)
@@ -82,7 +88,10 @@ def _aligned(host: Group, guest: Group, arrays: Arrays) -> tuple[Loop, ...] | No
 
 
 def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int], with_rows: bool) -> Group | str:
-    """Both groups as one, if every value that passes between their loops is ready when it is read. Else, why not."""
+    """Merge two groups, or return the reason why not.
+
+    Every value that passes between their loops must be ready when it is read.
+    """
     host, guest = (first, second) if len(first.extents) >= len(second.extents) else (second, first)
     visitors = _aligned(host, guest, arrays)
     if visitors is None:
@@ -113,6 +122,7 @@ def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int
 
 
 def _why_not_by_rows(group: Group, arrays: Arrays) -> str:
+    """The reason why a group cannot or should not be a row kernel, or ""."""
     assert group.rows is not None
     inner = loop_order(group.members, group.extents, arrays)[-1] if group.extents else None
     if inner is None or inner in group.rows:
@@ -135,7 +145,7 @@ def _why_not_by_rows(group: Group, arrays: Arrays) -> str:
 
 
 class _Partition:
-    """Which operations are in one group, and what each group waits for. Sets of operations are bit masks."""
+    """A union-find of operations into groups, with each group's ancestors. Sets of operations are bit masks."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         position = {operation: at for at, operation in enumerate(operations)}
@@ -158,7 +168,7 @@ class _Partition:
         return at
 
     def has_detour(self, first: int, second: int) -> bool:
-        """Whether something else must run between the two."""
+        """Whether a path between two groups leads through a third, so that fusing them would make a cycle."""
         return any(
             self.ancestors[parent] & self.mask[start]
             for start, end in ((first, second), (second, first))
@@ -180,7 +190,7 @@ def have_detour(operations: Sequence[Operation], first: Operation, second: Opera
 
 
 def _neighbours(loops: Mapping[int, Loop], arrays: Arrays) -> Iterable[tuple[int, int]]:
-    """The pairs that would save memory traffic as one kernel: first writers with readers, then fellow readers."""
+    """The candidate pairs for fusion: first producers with their consumers, then readers of the same array."""
     writers = {name: at for at, loop in loops.items() for name in loop.outputs}
     readers: dict[str, list[int]] = {}
     fellows = []
@@ -195,7 +205,10 @@ def _neighbours(loops: Mapping[int, Loop], arrays: Arrays) -> Iterable[tuple[int
 
 
 def group(operations: Sequence[Operation], arrays: Arrays, with_rows: bool) -> list[Operation | Group]:
-    """`operations` are in order. One that joins no other is returned as it is."""
+    """Partition topologically sorted operations greedily into fusion groups.
+
+    One that joins none is returned as it is.
+    """
     counts = store_counts(operations)
     loops = {at: op for at, op in enumerate(operations) if isinstance(op, Loop) and can_join(op, arrays, counts)}
     groups = {at: Group(loop.extents, (loop,)) for at, loop in loops.items()}

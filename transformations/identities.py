@@ -10,7 +10,10 @@ _TANH_IS_ONE = 19.1
 
 
 def _softplus_argument(node: Expr) -> Expr | None:
-    """The `x` in `softplus(x)`, also where that turns into `x` itself above a threshold that tanh cannot see."""
+    """Match `softplus(x)` and return `x`.
+
+    It also matches the form that is `x` itself above a threshold where tanh is 1.
+    """
     if node.op == "where" and node.args[0].op == "less" and node.args[2].op == "softplus":
         threshold, x = node.args[0].args
         if threshold.op == "constant" and threshold.detail >= _TANH_IS_ONE and x is node.args[1]:
@@ -19,7 +22,10 @@ def _softplus_argument(node: Expr) -> Expr | None:
 
 
 def _identities(node: Expr) -> Expr:
-    """Each result is written with `decay(x)`, as sigmoid and softplus are, so one exponential serves them all."""
+    """Rewrite `tanh(softplus(x))` and `exp(-softplus(x))` in terms of `decay(x)`.
+
+    Sigmoid and softplus use that too, so one exponential serves them all.
+    """
     if node.op == "tanh" and (x := _softplus_argument(node.args[0])) is not None:
         # With u = exp(x) this is u(u + 2) / (u(u + 2) + 2); for positive x, divided through by u * u.
         e, negative = p.decay(x), p.less(x, 0)
@@ -33,5 +39,5 @@ def _identities(node: Expr) -> Expr:
 
 @editing
 def share_exponentials(graph: Graph) -> list[Operation]:
-    """Keeps values but not gradients, so it belongs after autodiff."""
+    """Apply the identities to every loop. It keeps values but not gradients, so it belongs after autodiff."""
     return [map_loops(operation, lambda loop: loop.rewrite(_identities)) for operation in graph.operations]

@@ -1,4 +1,7 @@
-"""Computes elements where they are read instead of storing them. This is what makes views index arithmetic."""
+"""Producer inlining: computes elements where they are read instead of storing them.
+
+So views become index arithmetic.
+"""
 
 import collections
 import dataclasses
@@ -21,32 +24,34 @@ _COSTLY = 20
 """The cost from which storing a value and loading it again beats computing it twice."""
 _OFTEN = 8
 MOST_ARRAYS = 48
-"""A kernel's arguments and memory streams stay below this."""
+"""The most arrays that one kernel reads, which bounds its arguments and memory streams."""
 TOO_MANY_ARRAYS = f"one kernel would read more than {MOST_ARRAYS} arrays"
 
 
 @dataclasses.dataclass(frozen=True)
 class Definition:
-    """How each element of an array is computed."""
+    """The one store that defines every element of an array, with the extents of its loop."""
 
     store: Store
     extents: Mapping[Size, Size]
     label: str
     reductions: tuple[Store, ...] = ()
-    """Those of the same loop, which stays for them even if this store leaves it."""
+    """The reductions in the same loop. The loop stays for them even if this store is inlined."""
 
     @property
     def shared_cost(self) -> int:
+        """The cost of the work that it shares with those reductions, which inlining would duplicate."""
         theirs = set(expr.walk(store.value for store in self.reductions))
         return p.cost(node for node in expr.walk([self.store.value]) if node in theirs) if theirs else 0
 
     def at(self, node: Expr, extents: Mapping[Size, Size]) -> Expr | None:
-        """The value that a read of the array gets."""
+        """The expression that replaces the load `node`, or None if the store cannot be inverted there."""
         iteration = indexing.locate(self.store.target, self.extents, node.detail, extents)
         return None if iteration is None else expr.substitute(self.store.value, iteration)
 
 
 def definitions_in(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> dict[str, Definition]:
+    """The arrays that this loop alone defines, element by element."""
     reductions = tuple(store for store in loop.stores if store.combine)
     return {
         store.array: Definition(store, loop.extents, loop.label, reductions)
@@ -59,7 +64,7 @@ def definitions_in(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> dic
 
 
 def _split_like_writer(loop: Loop, node: Expr, definition: Definition) -> Loop:
-    """Split a parameter that walks a dimension which its writer fills with several."""
+    """Split a loop parameter that indexes a dimension which its writer indexes with several, as in a reshape."""
     runs = indexing.box(definition.store.target, definition.extents) or ()
     for run, at in zip(runs, node.detail.index, strict=False):
         if len(run.params) > 1 and loop.extents.get(at) == run.length:
@@ -73,7 +78,7 @@ def _split_like_writer(loop: Loop, node: Expr, definition: Definition) -> Loop:
 
 
 def _rejoined(loop: Loop) -> Loop:
-    """Undo a split that inlining has made needless, as after a view and its inverse."""
+    """Coalesce loops whose split inlining has made needless, as after a view and its inverse."""
     indices = {at for access in loop.accesses for at in access.index if at is not None}
     indices.update(node.detail for node in expr.walk(loop.roots) if node.op == "index")
     extents = indexing.coalesced(loop.extents, indices)
@@ -82,6 +87,7 @@ def _rejoined(loop: Loop) -> Loop:
 
 
 def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) -> Loop:
+    """The loop with its loads of the defined arrays replaced by their definitions."""
     for node in loop.reads:
         definition = definitions.get(node.detail.array)
         if definition and not node.args and definition.at(node, loop.extents) is None:
@@ -127,6 +133,7 @@ def rearranges(tensor: TensorType, other: TensorType) -> bool:
 
 
 def _transposes(definition: Definition, arrays: Arrays) -> bool:
+    """Whether the definition is a copy that changes which dimension is contiguous."""
     store, tensor = definition.store, arrays[definition.store.array]
     if store.value.op != "read":
         return False
@@ -147,7 +154,10 @@ def would_round_terms(definition: Definition, arrays: Arrays) -> bool:
 
 
 def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_anyway: bool, arrays: Arrays) -> str:
-    """Empty if the array is worth inlining. `volumes` says how often each reader reads it."""
+    """The cost model: why an array is materialized, or "" if it is worth inlining.
+
+    `volumes` says how often each reader reads it.
+    """
     if definition is None:
         return "it is a reduction, is scattered, or is written in pieces"
     store = definition.store
@@ -173,7 +183,7 @@ def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_an
 
 
 def inline(operations: Sequence[Operation], arrays: Arrays, external: Iterable[str]) -> list[Operation]:
-    """`operations` are in order. A loop that is already vectorized stays as it is."""
+    """Inline every array that is worth it, in topologically sorted operations. A vectorized loop stays as it is."""
     counts = store_counts(operations)
     volumes = collections.defaultdict(list)
     stored_anyway = set(external)

@@ -32,6 +32,7 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
         return [dace.sdfg.utils.node_path_graph(cls.first_exit, cls.array, cls.second_entry)]
 
     def _fused(self, graph: Graph) -> list[Operation] | None:
+        """The graph's operations with the matched maps fused, or None if they cannot be."""
         first, second = map(graph.operation_at, (self.first_exit, self.second_entry))
         arrays, counts, watcher = graph.arrays, store_counts(graph.operations), watching.current()
         watcher.fusing(graph.sdfg)

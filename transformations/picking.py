@@ -1,4 +1,4 @@
-"""Turns a sum of which a mask leaves one term, such as the likelihood of a label, into that term."""
+"""Turns a one-hot sum, such as the likelihood of a label, into a gather: `sum(where(i == k, x[i], 0))` is `x[k]`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,12 +11,13 @@ from sdfg_opt.ir.sizes import Size
 
 
 def _is_placed_by(node: Expr, name: Size) -> bool:
+    """Whether a node is a direct load in which the parameter `name` occurs only as a whole index."""
     plain = node.op == "read" and not node.args
     return plain and all(at == name or name not in sizes.symbols_in(at) for at in node.detail.index)
 
 
 def _only_term(value: Expr, name: Size, extent: Size) -> Expr | None:
-    """The sum of `value` over the parameter `name`, if it is zero but where that equals something."""
+    """The sum of `value` over the parameter `name` as its one nonzero term, or None if it is not one-hot."""
     if value.op == "neg":
         term = _only_term(value.args[0], name, extent)
         return None if term is None else p.neg(term)
@@ -47,6 +48,7 @@ def _only_term(value: Expr, name: Size, extent: Size) -> Expr | None:
 
 
 def _split(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> list[Operation]:
+    """Move each one-hot sum of a loop into a loop of its own, without the summed parameter."""
     picked: dict[Store, Loop] = {}
     for store in loop.stores:
         summed = [name for name in loop.extents if name not in store.target.symbols]
@@ -61,7 +63,7 @@ def _split(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> list[Operat
 
 
 def pick(operations: Sequence[Operation], arrays: Arrays) -> list[Operation]:
-    """The term's gradient would be a scatter, so this belongs after autodiff."""
+    """Replace one-hot sums by gathers. It belongs after autodiff, since a gather's gradient would be a scatter."""
     counts = store_counts(operations)
     return [
         part

@@ -1,4 +1,4 @@
-"""Makes a backward graph compute whatever it needs of the forward graph that is not saved."""
+"""Rematerialization: makes a backward graph recompute the forward values that it needs and that are not saved."""
 
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -12,7 +12,7 @@ from sdfg_opt.ir.rows import separate
 
 
 def value_keys(loop: Loop) -> dict[Expr, Hashable]:
-    """For each node, what it has in common with the same value in another loop."""
+    """Number the values of a loop: each node gets a key that equals that of the same value in any other loop."""
     return {
         node: (node, tuple((name, extent) for name, extent in loop.extents.items() if name in used))
         for node, used in expr.symbols_used(loop.roots).items()
@@ -20,13 +20,13 @@ def value_keys(loop: Loop) -> dict[Expr, Hashable]:
 
 
 def packed(masks: Sequence[Expr]) -> Expr:
-    """Up to eight masks as the bits of a byte."""
+    """Pack up to eight masks into the bits of a byte."""
     bits = (p.where(mask, expr.constant(1 << position, "uint8"), 0) for position, mask in enumerate(masks))
     return functools.reduce(p.bit_or, bits)
 
 
 def _unpacked(value: Expr, byte: Expr) -> dict[Expr, Expr]:
-    """If `value` is what `packed` makes, each of its masks in terms of `byte`."""
+    """Invert `packed`: map each mask in `value` to a test of its bit in `byte`. Empty for any other value."""
     parts = [node for node in expr.walk([value], lambda n: n.args if n.op == "bit_or" else ()) if node.op != "bit_or"]
     masks = [part.args[0] for part in parts if part.op == "where"]
     if not 0 < len(masks) <= 8 or packed(masks) is not value:
@@ -42,7 +42,7 @@ def stored_type(node: Expr, arrays: Arrays) -> str:
 
 
 def _saved_values(forward: Sequence[Operation], saved: Collection[str], arrays: Arrays) -> dict[Hashable, Expr]:
-    """The values that can be loaded from a saved array."""
+    """Map the key of each value that a saved array holds to the expression that loads it."""
     values = {}
     for loop in (operation for operation in forward if isinstance(operation, Loop)):
         for store in (store for store in loop.stores if store.array in saved and store.combine is None):
@@ -56,7 +56,7 @@ def _saved_values(forward: Sequence[Operation], saved: Collection[str], arrays: 
 
 
 def _reading(loop: Loop, values: Mapping[Hashable, Expr]) -> Loop:
-    """The loop with each saved value loaded, not computed."""
+    """The loop with each saved value loaded instead of computed."""
     loaded = {node: values[key] for node, key in value_keys(loop).items() if key in values}
     if not loaded:
         return loop
@@ -69,7 +69,7 @@ def _reading(loop: Loop, values: Mapping[Hashable, Expr]) -> Loop:
 def recomputing(
     forward: Sequence[Operation], backward: Sequence[Operation], saved: Collection[str], arrays: Arrays
 ) -> list[Operation]:
-    """`backward`, with copies of the forward operations that lead from the `saved` arrays to what it reads."""
+    """Prepend to `backward` copies of the forward operations that lead from the `saved` arrays to what it reads."""
     forward = [part for op in in_order(forward) for part in (separate(op) if isinstance(op, Rows) else [op])]
     values = _saved_values(forward, saved, arrays)
     result = [_reading(op, values) if isinstance(op, Loop) else op for op in backward]

@@ -19,7 +19,10 @@ WIDEST = {"cpu": 64, "cuda": 16}
 
 
 def _natural_width(loops: Sequence[Loop], axis: Size, arrays: Arrays) -> int:
-    """On a CPU, what fills one register with the widest type. On a GPU, 128 bits of the narrowest float in memory."""
+    """The default vector width.
+
+    On a CPU it fills one register with the widest type. On a GPU it is 128 bits of the narrowest float in memory.
+    """
     target = settings.current()
     varying = [node for node, used in symbols_used(r for loop in loops for r in loop.roots).items() if axis in used]
     stored = [arrays[store.array].dtype for loop in loops for store in loop.stores]
@@ -31,6 +34,10 @@ def _natural_width(loops: Sequence[Loop], axis: Size, arrays: Arrays) -> int:
 
 
 def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays, width: int) -> Lanes | None:
+    """Choose the vector axis and width for these loops.
+
+    None if one is vectorized already, or an index is not affine in the axis.
+    """
     if not stops or any(loop.lanes for loop in loops):
         return None
     axis = loop_order(loops, stops, arrays)[-1]
@@ -43,6 +50,7 @@ def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays
 
 
 def vectorized(operation: Operation, arrays: Arrays, width: int = 0) -> Operation:
+    """The operation vectorized along its innermost axis, if it can be. A `width` of 0 suits the target."""
     loops = [loop for loop in loops_in(operation) if loop.extents]
     lanes = _lanes_for(loops, loops[0].extents, arrays, width) if loops else None
 
@@ -54,6 +62,7 @@ def vectorized(operation: Operation, arrays: Arrays, width: int = 0) -> Operatio
 
 @editing
 def vectorize(graph: Graph) -> list[Operation]:
+    """Vectorize every map that can be."""
     return [vectorized(operation, graph.arrays) for operation in graph.operations]
 
 
@@ -103,7 +112,7 @@ class LaneVectorization(dace.transformation.SingleStateTransformation):
         entry.map.range[position] = (*entry.map.range[position][:2], scopes.to_dace(lanes.width))
 
     def _apply_to_rows(self, sdfg: Any, entry: Any) -> bool:
-        """The passes over a row must agree in width."""
+        """Vectorize all passes of the row kernel around `entry`, which must agree in width. False if there is none."""
         try:
             graph = Graph(sdfg)
         except UnreadableError:

@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 1 after an error, and 2 for a wrong command line."""
+    """Run a command, and return its exit status: 1 after an error. A wrong command line exits with 2."""
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""What this machine has and lacks. Nothing here imports DaCe or ONNX, or fails because something is missing."""
+"""`sdfg-opt info`: reports what this machine has and lacks. It imports neither DaCe nor ONNX, which may be missing."""
 
 import contextlib
 import importlib.metadata
@@ -56,7 +56,10 @@ def _processor() -> str:
 
 
 def _cpp_compiler() -> str:
-    """It must build and load a few lines with our flags, which finds an old release and a missing OpenMP."""
+    """The C++ compiler's version and path.
+
+    It must build a probe with our flags, which finds an old release and a missing OpenMP.
+    """
     command = cpu.find_compiler()
     banner = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace", timeout=30)
     name = f"{banner.stdout.partition(chr(10))[0]} at {shutil.which(command[0])}"
@@ -87,6 +90,7 @@ def _cuda_compiler() -> str:
 
 
 def describe() -> str:
+    """Run all checks, and return a table of them followed by what is missing."""
     checks: dict[str, Callable[[], str]] = {
         "sdfg-opt": lambda: version_of("sdfg-opt"),
         "Python": lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}",

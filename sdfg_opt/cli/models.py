@@ -33,6 +33,7 @@ def _read_inputs(path: Path) -> dict[str, Any]:
 
 
 def _load(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...]]:
+    """The module and its arguments, on the chosen device."""
     from sdfg_opt.onnx_files import example_inputs, from_onnx
 
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -57,6 +58,7 @@ def _load(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...]]:
 
 
 def explain(options: argparse.Namespace) -> None:
+    """`sdfg-opt explain`: print the report of an ONNX model, and write its page if asked."""
     page = options.html
     if page and (page.is_dir() or not page.absolute().parent.is_dir()):
         raise SdfgOptError(f"The page cannot be written to {page}. Name a file in a folder that exists.")
@@ -75,6 +77,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _training(forward: Callable[[], Any], leaves: Sequence[Tensor]) -> Callable[[], Any]:
+    """Wrap a forward call into a step that also runs the backward pass."""
     seeds: list[Tensor] = []
 
     def step() -> Any:
@@ -91,6 +94,7 @@ def _training(forward: Callable[[], Any], leaves: Sequence[Tensor]) -> Callable[
 
 
 def _onnx_runtime(path: Path, feeds: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """A function that runs the model on ONNX Runtime, or None, with a message, if that fails."""
     try:
         import onnxruntime
 
@@ -106,7 +110,7 @@ def _onnx_runtime(path: Path, feeds: Mapping[str, Any]) -> Callable[[], Any] | N
 
 
 def _largest_difference(ours: Any, theirs: Any) -> float:
-    """Relative to the largest element of each output."""
+    """The largest difference between two sets of outputs, relative to each output's largest element."""
     differences = [torch.zeros((), dtype=torch.float64)]
     for left, right in zip(torch_private.tree_leaves(ours), torch_private.tree_leaves(theirs), strict=True):
         if isinstance(left, Tensor) and left.numel():
@@ -119,6 +123,7 @@ def _largest_difference(ours: Any, theirs: Any) -> float:
 
 
 def bench(options: argparse.Namespace) -> None:
+    """`sdfg-opt bench`: time an ONNX model against PyTorch and ONNX Runtime, and compare their outputs."""
     module, args = _load(options)
     contenders: dict[str, Callable[[], Any]] = {
         _OURS: functools.partial(module, *args),

@@ -12,6 +12,7 @@ ALL = ("bool", *INTEGERS, *FLOATS)
 
 
 def itemsize(dtype: str) -> int:
+    """The size of one element in bytes."""
     return 1 if dtype == "bool" else int(dtype.lstrip("bfloatuin")) // 8
 
 
@@ -21,7 +22,7 @@ def computed_in(dtype: str) -> str:
 
 
 def limits(dtype: str) -> tuple[float, float]:
-    """The lowest and the highest value."""
+    """The lowest and the highest value of a type. For floats these are the infinities."""
     if dtype == "bool":
         return False, True
     if dtype in FLOATS:
@@ -32,7 +33,7 @@ def limits(dtype: str) -> tuple[float, float]:
 
 @dataclasses.dataclass(frozen=True)
 class TensorType:
-    """Strides count elements."""
+    """The element type, shape and strides of an array. Strides count elements, not bytes."""
 
     dtype: str
     shape: tuple[Size, ...]
@@ -43,10 +44,10 @@ class TensorType:
         return sizes.product(self.shape)
 
     def lies_as(self, other: "TensorType") -> bool:
-        """Whether a type of the same shape has each element in the same place."""
+        """Whether another type of the same shape has the same layout, ignoring dimensions of extent 1."""
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides, strict=True))
 
     @property
     def span(self) -> Size:
-        """The elements from the first to the last, gaps included. Meaningless for an empty tensor."""
+        """How many elements lie from the first to the last, gaps included. Meaningless for an empty tensor."""
         return sizes.normal(1 + sizes.dot((extent - 1 for extent in self.shape), self.strides))

@@ -17,7 +17,7 @@ _examples: contextvars.ContextVar[Mapping[str, int]] = contextvars.ContextVar(
 
 @contextlib.contextmanager
 def expecting(examples: Mapping[str, int]) -> Iterator[None]:
-    """Make `typical` use these values for the symbols."""
+    """Make `typical` use these example values for the symbols."""
     token = _examples.set(examples)
     try:
         yield
@@ -26,7 +26,7 @@ def expecting(examples: Mapping[str, int]) -> Iterator[None]:
 
 
 def typical(size: Size) -> int:
-    """The value that a size is expected to have."""
+    """The value of a size at the symbols' example values, for cost models."""
     if isinstance(size, int):
         return size
     examples = _examples.get()

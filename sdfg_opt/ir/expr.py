@@ -1,7 +1,7 @@
 """Typed scalar expressions: what a tasklet computes for one element.
 
-Equal expressions are the same object, so common subexpressions are shared by construction. Nothing is reordered or
-cancelled: `x - x` and `x * 0` are NaN for an infinite `x`, as in PyTorch.
+Expressions are hash-consed: equal ones are the same object, so common subexpressions are shared by construction.
+Nothing is reordered or cancelled: `x - x` and `x * 0` are NaN for an infinite `x`, as in PyTorch.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ Number = bool | int | float
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """An element of an array. `None` in `index` stands for a position that is computed from data."""
+    """An array and the index of one element. `None` in `index` marks an indirect position, computed from data."""
 
     array: str
     index: tuple[Size, ...]
@@ -72,7 +72,7 @@ class Expr:
 
 
 def constant(value: Number, dtype: str) -> Expr:
-    """`value` as the computed type of `dtype` holds it."""
+    """A constant, rounded or wrapped to the type in which `dtype` is computed."""
     dtype = dtypes.computed_in(dtype)
     if dtype in dtypes.INTEGERS:
         lowest, highest = map(int, dtypes.limits(dtype))
@@ -82,16 +82,18 @@ def constant(value: Number, dtype: str) -> Expr:
 
 
 def index(size: Size, dtype: str = "int64") -> Expr:
+    """A size or a loop index as a scalar value."""
     size = sizes.normal(size)
     return constant(size, dtype) if isinstance(size, int) else Expr("index", (), dtype, size)
 
 
 def read(access: Access, dtype: str, positions: Sequence[Expr] = ()) -> Expr:
+    """A load of one element. `positions` fill the indirect places of the access."""
     return Expr("read", positions, dtypes.computed_in(dtype), access)
 
 
 def walk(roots: Iterable[Expr], into: Callable[[Expr], Sequence[Expr]] = lambda node: node.args) -> list[Expr]:
-    """Every node once, after its arguments. Not recursive, since fused expressions can be thousands deep."""
+    """Every node once, in post-order. It does not recurse, since fused expressions can be thousands deep."""
     order: list[Expr] = []
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -107,7 +109,7 @@ def walk(roots: Iterable[Expr], into: Callable[[Expr], Sequence[Expr]] = lambda 
 
 
 def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr]) -> dict[Expr, Expr]:
-    """Apply `rule` from the leaves up; it sees each node with its arguments already rewritten."""
+    """Rewrite expressions bottom-up, and map each old node to its new one. `rule` sees rewritten arguments."""
     done: dict[Expr, Expr] = {}
     for node in walk(roots):
         args = tuple(done[arg] for arg in node.args)
@@ -116,7 +118,7 @@ def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr]) -> dict[Expr, E
 
 
 def substitution(values: Mapping[Size, Size]) -> Callable[[Expr], Expr]:
-    """The rule that replaces loop parameters."""
+    """A rewrite rule that replaces loop parameters by `values`."""
 
     def rule(node: Expr) -> Expr:
         if node.op == "read":

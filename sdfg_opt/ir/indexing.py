@@ -1,4 +1,4 @@
-"""Which elements an affine access touches, and which iteration touches a given element."""
+"""Affine access analysis: which elements an access touches, and which iteration touches a given element."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +12,7 @@ Extents = Mapping[Size, Size]
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Consecutive positions along one dimension, which `params` count like the digits of a number."""
+    """A range of positions along one dimension, indexed by `params` as the digits of a mixed-radix number."""
 
     start: Size
     length: Size
@@ -21,7 +21,7 @@ class Run:
 
 
 def terms(index: Size, extents: Extents) -> tuple[Size, dict[Size, Size]] | None:
-    """The constant and the coefficient of each parameter, or None if `index` is not affine in them."""
+    """Split an affine index into its constant and each parameter's coefficient. None if it is not affine."""
     used = sizes.symbols_in(index)
     slopes = {name: sizes.slope(index, name) for name in extents if name in used}
     if any(slope is None or not sizes.symbols_in(slope).isdisjoint(extents) for slope in slopes.values()):
@@ -30,7 +30,7 @@ def terms(index: Size, extents: Extents) -> tuple[Size, dict[Size, Size]] | None
 
 
 def box(access: Access, extents: Extents) -> tuple[Run, ...] | None:
-    """The block that the access fills, if distinct values of the parameters in it give distinct elements."""
+    """The dense block that an access covers, as a run per dimension. None unless it is injective and has no gaps."""
     runs = []
     taken: set[Size] = set()
     for at in access.index:
@@ -52,13 +52,16 @@ def box(access: Access, extents: Extents) -> tuple[Run, ...] | None:
 
 
 def covers(access: Access, extents: Extents, shape: Sequence[Size]) -> bool:
-    """Whether the parameters in the access and the elements of the array correspond one to one."""
+    """Whether the access is a bijection between the values of its parameters and the elements of the array."""
     runs = box(access, extents)
     return runs is not None and all((run.start, run.length) == (0, n) for run, n in zip(runs, shape, strict=True))
 
 
 def locate(writer: Access, writer_extents: Extents, reader: Access, extents: Extents) -> dict[Size, Size] | None:
-    """The iteration of a writer that covers its array which wrote the element that `reader` reads."""
+    """Invert a store: the iteration of `writer` that wrote the element which `reader` reads.
+
+    The writer must cover its array. None if that iteration is not affine in the reader's parameters.
+    """
     runs = box(writer, writer_extents)
     if runs is None or None in reader.index:
         return None
@@ -75,7 +78,7 @@ def locate(writer: Access, writer_extents: Extents, reader: Access, extents: Ext
 
 
 def _divide(index: Size, radix: Size, extents: Extents) -> tuple[Size, Size] | None:
-    """Quotient and remainder, if both are affine."""
+    """The quotient and remainder of `index` by `radix`, or None unless both are affine."""
     split = terms(index, extents)
     if split is None or radix == 0:
         return None
@@ -96,7 +99,7 @@ def _divide(index: Size, radix: Size, extents: Extents) -> tuple[Size, Size] | N
 
 
 def correspondence(first: Access, first_extents: Extents, second: Access, extents: Extents) -> dict[Size, Size]:
-    """The parameters of `second` that play the same part in an array's index as those of `first`."""
+    """Map parameters of `second` to those of `first` with the same dimension, coefficient and extent."""
     found = {}
     for mine, theirs in zip(first.index, second.index, strict=True):
         left = None if mine is None else terms(mine, first_extents)
@@ -109,7 +112,10 @@ def correspondence(first: Access, first_extents: Extents, second: Access, extent
 
 
 def coalesced(order: Extents, offsets: Collection[Size]) -> dict[Size, Size]:
-    """The parameters that are left when each takes over the neighbours outside it that only continue its walk."""
+    """Coalesce nested loops that are contiguous in all `offsets`, and return the extents that remain.
+
+    Of each merged run of loops, the innermost parameter is kept.
+    """
     kept: dict[Size, Size] = {}
     inner = None
     for name in reversed(list(order)):
@@ -122,7 +128,11 @@ def coalesced(order: Extents, offsets: Collection[Size]) -> dict[Size, Size]:
 
 
 def strides_for(view: Access, offset: Size, extents: Extents, fallback: Sequence[Size]) -> tuple[Size, ...] | None:
-    """The strides under which an access that covers its array moves through memory as `offset` does."""
+    """The strides that place each element of `view`, which covers its array, at `offset` plus a constant.
+
+    None if there are no such nonnegative strides. A dimension that no parameter indexes takes its stride from
+    `fallback`.
+    """
     runs, split = box(view, extents), terms(offset, extents)
     if runs is None or split is None:
         return None

@@ -1,13 +1,16 @@
-"""Names of maps and library nodes that remember which of the model's operators they stand for."""
+"""Provenance: names of maps and library nodes that remember which ONNX nodes they come from."""
 
 from collections.abc import Iterable
 
 Origin = tuple[int, bool]
-"""The position of a node in the ONNX model, and whether this is about its gradient."""
+"""The position of a node in the ONNX model, and whether its gradient is meant."""
 
 
 class Label(str):
-    """It compares and is stored as its text, so origins go wherever a name goes, and never reach a key or a kernel."""
+    """A name that also carries its origins.
+
+    It compares and serializes as plain text, so origins travel with the name but never reach a cache key or a kernel.
+    """
 
     origins: frozenset[Origin] = frozenset()
 
@@ -23,7 +26,7 @@ def labelled(text: str, origins: Iterable[Origin]) -> Label:
 
 
 def label_of(labels: Iterable[str]) -> str:
-    """A name for what is fused from loops with these labels."""
+    """The label of a fused loop: the words of its parts' labels, and all their origins."""
     labels = list(labels)
     words = list(dict.fromkeys(word for label in labels for word in label.split("_")))
     text = "_".join(words if len(words) <= 6 else [*words[:3], *words[-3:]])
@@ -31,4 +34,5 @@ def label_of(labels: Iterable[str]) -> str:
 
 
 def gradient_label(label: str) -> str:
+    """The label of an operation's gradient."""
     return labelled(f"{label}_gradient", ((node, True) for node, _ in origins_of(label)))

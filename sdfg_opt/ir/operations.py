@@ -1,8 +1,8 @@
-"""The top-level pieces of an SDFG in canonical form, as immutable values that are cheap to take apart.
+"""The operations of the loop IR: the top-level nodes of an SDFG in canonical form, as immutable values.
 
-`graph.Graph` reads them from an SDFG and writes them back. Every array is assigned once: either each element is
-stored exactly once, perhaps by several loops, or the array starts as the identity of one `combine` function and
-every store combines into it.
+`dace_bridge.graph.Graph` reads them from an SDFG and writes them back. Arrays are in single-assignment form: either
+each element is stored exactly once, perhaps by several loops, or the array starts as the identity of one `combine`
+function and every store combines into it.
 """
 
 import collections
@@ -22,22 +22,24 @@ from sdfg_opt.ir.sizes import Size
 
 
 def param(position: int) -> Size:
+    """The loop parameter (induction variable) `i<position>`."""
     return sizes.symbol(f"i{position}")
 
 
 def identity_of(combine: str, dtype: str) -> Expr:
+    """The identity element of a reduction."""
     lowest, highest = dtypes.limits(dtype)
     return constant({"add": 0, "mul": 1, "maximum": lowest, "minimum": highest}[combine], dtype)
 
 
 def whole_index(shape: Sequence[Size]) -> tuple[Size, ...]:
-    """The index that walks dimension `d` with parameter `d`."""
+    """The identity index of an array: parameter `d` for dimension `d`, or 0 where the extent is 1."""
     return tuple(0 if extent == 1 else param(position) for position, extent in enumerate(shape))
 
 
 @dataclasses.dataclass(frozen=True)
 class Lanes:
-    """Marks a loop as vectorized: an iteration handles `param` up to `min(param + width, stop)` at once."""
+    """The vector axis and width of a loop: one iteration handles `param` up to `min(param + width, stop)`."""
 
     param: Size
     width: int
@@ -46,11 +48,13 @@ class Lanes:
 
 @dataclasses.dataclass(frozen=True)
 class Store:
+    """`target = value`, or with `combine` the reduction `target = combine(target, value)`."""
+
     target: Access
     value: Expr
     combine: str | None = None
     positions: tuple[Expr, ...] = ()
-    """The computed positions of `target`; one out of bounds stores nothing."""
+    """The indirect positions of `target`, as in a scatter. One out of bounds stores nothing."""
 
     @property
     def array(self) -> str:
@@ -63,7 +67,13 @@ class Store:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """A map in which each parameter counts from zero, around tasklets that handle one element or one vector."""
+    """A perfect nest of parallel loops around some stores. In an SDFG it is one map around tasklets.
+
+    for i0 in range(extents[i0]):
+        for i1 in range(extents[i1]):  # in steps of `lanes.width`, if it is the vector axis
+            y[i0, i1] = f(x[i0, i1])   # a store
+            s[i0] += g(x[i0, i1])      # a store with `combine="add"`
+    """
 
     label: str
     extents: Mapping[Size, Size]
@@ -72,7 +82,7 @@ class Loop:
 
     @classmethod
     def over(cls, label: str, extents: Mapping[Size, Size], stores: Iterable[Store]) -> "Loop":
-        """A loop whose parameters are numbered in order, without those that take a single value."""
+        """Make a loop in normal form: parameters are numbered in order, and those of extent 1 are dropped."""
         kept = [name for name, extent in extents.items() if extent != 1]
         names = dict.fromkeys(extents, 0) | {name: param(position) for position, name in enumerate(kept)}
         return cls(label, extents, tuple(stores)).substitute(names, {names[name]: extents[name] for name in kept})
@@ -99,6 +109,7 @@ class Loop:
 
     @property
     def typical_size(self) -> int:
+        """The estimated number of iterations."""
         return sizes.product(map(typical, self.extents.values()))
 
     def with_stores(self, stores: Iterable[Store]) -> "Loop":
@@ -106,16 +117,18 @@ class Loop:
         return self if stores == self.stores else dataclasses.replace(self, stores=stores)
 
     def with_values(self, new: Mapping[Expr, Expr]) -> "Loop":
+        """The loop with each stored value and position replaced as `new` says."""
         return self.with_stores(
             Store(store.target, new[store.value], store.combine, tuple(new[at] for at in store.positions))
             for store in self.stores
         )
 
     def rewrite(self, rule: Callable[[Expr], Expr]) -> "Loop":
+        """Apply a rewrite rule to all its expressions, bottom-up."""
         return self.with_values(rewrite(self.roots, rule))
 
     def substitute(self, values: Mapping[Size, Size], extents: Mapping[Size, Size]) -> "Loop":
-        """The same stores over the parameters in `extents`, in which `values` expresses the old ones."""
+        """Change the loop's variables: `values` expresses the old parameters by the new ones in `extents`."""
         values = {name: value for name, value in values.items() if name != value}
         if not values:
             return dataclasses.replace(self, extents=extents)
@@ -133,7 +146,13 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """A map over rows, around passes over the columns of one row. A pass without parameters runs once per row."""
+    """A row kernel: a parallel loop over rows, around passes that run in order over the columns of one row.
+
+    for i0 in range(rows):
+        for i1 in range(columns):  s[i0] += x[i0, i1]             # a pass that reduces
+        r[i0] = 1 / s[i0]                                         # a pass without parameters
+        for i1 in range(columns):  y[i0, i1] = x[i0, i1] * r[i0]  # a pass that reads the result
+    """
 
     label: str
     extents: Mapping[Size, Size]
@@ -167,6 +186,7 @@ class Arrays(dict[str, TensorType]):
         return f"{stem}_{number}"
 
     def element(self, name: str) -> Expr:
+        """A load of the array at its identity index."""
         return read(Access(name, whole_index(self[name].shape)), self[name].dtype)
 
     def assignment(self, label: str, name: str, value: Expr) -> Loop:
@@ -176,7 +196,7 @@ class Arrays(dict[str, TensorType]):
         return Loop.over(label, {param(position): extent for position, extent in enumerate(shape)}, [store])
 
     def offset(self, access: Access) -> Size:
-        """Where the element lies in memory, counting computed positions as zero."""
+        """The linear offset of an access in elements, counting indirect positions as zero."""
         return _offset(access.index, self[access.array].strides)
 
     def typical_bytes(self, name: str) -> int:
@@ -184,7 +204,7 @@ class Arrays(dict[str, TensorType]):
 
 
 def dense_like(tensor: TensorType, dtype: str | None = None, shape: Sequence[Size] | None = None) -> TensorType:
-    """A type without gaps or overlap whose dimensions lie in memory in the same order."""
+    """A contiguous type whose dimensions have the same order in memory as those of `tensor`."""
     shape = tensor.shape if shape is None else tuple(shape)
     order = list(range(len(shape)))
     # A dimension that is broadcast, or has a single element, has no place in memory and stays where it is.
@@ -196,7 +216,7 @@ def dense_like(tensor: TensorType, dtype: str | None = None, shape: Sequence[Siz
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """What a library node does. The layers above say, in subclasses, how to expand, reverse and run it."""
+    """The operator of a library node. Subclasses in higher layers say how to expand, differentiate and run it."""
 
     name: str
     encoded: str = "{}"
@@ -217,7 +237,7 @@ class Operator:
 
     @property
     def is_library_call(self) -> bool:
-        """Whether it runs as it is, unless a hook expands it."""
+        """Whether it runs as a call of a library, unless a hook expands it."""
         return True
 
     @property
@@ -239,28 +259,35 @@ class Operator:
         return not self.is_library_call
 
     def expand(self, call: "Call", arrays: Arrays) -> "list[Operation] | None":
-        """The pure implementation, if there is one."""
+        """The operations of its pure implementation, or None if it has none."""
         return None
 
     def reverse(
         self, call: "Call", given: Mapping[int, str], required: Mapping[int, str], arrays: Arrays
     ) -> "list[Operation]":
-        """What computes the gradients of the `required` inputs from the `given` gradients of outputs."""
+        """The gradient rule (VJP): operations that compute the inputs' gradients from the outputs' cotangents.
+
+        `given` names the cotangent arrays by output position, and `required` the gradient arrays by input position.
+        """
         raise NotImplementedError(f"{self.name} has no gradient")
 
     def recomputation(self, call: "Call", arrays: Arrays) -> float:
-        """The price of computing the results again instead of saving them; at most 1 if it is worth it by default."""
+        """The cost of recomputing the results instead of saving them. Up to 1, that is done by default."""
         return float("inf")
 
 
 class Alias(Operator):
-    """The result is the argument's memory from element `offset` on, seen through its own shape and strides. With
-    `inward` it is the other way round: the argument has been written straight into the result, or into a piece of it.
+    """A view: the result is the argument's memory from element `offset` on, with a shape and strides of its own.
+
+    With `inward` it is the other way round: the argument has been written straight into the result, or into a piece of
+    it.
     """
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
+    """An operator applied to whole arrays. In an SDFG it is a library node."""
+
     operator: Operator
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -280,7 +307,10 @@ class Call:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Foreign:
-    """Whatever else a hook has left. Our transformations leave it alone, and DaCe generates its code as it stands."""
+    """An opaque part of the graph that a hook has taken out of canonical form, for `reason`.
+
+    Our transformations leave it alone, and DaCe generates its code as it stands.
+    """
 
     label: str
     reason: str
@@ -298,6 +328,7 @@ def loops_in(operation: Operation) -> tuple[Loop, ...]:
 
 
 def map_loops(operation: Operation, change: Callable[[Loop], Loop]) -> Operation:
+    """Apply `change` to each loop in an operation."""
     if isinstance(operation, Rows):
         passes = tuple(map(change, operation.passes))
         return operation if passes == operation.passes else dataclasses.replace(operation, passes=passes)
@@ -328,13 +359,13 @@ def by_array(operations: Iterable[Operation], side: str) -> dict[str, list[Opera
 
 
 def in_order(operations: Sequence[Operation]) -> list[Operation]:
-    """Each after the writers of its inputs, and otherwise as given."""
+    """Sort operations topologically, and otherwise keep their order."""
     writers = by_array(operations, "outputs")
     return postorder(operations, lambda op: [w for name in op.inputs for w in writers.get(name, ()) if w is not op])
 
 
 def needed_for(operations: Sequence[Operation], results: Iterable[str]) -> list[Operation]:
-    """Without the operations and stores that neither contribute to `results` nor draw random numbers."""
+    """Eliminate dead code: keep the operations and stores that contribute to `results` or draw random numbers."""
     needed = set(results)
     kept: list[Operation] = []
     for operation in reversed(in_order(operations)):
@@ -347,4 +378,5 @@ def needed_for(operations: Sequence[Operation], results: Iterable[str]) -> list[
 
 
 def postorder(roots: Sequence[Any], before: Callable[[Any], Sequence[Any]]) -> list[Any]:
+    """The nodes of any graph that `roots` reach, each after those that `before` gives for it."""
     return walk(roots, before)

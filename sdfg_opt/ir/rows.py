@@ -1,4 +1,4 @@
-"""When loops can share one visit to each row, and in which passes."""
+"""Loop ordering, and the legality of row kernels: loops fused into several passes over each row."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,10 @@ from sdfg_opt.ir.sizes import Size
 def memory_order(
     stores: Iterable[Store], reads: Iterable[Expr], extents: Mapping[Size, Size], arrays: Arrays
 ) -> list[Size]:
-    """The parameters from outermost to innermost, as the largest accesses would have them. Stores count double."""
+    """Order the parameters from outermost to innermost by stride, weighing each access by its volume.
+
+    Stores count double.
+    """
     accesses = [(store.target, 2.01) for store in stores] + [(node.detail, 1.0) for node in reads]
     outside: dict[Size, float] = collections.defaultdict(float)
     for access, weight in accesses:
@@ -36,12 +39,12 @@ def loop_order(loops: Sequence[Loop], extents: Mapping[Size, Size], arrays: Arra
 
 
 def is_reduction(store: Store, extents: Mapping[Size, Size], arrays: Arrays) -> bool:
-    """Whether each element of the array gathers exactly the iterations that agree in the target's parameters."""
+    """Whether the store is a plain reduction: its parameters cover the array, and all others are reduced."""
     return store.combine is not None and indexing.covers(store.target, extents, arrays[store.array].shape)
 
 
 def is_valid(rows: Rows, arrays: Arrays) -> bool:
-    """Whether the passes have the form that the schedules take.
+    """Whether a row kernel has the form that the schedules take.
 
     All passes with parameters have the same ones. What one pass reads of another belongs to the same element, or is a
     finished reduction of the same row.
@@ -75,5 +78,5 @@ def is_valid(rows: Rows, arrays: Arrays) -> bool:
 
 
 def separate(rows: Rows) -> list[Loop]:
-    """Each pass as a loop of its own."""
+    """Undo the fusion of a row kernel (loop fission): each pass becomes a loop of its own."""
     return [Loop.over(loop.label, {**rows.extents, **loop.extents}, loop.stores) for loop in rows.passes]

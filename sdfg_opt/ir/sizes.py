@@ -18,7 +18,7 @@ Size = Any  # int | sympy.Expr; SymPy has no annotations to check against
 
 
 class Quotient(sympy.Function):
-    """Integer division, rounded down. What is left in the dividend is never negative, since C would round that up."""
+    """Floor division of sizes. It simplifies to nonnegative dividends, since C would round a negative one up."""
 
     is_integer = True
 
@@ -43,11 +43,12 @@ class Quotient(sympy.Function):
 
 @functools.cache
 def symbol(name: str) -> Size:
+    """The nonnegative integer symbol of this name."""
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
 def normal(size: Size) -> Size:
-    """The form in which equal sizes compare equal."""
+    """The canonical form of a size, in which equal sizes compare equal: an `int`, or an expanded expression."""
     return size if isinstance(size, int) else _expanded(size)
 
 
@@ -89,7 +90,7 @@ def dot(left: Iterable[Size], right: Iterable[Size]) -> Size:
 
 
 def at_most(small: Size, large: Size) -> bool:
-    """Whether `small <= large` holds for all values of the symbols."""
+    """Whether `small <= large` can be proved for all values of the symbols."""
     gap = normal(large - small)
     return gap >= 0 if isinstance(gap, int) else bool(gap.is_nonnegative)
 
@@ -120,7 +121,7 @@ def _substituted(size: Size, values: frozenset[tuple[Size, Size]]) -> Size:
 
 @functools.lru_cache(maxsize=1 << 16)
 def slope(size: Size, variable: Size) -> Size | None:
-    """How much `size` grows per step of `variable`, or None if that is not the same for every step."""
+    """The coefficient of `variable` in `size`, or None if `size` is not affine in it."""
     if variable not in symbols_in(size):
         return 0
     step = normal(substitute(size, {variable: variable + 1}) - size)
@@ -128,7 +129,7 @@ def slope(size: Size, variable: Size) -> Size | None:
 
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
-    """Strides without gaps or overlap. `order` lists the dimensions from outermost to innermost."""
+    """Contiguous strides for a shape. `order` lists the dimensions from outermost to innermost."""
     strides: list[Size] = [1] * len(shape)
     span = 1
     for dimension in reversed(range(len(shape)) if order is None else order):
@@ -169,7 +170,7 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
 
 
 def from_syntax(node: ast.expr, lookup: Callable[[str], Size] = symbol) -> Size:
-    """The size that a Python expression denotes. Nothing in it is executed; ValueError if it is no size."""
+    """Parse a Python expression into a size, without executing it. Raises ValueError if it is not one."""
     match node:
         case ast.Constant(value=int(value)):
             return value
@@ -197,4 +198,5 @@ def from_text(text: str) -> Size:
 
 
 def evaluate(text: str, values: Mapping[str, int]) -> int:
+    """The integer that a size's text has for these values of its symbols."""
     return from_syntax(_syntax(text), values.__getitem__)

@@ -1,4 +1,4 @@
-"""Private copies of a call, to run without leaving a trace on the user's module or arguments."""
+"""Clones a module and its arguments, so that a tool can run the call without side effects on the user's objects."""
 
 import collections
 import contextlib
@@ -16,28 +16,30 @@ from sdfg_opt.errors import SdfgOptError
 from sdfg_opt.guards.structure import OWN_ATTRIBUTE, Copier, Path
 
 Change = Callable[[Tensor], Tensor]
-"""Makes new memory from a flat run of a tensor's."""
+"""Copies a flat stretch of a tensor's storage, and may change its values or its type."""
 _STATEFUL = (torch.jit.ScriptModule, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-"""What a call can change, and a `Copier` does not look into."""
+"""The types that a call can mutate and a `Copier` does not look into. They are deep-copied."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ClonedCall:
+    """A copy of a module and its arguments."""
+
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     owned: dict[str, Tensor]
-    """The module's tensors by name. Like those in `given`, they are the leaves to ask gradients for."""
+    """The module's tensors by name. They and the arguments' tensors in `given` are the autograd leaves."""
     given: dict[str, Tensor]
 
     @property
     def is_optimized(self) -> bool:
-        """Whether the module is, or any part of it."""
+        """Whether the module or any submodule is optimized."""
         return any(hasattr(module, "_sdfg_opt_options") for module in self.module.modules())
 
 
 def tensors_in(value: Any, *path: Any) -> dict[str, Tensor]:
-    """The distinct tensors, each by the first path that leads to it."""
+    """The distinct tensors inside a value, each named by the first path that leads to it."""
     found: dict[int, tuple[str, Tensor]] = {}
 
     def note(leaf: Any, at: Path) -> Any:
@@ -58,7 +60,7 @@ def _end(tensor: Tensor) -> int:
 
 
 def _clone_tensors(tensors: Sequence[Tensor], change: Change) -> dict[int, Tensor]:
-    """By the original's id. Strides are kept, and tensors that share memory go on sharing it."""
+    """Clone tensors, keeping their strides and their aliasing. The result is keyed by the original's id."""
     clones, sharing = {}, collections.defaultdict(list)
     for tensor in tensors:
         ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
@@ -83,7 +85,7 @@ def _clone_tensors(tensors: Sequence[Tensor], change: Change) -> dict[int, Tenso
 def clone_call(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], change: Change = torch.clone
 ) -> ClonedCall:
-    """An optimized module's copy has the same options and hooks, and no variants yet."""
+    """Clone a call. An optimized module's copy has the same options and hooks, and no variants yet."""
     owned, given = tensors_in(module), tensors_in(args, "argument") | tensors_in(kwargs, "argument")
     if any(map(nn.parameter.is_lazy, owned.values())):
         raise SdfgOptError(f"{type(module).__name__} has lazy parameters that do not exist yet. Call it once first.")
@@ -111,7 +113,7 @@ def clone_call(
 
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """Puts back the global generators of PyTorch, Python and NumPy."""
+    """Restore the global generators of PyTorch, Python and NumPy on exit."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):

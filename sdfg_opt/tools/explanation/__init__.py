@@ -32,13 +32,16 @@ class Report(ReportData):
     """What `explain` returns. It prints as text, and shows as its page in a notebook."""
 
     def to_text(self, limit: int | None = 12) -> str:
-        """Each list shows its `limit` slowest or largest entries, in brief. None shows everything."""
+        """The report as text.
+
+        Each list shows its `limit` slowest or largest entries in brief, or with None everything.
+        """
         if limit is not None and limit < 0:
             raise ValueError(f"`limit` must be None or at least 0, not {limit}.")
         return text.to_text(self, limit)
 
     def to_html(self) -> str:
-        """One page that needs no network, with the graph after each hook, the generated code and a roofline plot."""
+        """The report as one offline page, with the graph after each hook, the generated code and a roofline plot."""
         return page.to_html(self)
 
     def __repr__(self) -> str:
@@ -58,6 +61,7 @@ class _Run:
 
 
 def _observe_call(cloned: ClonedCall) -> tuple[Observer, list[_Run]]:
+    """Call the module under an observer, and record each run of compiled code."""
     subject = cloned.module if cloned.is_optimized else optimized_module(cloned.module)
     observer, runs = Observer(), []
 
@@ -85,7 +89,7 @@ def _some_gradient(layout: Layout, device: torch.device) -> Tensor:
 
 
 def _add_run(report: Report, run: _Run, build: BuildNotes, share: float) -> None:
-    """`share` is this run's part of the time for measuring."""
+    """Time the kernels of one run, and add them to the report. `share` is this run's part of the time budget."""
     compiler = run.variant.compiler
     device = compiler.target.device
 

@@ -1,4 +1,4 @@
-"""The top level of each graph, small enough to keep one for every stage."""
+"""Reduces each stage's graph to its top-level nodes and edges, which the report's page draws."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What each kernel of a pass moves and computes, and why it is apart from its neighbours."""
+"""Describes each kernel of a pass: its memory traffic, its FLOPs, and why it is not fused with its neighbours."""
 
 import dataclasses
 import math
@@ -33,11 +33,12 @@ def _extents(operation: Operation, loop: Loop) -> dict[Size, int]:
 
 
 def held_bytes(layout: Layout) -> int:
-    """Neither the gaps of a slice count, nor the repeats of a broadcast."""
+    """The bytes that a tensor occupies, without the gaps of a slice or the repeats of a broadcast."""
     return min(layout.bytes, math.prod(layout.shape) * layout.dtype.itemsize)
 
 
 def _bytes_moved(operation: Operation, steps: Sequence[Step], layouts: Mapping[str, Layout]) -> int:
+    """The bytes that an operation must read and write, each element counted once."""
     touched: dict[str, dict[object, int]] = {}
     for loop in loops_in(operation):
         extents, used = _extents(operation, loop), expr.symbols_used(loop.roots)
@@ -56,7 +57,7 @@ def _bytes_moved(operation: Operation, steps: Sequence[Step], layouts: Mapping[s
 
 
 def _flops(operation: Operation, arrays: Arrays) -> int:
-    """A library call counts as its pure implementation."""
+    """Estimate an operation's floating-point operations. A library call counts as its pure implementation."""
     if isinstance(operation, Call):
         # Packed weights have none, but the work is the same.
         attributes = {name: value for name, value in operation.operator.attributes.items() if name != "packed"}
@@ -86,13 +87,16 @@ def _kind(steps: Sequence[Step]) -> str:
 
 
 def _is_assembled(writer: Operation, array: str) -> bool:
-    """From terms or pieces. It goes without saying that such an array is stored."""
+    """Whether an array is a reduction or is written in pieces, so that storing it needs no explanation."""
     stores = [store for loop in loops_in(writer) for store in loop.stores if store.array == array]
     return len(stores) > 1 or any(store.combine for store in stores)
 
 
 def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], notes: PassNotes) -> str:
-    """`arrays` lead from the writer to the reader: the first, and views of it."""
+    """The reason why two operations are not fused.
+
+    `arrays` lead from writer to reader: the result, then views of it.
+    """
     for operation in (writer, reader):
         if isinstance(operation, Call):
             kind = "PyTorch's own operator" if operation.operator.runs_as == "torch" else "a library call"
@@ -108,7 +112,10 @@ def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], note
 
 
 class PassKernels:
-    """The kernels of a pass, numbered from `first` on. Sizes are the examples of the present settings."""
+    """Makes the report's records for the kernels of a pass, numbered from `first` on.
+
+    Symbolic sizes take the example values of the current settings.
+    """
 
     def __init__(self, build: BuildNotes, direction: str, first: int) -> None:
         self._build, self._in_backward = build, direction == "backward"
@@ -131,7 +138,7 @@ class PassKernels:
                 yield writer, [array]
 
     def maker_of(self, array: str) -> tuple[str, str]:
-        """The id and the name of the last kernel that writes it."""
+        """The id and the name of the last kernel that writes an array."""
         makers = [(self._ids[maker], str(maker.label)) for maker, _ in self._makers(array)]
         return makers[-1] if makers else ("", "")
 

@@ -1,4 +1,4 @@
-"""Takes notes while a module is built."""
+"""Records a build for `explain`: the graph after each stage, the refusals to fuse, and the stages' times."""
 
 import collections
 import dataclasses
@@ -21,6 +21,8 @@ from sdfg_opt.watching import Watcher
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
+    """A graph's operations after one stage."""
+
     stage: str
     operations: list[Operation]
     arrays: Arrays
@@ -36,7 +38,7 @@ class Snapshot:
 
 
 class PassNotes:
-    """About a forward or a backward graph."""
+    """What was recorded about one forward or backward graph."""
 
     def __init__(self) -> None:
         self.snapshots: list[Snapshot] = []
@@ -47,6 +49,8 @@ class PassNotes:
 
 
 class BuildNotes:
+    """What was recorded about one build."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.forward, self.backward = model, PassNotes(), PassNotes()
         self.artifacts: Mapping[str, Artifact] = {}
@@ -62,8 +66,10 @@ class BuildNotes:
         return found
 
     def sources(self, label: str, only_behind_gradients: bool = False, again: str = "") -> Sources:
-        """A map keeps its whole label when the backward pass takes part of it, so what cannot matter there is left
-        out. `again` is what to say of a forward operator.
+        """The ONNX operators behind a label, by source line.
+
+        A map keeps its whole label when the backward pass takes part of it, so `only_behind_gradients` leaves out the
+        operators that no gradient passes through. `again` is appended to the name of each forward operator.
         """
         found: Sources = {}
         for position, is_gradient in sorted(origins_of(label)):
@@ -75,7 +81,7 @@ class BuildNotes:
 
 
 class Observer(Watcher):
-    """The time that it takes itself is charged to no stage."""
+    """The watcher that fills a `BuildNotes` for each build, and times the stages without its own overhead."""
 
     sees_graphs = True
 

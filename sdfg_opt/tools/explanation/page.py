@@ -40,7 +40,10 @@ def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[di
 
 
 def _data(facts: ReportData) -> dict[str, Any]:
-    """Graphs and code repeat themselves, so their strings are positions in one list."""
+    """The report as JSON data for the page's script.
+
+    Graphs and code repeat themselves, so their strings are interned in one list.
+    """
     strings: dict[str, int] = collections.defaultdict(lambda: len(strings))
     number = strings.__getitem__
     drawings = [
@@ -76,7 +79,7 @@ def _data(facts: ReportData) -> dict[str, Any]:
 
 
 def to_html(facts: ReportData) -> str:
-    """Only ASCII, so that it survives being written in any encoding."""
+    """Render the page. It is pure ASCII, so that it survives being written in any encoding."""
     page = string.Template(_asset("page.html")).substitute(
         title=html.escape(facts.name),
         text=html.escape(to_text(facts, 12)),
@@ -88,6 +91,6 @@ def to_html(facts: ReportData) -> str:
 
 
 def to_frame(facts: ReportData) -> str:
-    """The page for a notebook, apart from the notebook's own styles and scripts."""
+    """The page in an iframe, which isolates it from a notebook's own styles and scripts."""
     style = "width: 100%; height: 760px; border: 1px solid #8884; resize: vertical"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(to_html(facts))}"></iframe>'

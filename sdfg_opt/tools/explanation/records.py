@@ -1,4 +1,4 @@
-"""The facts in a report, as plain values."""
+"""The contents of a report, as plain data."""
 
 import collections
 import dataclasses
@@ -19,6 +19,8 @@ class Boundary:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
+    """One generated kernel or library call, with its measurements."""
+
     id: str
     """`F1`, `F2`, ... in the order of the forward pass, and `B1`, ... in that of the backward pass."""
     name: str
@@ -33,7 +35,7 @@ class Kernel:
     floor_share: float
     """The time that copying as many bytes in main memory takes, over `seconds`."""
     launches: int
-    """A long reduction takes further launches for its partial results. 0 if it runs only when the weights change."""
+    """How often it is launched in a call: several times for a long reduction, 0 if only when the weights change."""
     unfused: list[Boundary]
     code: str = dataclasses.field(repr=False)
 
@@ -69,6 +71,8 @@ class Recomputed:
 
 @dataclasses.dataclass(frozen=True)
 class GraphNode:
+    """One top-level node of a drawn graph."""
+
     name: str
     kind: str
     """`map`, `rows`, `library`, `view` or `other`."""
@@ -91,6 +95,8 @@ class Drawing:
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
+    """The device's measured limits, for the roofline."""
+
     name: str
     bandwidth: float
     """In bytes per second, read plus written, of a copy that is too large for the caches."""
@@ -100,6 +106,8 @@ class Machine:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReportData:
+    """All that a report shows."""
+
     name: str
     machine: Machine
     fallbacks: list[str]
@@ -113,7 +121,7 @@ class ReportData:
 
     @property
     def saved_bytes(self) -> int:
-        """Without parameters and buffers, which stay in memory anyway."""
+        """The bytes saved for the backward pass, without parameters and buffers, which stay in memory anyway."""
         return sum(tensor.bytes for tensor in self.saved if tensor.kind != "parameter")
 
 
@@ -121,6 +129,7 @@ Item = TypeVar("Item")
 
 
 def alike(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Group items by a key, in the order of their first appearance."""
     groups: dict[Hashable, list[Item]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -132,12 +141,12 @@ def counted(names: Iterable[str]) -> list[str]:
 
 
 def alike_kernels(kernels: Iterable[Kernel]) -> list[list[Kernel]]:
-    """The same work from the same lines, as in the layers of a deep model."""
+    """Group the kernels that do the same work for the same lines, as in the layers of a deep model."""
     return alike(kernels, lambda kernel: (kernel.name, str(kernel.sources), kernel.bytes_moved, kernel.flops))
 
 
 def alike_saved(tensors: Iterable[Saved]) -> list[list[Saved]]:
-    """The largest first. Parameters are left out."""
+    """Group the saved tensors of one name and type, largest first. Parameters are left out."""
     held = (tensor for tensor in tensors if tensor.kind != "parameter")
     groups = alike(held, lambda tensor: (tensor.name, tensor.kind, tensor.type))
     return sorted(groups, key=lambda group: -group[0].bytes * len(group))

@@ -34,12 +34,14 @@ def _when_decided(notes: PassNotes) -> Snapshot:
 
 
 def _is_copy(operation: Operation) -> bool:
-    """Of a forward operation, in the backward graph."""
+    """Whether an operation of the backward graph is a copy of a forward one."""
     return any(not is_gradient for _, is_gradient in origins_of(operation.label))
 
 
 def recomputed_work(build: BuildNotes) -> list[Recomputed]:
-    """A value is computed again if the backward graph has the same expression over the same range."""
+    """List the forward work that the backward pass recomputes: the expressions that both graphs have over the same
+    range.
+    """
     forward, backward = _when_decided(build.forward), _when_decided(build.backward)
     first, second = plain_loops(forward.operations), plain_loops(backward.operations)
     again = {key for loop in second if isinstance(loop, Loop) for key in value_keys(loop).values()}

@@ -31,7 +31,7 @@ def time_text(seconds: float) -> str:
 
 
 def short_line(location: str) -> str:
-    """Without the folders of its file."""
+    """A source location without the folders of its file."""
     return re.sub(r"^.*?([^/\\]+?:\d+: )", r"\1", location)
 
 

@@ -1,4 +1,4 @@
-"""Times the steps of a plan, and what the machine can do at best."""
+"""Times the steps of a plan, and measures the machine's bandwidth and peak FLOP rate."""
 
 import collections
 import functools
@@ -40,7 +40,7 @@ def _one_round(bound: Bound, inputs: Sequence[Tensor], device: torch.device) -> 
 
 
 def step_seconds(bound: Bound, inputs: Sequence[Tensor], device: torch.device, share: float) -> dict[int, float]:
-    """The median for each step, by its id. They run in their order, so each finds the caches as in a real call."""
+    """The median time of each step, by its id. Steps run in their order, so each finds the caches as in a real call."""
     _one_round(bound, inputs, device)
     series = collections.defaultdict(list)
     deadline = time.perf_counter() + _SECONDS * share
@@ -54,7 +54,7 @@ def step_seconds(bound: Bound, inputs: Sequence[Tensor], device: torch.device, s
 
 @functools.cache
 def _limits(device: torch.device, threads: int) -> tuple[float, float]:
-    """Bytes and float32 operations per second. They depend on `threads`, which is PyTorch's present number."""
+    """Measure bytes and float32 operations per second. `threads`, PyTorch's present number, only keys the memo."""
     side = 4096 if device.type == "cuda" else 768
     source, destination = (torch.ones(_COPIED_BYTES, dtype=torch.uint8, device=device) for _ in range(2))
     factor, product = (torch.ones(side, side, dtype=torch.float32, device=device) for _ in range(2))

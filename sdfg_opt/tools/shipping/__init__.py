@@ -40,7 +40,7 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
-    """A module that runs and trains as the saved one did. It needs no compiler, and not the saved module's class.
+    """Load a saved module, which runs and trains without a compiler and without its original class.
 
     The file holds native code, which runs with this process's rights. Load only what you would run as a program.
     """

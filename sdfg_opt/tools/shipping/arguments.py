@@ -16,7 +16,10 @@ from sdfg_opt.guards.example_call import TensorSpec
 
 
 class Arguments:
-    """It takes blanks as it takes tensors. `names` are those of the parameters that may be passed either way."""
+    """Flattens a call's arguments into `tensors` and a `form`, the guard key that a file can store.
+
+    A `TensorSpec` counts as a tensor. `names` are those of the parameters that may be passed by position or by keyword.
+    """
 
     def __init__(self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.tensors: list[Any] = []
@@ -59,13 +62,13 @@ class Arguments:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its values lie at its address, as its strides say."""
+    """Whether it is an ordinary dense tensor, whose values lie at its address as its strides say."""
     dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
     return dense and torch_private.has_storage(tensor) and not (tensor.is_neg() or torch_private.is_zero_tensor(tensor))
 
 
 def described(form: Sequence[Any], layouts: Sequence[Any]) -> str:
-    """For a message."""
+    """The arguments' form and layouts as text, for an error message."""
     pending = iter(layouts)
 
     def text(entry: Sequence[Any]) -> str:

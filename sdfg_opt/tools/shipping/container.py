@@ -11,13 +11,13 @@ from sdfg_opt.errors import FormatError
 from sdfg_opt.runtime.targets import Files
 
 VERSION = 1
-"""It covers the manifest, launch plans and how kernels are called. A change to any of them needs a new one."""
+"""The format's version. A change to the manifest, to launch plans or to how kernels are called needs a new one."""
 _HEADER = f"sdfg-opt module {VERSION}\n".encode()
 _DIGEST_BYTES = 32
 
 
 def write(path: Path, files: Files) -> None:
-    """Whatever is at `path` stays there until the new file is whole."""
+    """Write the file atomically: whatever is at `path` stays there until the new file is whole."""
     path = path.resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
@@ -44,7 +44,7 @@ def damaged(path: object, cause: str) -> FormatError:
 
 
 def read(path: Path) -> Files:
-    """The names of the entries are only ever keys, never paths."""
+    """Check the file's header and checksum, and return its entries. Their names are only ever keys, never paths."""
     with path.open("rb") as file:
         found = re.fullmatch(rb"sdfg-opt module (\d+)\n", file.readline(64))
         if not found:

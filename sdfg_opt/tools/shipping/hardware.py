@@ -30,6 +30,7 @@ def _system() -> str:
 
 
 def needs(target: Target) -> dict[str, Any]:
+    """The hardware requirements of code that is compiled for this target."""
     if target.kind == "cuda":
         return {"kind": "cuda", "device": target.device.type, "architecture": getattr(target, "architecture", "")}
     return {"kind": "cpu", "device": "cpu", "system": _system(), "instructions": sorted(_instructions())}
@@ -63,7 +64,11 @@ def target_with(needed: dict[str, Any]) -> Target:
 
 
 def _splitter_entry() -> str:
-    """Only a splitter from the same source takes the arguments that this runtime passes."""
+    """The archive entry of the code that shares a matrix product among threads.
+
+    Its name holds a digest of the headers, since only a splitter from the same source takes the arguments that this
+    runtime passes.
+    """
     headers = b"".join(path.read_bytes() for path in sorted(cpu.HEADERS.rglob("*.h")))
     return f"splitter/{hashlib.sha256(headers).hexdigest()}"
 
@@ -74,6 +79,7 @@ def helpers() -> Files:
 
 
 def install_helpers(files: Files) -> None:
+    """Hand a file's splitter to the runtime, so that it need not compile one."""
     if not openblas.shipped and (code := files.get(_splitter_entry())):
         openblas.shipped.append(code)
         openblas.load.cache_clear()

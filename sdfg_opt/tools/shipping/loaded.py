@@ -1,4 +1,4 @@
-"""What `load` returns."""
+"""The module that `load` returns, and its dispatch to the saved variants."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ _MOST_LISTED = 8
 
 
 class Program:
-    """All of a file but the values of its weights. It never changes, so copies of a module share it."""
+    """The contents of a saved file, without the weights' values. It is immutable, so copies of a module share it."""
 
     def __init__(self, files: Files) -> None:
         self.files = {name: content for name, content in files.items() if name != "weights.safetensors"}
@@ -50,7 +50,10 @@ class Program:
         return Program, (self.files,)
 
     def state_of(self, module: nn.Module) -> tuple[list[Tensor], list[bool]]:
-        """Its weights by number, and the `training` of each part. Kernels rely on what this checks."""
+        """The module's weights by number, and each submodule's `training`.
+
+        It checks the weights' types, layouts and ties, which the kernels rely on.
+        """
         found: list[Any] = [None] * len(self._types)
         training = []
         for path, tensors in self._parts:
@@ -77,7 +80,7 @@ class Program:
         return found, training
 
     def files_for(self, module: nn.Module) -> Files:
-        """With the module's weights and modes as they are now."""
+        """The entries of a file that holds the module's weights and modes as they are now."""
         tensors, _ = self.state_of(module)
         named = {entry["name"]: tensor for entry, tensor in zip(self.manifest["weights"], tensors, strict=True)}
         manifest = self.manifest | {
@@ -87,6 +90,7 @@ class Program:
         return self.files | {"manifest.json": json.dumps(manifest).encode(), "weights.safetensors": weights.pack(named)}
 
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the first variant that serves this call, or raise an error that lists the variants."""
         if keys.is_transformed():
             raise UnsupportedError("A loaded module cannot run under forward-mode differentiation or torch.func.")
         try:

@@ -1,4 +1,4 @@
-"""An epilogue as plain data: the writes to buffers and arguments, the views, and the form of the result."""
+"""Serializes an epilogue as JSON data: the writes to buffers and arguments, the views, and the form of the result."""
 
 import collections
 import dataclasses
@@ -22,11 +22,11 @@ from sdfg_opt.tracing.epilogue import Base, Epilogue, Hole, Replay, Write
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict}
 _UNTYPED = TensorType("", (), ())
-"""Running an epilogue takes no types."""
+"""A placeholder type, since running an epilogue needs none."""
 
 
 class Fields(collections.OrderedDict[Any, Any]):
-    """Stands in for a result of the user's own class. Its fields go by attribute, by key and by position."""
+    """Replaces a result of the user's own class. Its fields can be read by attribute, by key and by position."""
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice) or (isinstance(key, int) and key not in self):
@@ -74,7 +74,7 @@ def _encode(value: Any) -> Any:
 
 @functools.cache
 def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
-    """Unlike `collections.namedtuple`, it compiles no source from the names."""
+    """Make a named tuple class. Unlike `collections.namedtuple`, it compiles no source from the file's names."""
     members: dict[str, Any] = {field: property(lambda self, at=at: self[at]) for at, field in enumerate(fields)}  # type: ignore[misc]
     members |= {"_fields": fields, "_asdict": lambda self: dict(zip(fields, self, strict=True)), "__slots__": ()}
     members["__new__"] = lambda cls, *items: tuple.__new__(cls, items)
@@ -119,7 +119,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def operator_named(name: str) -> Any:
-    """None if it is not registered."""
+    """The PyTorch operator called `namespace.name.overload`, or None if it is not registered."""
     namespace, packet, overload = name.split(".")
     found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
     return found if isinstance(found, torch_private.OpOverload) else None
@@ -139,7 +139,7 @@ def encode(epilogue: Epilogue) -> dict[str, Any]:
 
 
 def decode(data: Mapping[str, Any], symbols: Mapping[str, int], grad_enabled: bool) -> Epilogue:
-    """For known sizes, so that nothing is left to evaluate."""
+    """Rebuild an epilogue for these values of the symbols, so that no size is left to evaluate."""
 
     def tensor(step: Any) -> Base | Replay:
         match step:

@@ -24,6 +24,7 @@ _REMEMBERED_SIZES = 256
 
 
 def _check_calls(artifact: Artifact) -> None:
+    """Raise if a plan calls a library routine or an operator that this process lacks."""
     for step in (step for step in artifact.plan.steps if isinstance(step, CallStep)):
         if step.kind in ("library", "allocating") and step.name not in {*LIBRARY_CALLS, *convolutions.MAKERS}:
             raise FormatError(
@@ -55,7 +56,10 @@ def conditions(training: Sequence[bool], grad_enabled: bool, autocast: Sequence[
 
 
 class SavedVariant:
-    """Making one reads only data. Its first call loads its machine code."""
+    """The guards and compiled passes of one saved variant.
+
+    Constructing it reads only data; its first call loads its machine code.
+    """
 
     def __init__(self, entry: Mapping[str, Any], files: Files, weights: Sequence[Any]) -> None:
         self._target = hardware.target_with(entry["hardware"])
@@ -98,12 +102,17 @@ class SavedVariant:
 
     @property
     def extent(self) -> tuple[bool, int]:
-        """Of two variants that serve a call, the lesser does less that is not needed."""
+        """A sort key by how many gradients it computes.
+
+        Of two variants that serve a call, the lesser does less work.
+        """
         return self.grad_enabled, len(self._trained)
 
     def _reverse(self, parent: Artifact, request: Request) -> Artifact:
-        """A gradient that is missing is not taken for zero, which would give zeros where PyTorch gives None, and NaN
-        where an unused result is infinite.
+        """Find the saved backward pass that serves a request with the fewest copies, or raise.
+
+        A missing cotangent is not taken for zero, which would give zeros where PyTorch gives None, and NaN where an
+        unused result is infinite.
         """
         costs = {
             artifact: (copies, len(saved.required))
@@ -127,12 +136,13 @@ class SavedVariant:
         return Runner(stage, self._home, devices, mutated)
 
     def held(self, weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Any]:
+        """The call's weights and argument tensors, in the order in which the trace numbers them."""
         return [source and (weights if source[0] else arguments)[source[1]] for source in self._sources]
 
     def symbols(
         self, form: Any, layouts: guards.Layouts, training: list[bool], autocast: Any
     ) -> tuple[int, ...] | None:
-        """None if it does not serve such a call."""
+        """Check the guards, and return the values of the symbolic sizes. None if it does not serve the call."""
         if form != self._form or training not in self._modes or autocast != self._autocast:
             return None
         return self._symbols_for(layouts)

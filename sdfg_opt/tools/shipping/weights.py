@@ -1,4 +1,4 @@
-"""A module's tree of parts and tensors, with the values in safetensors."""
+"""Saves and restores a module's tree of submodules and tensors, with the values in safetensors."""
 
 import collections
 import itertools
@@ -49,7 +49,7 @@ class Weights:
         return self._numbers[id(tensor)]
 
     def number(self, tensor: Tensor) -> int:
-        """A tensor that is not registered becomes a buffer that `state_dict` leaves out."""
+        """The number of a tensor. One that the module has not registered is added as a non-persistent buffer."""
         if id(tensor) not in self._numbers:
             if tensor.requires_grad:
                 raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""Whether a candidate's values are the default's, up to the order of its sums."""
+"""Checks that a tuning candidate gives the default's values, up to the order of its sums."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,15 +11,15 @@ from sdfg_opt.runtime.layouts import Layout
 Results = Mapping[str, Tensor]
 
 _KERNEL = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-"""For each element, as a share of the array's largest."""
+"""A kernel's tolerance for each element, as a share of the array's largest."""
 _SHAKES = 16
-"""Or this many times what the rounding of the inputs does to the array."""
+"""A kernel may also differ by this many times what perturbing its inputs by one ulp does."""
 _MODEL = {torch.float64: 1e-7, torch.float32: 3e-3, torch.float16: 5e-2, torch.bfloat16: 1e-1}
-"""As a share of the array's norm. Rounding takes a few values across a kink, which changes their gradients whole."""
+"""A model's tolerance, as a share of each array's norm, since rounding takes a few values across a kink."""
 _MODEL_SHAKES, _SOUND = 4, 0.05
-"""Or this many times what the rounding of the inputs does. An array that it moves by more than `_SOUND` is noise."""
+"""The same multiple for a model. An array that the perturbation moves by more than `_SOUND` is noise."""
 _VANISHING = 1e-4
-"""A gradient that is zero on paper is all rounding, so an array counts as at least this share of the largest."""
+"""The least norm of an array, as a share of the largest, since a gradient that is zero on paper is all rounding."""
 
 
 def _finite(tensor: Tensor) -> Tensor:
@@ -42,13 +42,16 @@ def _agree(actual: Tensor, expected: Tensor, order: float, allowed: Callable[[],
 
 
 def shake(tensor: Tensor) -> Tensor:
-    """A copy in which each float has moved by about a unit in its last place."""
+    """Perturb a tensor: a copy in which each float has moved by about one ulp."""
     factor = 1 + torch.randn_like(tensor) * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else None
     return Layout.of(tensor).copy_of(tensor if factor is None else tensor * factor)
 
 
 def kernels_agree(actual: Results, expected: Results, shaken: Callable[[], Results]) -> bool:
-    """`shaken` gives the default's results for shaken inputs, which show where a sum is all rounding."""
+    """Compare a kernel's results element by element.
+
+    `shaken` gives the default's results for perturbed inputs, which show where a sum is ill-conditioned.
+    """
 
     def agree(name: str, tensor: Tensor) -> bool:
         def usual() -> float:
@@ -63,12 +66,16 @@ def kernels_agree(actual: Results, expected: Results, shaken: Callable[[], Resul
 
 
 def models_agree(actual: Results, expected: Results, shaken: Callable[[], Results]) -> bool:
+    """Compare a model's outputs and gradients by their norms. `shaken` is as for `kernels_agree`."""
     norms = {name: _size(_finite(tensor), 2) for name, tensor in expected.items() if tensor.is_floating_point()}
     norms = {name: max(norm, _VANISHING * max(norms.values())) for name, norm in norms.items()}
 
     @functools.cache
     def rounding() -> dict[str, float]:
-        """Which values cross a kink is chance, so each array may move by the largest share that any sound one has."""
+        """The error that each array is allowed for rounding.
+
+        Which values cross a kink is chance, so each may move by the largest share that any well-conditioned array does.
+        """
         moved = {name: _size(_finite(t) - _finite(expected[name]), 2) for name, t in shaken().items() if name in norms}
         share = max((moved[name] / norm for name, norm in norms.items() if moved[name] < _SOUND * norm), default=0)
         return {name: _MODEL_SHAKES * max(moved[name], share * norm) for name, norm in norms.items()}

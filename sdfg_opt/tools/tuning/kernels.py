@@ -1,4 +1,4 @@
-"""Tunes one group of kernels apart from its model: built alone, and run on what it met in a real step."""
+"""Tunes one group of equal kernels in isolation, on inputs captured from a real step."""
 
 import concurrent.futures
 import dataclasses
@@ -30,13 +30,13 @@ from sdfg_opt.variants import BUILDING, Compiler
 
 @dataclasses.dataclass(eq=False)
 class Candidate:
-    """Calling it runs the kernel on each snapshot."""
+    """One schedule of a kernel. Calling it runs the kernel on each snapshot."""
 
     choices: Choices
     plan: Plan
     entries: dict[str, str]
     alternatives: dict[str, list[Any]]
-    """What else could be chosen from here."""
+    """The other values of each choice, given these choices."""
     runs: list[tuple[Bound, list[Tensor]]] = dataclasses.field(default_factory=list)
 
     def __call__(self) -> None:
@@ -45,6 +45,8 @@ class Candidate:
 
 
 class GroupTuner:
+    """Searches the schedules of the kernels with one signature."""
+
     def __init__(self, compiler: Compiler, signature: str, snapshots: Sequence[Snapshot], progress: Progress) -> None:
         self._compiler, self._signature, self._progress = compiler, signature, progress
         self._group = compiler.survey().groups[signature]
@@ -57,7 +59,10 @@ class GroupTuner:
         self._expected: dict[str, Tensor] = {}
 
     def _buffers(self, snapshot: Snapshot) -> list[Tensor]:
-        """Kernels of one group reach equally far into arrays whose lengths may differ."""
+        """Copy a snapshot's buffers into ones as long as the kernel reaches.
+
+        Kernels of one group reach equally far into arrays whose lengths may differ.
+        """
         symbols = dict(zip(self._compiler.model.symbols, snapshot.values, strict=True))
         buffers = []
         for tensor, seen in zip(self._arrays.values(), snapshot.buffers, strict=True):
@@ -77,7 +82,10 @@ class GroupTuner:
         return Candidate(choices, plan, planner.entries, survey.alternatives.get(self._signature, {}))
 
     def _compile(self, candidates: Sequence[Candidate]) -> list[Files | None]:
-        """Several share a source file, since reading the headers takes as long as a kernel does."""
+        """Compile candidates, with None for each that fails.
+
+        They share a source file, since reading the headers takes as long as a kernel does.
+        """
         target = self._compiler.target
         entries = {name: entry for candidate in candidates for name, entry in candidate.entries.items()}
         try:
@@ -107,7 +115,10 @@ class GroupTuner:
         return self._results(dataclasses.replace(self._default, runs=runs))
 
     def _build(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """Those that compile and give the default's values. The default is the very first to come here."""
+        """Compile and check candidates, and return those that give the default's values.
+
+        The first candidate ever passed must be the default, whose results become the reference.
+        """
         count = min(os.cpu_count() or 1, len(candidates))
         batches = [candidates[start::count] for start in range(count)]
         with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -129,12 +140,13 @@ class GroupTuner:
         return sound
 
     def _neighbours(self, origin: Candidate, wanted: Callable[[str], bool]) -> list[Candidate]:
+        """The candidates that differ from `origin` in one of the `wanted` choices."""
         changes = [(name, value) for name, values in origin.alternatives.items() if wanted(name) for value in values]
         planned = [self._plan({**origin.choices, name: value}) for name, value in changes]
         return [candidate for candidate in planned if candidate.plan != origin.plan]
 
     def _winners(self, holder: Candidate, challengers: Sequence[Candidate]) -> list[Candidate]:
-        """Those that beat the holder, fastest first."""
+        """Time the challengers, and return those that beat the holder, fastest first."""
         if not challengers:
             return []
         self._progress.measured += len(challengers)
@@ -143,8 +155,9 @@ class GroupTuner:
         return [candidate for time, candidate in ranked if time.beats(held)]
 
     def search(self) -> tuple[Choices, bool]:
-        """The best choices, and whether there was time to try all. The coarsest choice is settled first, then each
-        other is tried alone, and then the winners together.
+        """Return the best choices, and whether there was time to try all.
+
+        The coarsest choice is settled first, then each other is tried alone, and then the winners together.
         """
         default = self._default
         if not default.alternatives:

@@ -14,13 +14,16 @@ from sdfg_opt.tools.tuning.steps import Steps
 from sdfg_opt.variants import Variant
 
 _LEAST_SHARE = 0.005
-"""Of a step's time. A shorter group of kernels cannot repay its builds."""
+"""The least share of a step's time for which a group of kernels is tuned. A shorter one cannot repay its builds."""
 _GRAPH_SHARE = 0.5
-"""Of the time left, for candidates that need a build of the whole model."""
+"""The share of the time left that goes to candidates which need a build of the whole model."""
 
 
 class ModelTuner:
-    """`fresh` names the records that this run has written. With `force`, no others count."""
+    """Tunes one variant, and resumes from its record.
+
+    `fresh` names the records that this run has written; with `force`, no others are read.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class ModelTuner:
         self._records.write(name, record)
 
     def _keep(self) -> None:
-        """After each finding, so that an interruption loses one at most."""
+        """Write the model's record. This follows each finding, so that an interruption loses one at most."""
         self._choices = {subject: choices for subject, choices in self._choices.items() if choices}
         self._write(
             self._compiler.record_name,
@@ -86,6 +89,7 @@ class ModelTuner:
         return [pair for pair in pairs if pair not in self._tried]
 
     def _challenge(self, holder: Steps, choices: Choices) -> Steps:
+        """Build the model with these choices, and return that build if it is right and wins twice, else `holder`."""
         name = self._compiler.model.name
         try:
             challenger = self._steps({GRAPH: choices})
@@ -151,7 +155,10 @@ class ModelTuner:
         return all([self._tune_group(steps, group) for group in groups])  # noqa: C419
 
     def _confirm(self, plain: Steps) -> None:
-        """Alone, a kernel finds other things in the cache than it does between its neighbours."""
+        """Check and time the tuned model as a whole, and drop the kernels' choices if it is wrong or slower.
+
+        In isolation, a kernel finds other data in the cache than it does between its neighbours.
+        """
         if self._choices == self._graph_alone():
             return
         tuned, fault = self._steps(self._choices), ""

@@ -1,4 +1,4 @@
-"""How far a run of the tuner has come, and what it hands back."""
+"""The progress of a tuning run, and its result."""
 
 import dataclasses
 import time
@@ -15,7 +15,7 @@ def _listed(choices: Choices) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What `tune` has done."""
+    """The result of `tune`."""
 
     choices: list[tuple[str, dict[str, Any]]]
     """Each kernel or model whose choices are not the default, with those choices."""
@@ -33,6 +33,8 @@ class Tuning:
 
 
 class Progress:
+    """A run's deadline, counters and progress bar."""
+
     def __init__(self, seconds: float, shown: bool) -> None:
         self.measured = 0
         self.rejected: list[str] = []
@@ -48,7 +50,7 @@ class Progress:
         self.rejected.append(f"{label} with {_listed(choices) or 'the tuned kernels'} {reason}.")
 
     def expect(self, count: int) -> None:
-        """A run with nothing to do shows no bar."""
+        """Add `count` items to the progress bar. A run with nothing to do shows no bar."""
         if self._bar is not None:
             self._bar.total += count
         elif count:

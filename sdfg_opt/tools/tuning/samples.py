@@ -15,17 +15,20 @@ from sdfg_opt.tools.cloned_inputs import ClonedCall, clone_call
 from sdfg_opt.variants import Variant
 
 _MOST_SIZES = 3
-"""A build with dynamic sizes is tuned for the commonest ones."""
+"""How many sets of sizes a dynamic build is tuned for. The commonest are taken."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
+    """The inputs of one call of a variant."""
+
     values: tuple[int, ...]
-    """Of the symbolic sizes."""
+    """The values of the symbolic sizes."""
     inputs: Sequence[Tensor]
 
 
 def _sharing_variants(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ClonedCall:
+    """Clone a call, but let the clone use and add to the original's variants."""
     cloned = clone_call(module, args, kwargs)
     for original, copy in zip(module.modules(), cloned.module.modules(), strict=True):
         if hasattr(original, "reset_sdfg"):
@@ -42,6 +45,7 @@ def _arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def collect(
     module: nn.Module, batches: Iterable[Any], count: int, collect_fn: Callable[[Any], Any] | None
 ) -> dict[Variant, list[Sample]]:
+    """Run `count` batches through clones of the module, and return samples for each variant that ran."""
     found: dict[Variant, dict[tuple[int, ...], Sample]] = {}
     calls: collections.Counter[tuple[Variant, tuple[int, ...]]] = collections.Counter()
 

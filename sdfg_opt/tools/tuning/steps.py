@@ -25,7 +25,7 @@ Run = Callable[[int, Bound, list[Tensor]], list[Tensor]]
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """What one kernel met in a real step."""
+    """The buffers of one kernel, captured just before it ran in a real step."""
 
     values: tuple[int, ...]
     buffers: list[Tensor]
@@ -33,7 +33,7 @@ class Snapshot:
 
 
 class Steps:
-    """Calling it runs the forward pass, and with `backward` that pass too, on each sample."""
+    """One build bound to its samples. Calling it runs the forward pass on each, and with `backward` that pass too."""
 
     def __init__(self, compiler: Compiler, samples: Sequence[Sample], backward: bool) -> None:
         self.compiler, self._samples = compiler, samples
@@ -43,7 +43,7 @@ class Steps:
         self._bounds = {sample.values: [bind(sample.values) for bind in binders] for sample in samples}
 
     def _seed(self, sample: Sample, name: str, bound: Bound) -> Tensor:
-        """The gradient of an output: the same noise for every build."""
+        """The cotangent of an output: the same random values for every build."""
         layout, key = bound.layouts[name], (sample.values, name)
         if key not in self._seeds:
             noise = torch.randn(layout.shape, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -1,4 +1,4 @@
-"""Tells a gain from noise."""
+"""Times candidates against each other, and tests whether a gain is significant."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from sdfg_opt.profiling import time_funcs
 
 LEAST_GAIN = 0.03
-"""Where code and data happen to lie moves a time by about this share, however often it is measured."""
+"""The least gain that counts. The placement of code and data moves a time by as much, however often it is measured."""
 _STANDARD_ERRORS = 3
 _SHORTEST_MS, _RACE_MS = 0.2, 400
 _FEWEST_ROUNDS, _MOST_ROUNDS = 9, 60
@@ -17,19 +17,20 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 9, 60
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """In milliseconds."""
+    """A mean time and its standard error, in milliseconds."""
 
     mean: float
     error: float
 
     @classmethod
     def of(cls, times: Sequence[float]) -> "Timing":
-        """Without the times beyond Tukey's fences, which an interruption explains better than the code does."""
+        """Summarize times, without the outliers beyond Tukey's fences, which an interruption explains best."""
         low, _, high = statistics.quantiles(times, method="inclusive")
         kept = [time for time in times if low - 1.5 * (high - low) <= time <= high + 1.5 * (high - low)]
         return cls(statistics.fmean(kept), statistics.stdev(kept) / math.sqrt(len(kept)))
 
     def beats(self, other: "Timing") -> bool:
+        """Whether it is significantly faster than `other`."""
         noise = max(LEAST_GAIN * other.mean, _STANDARD_ERRORS * math.hypot(self.error, other.error))
         return other.mean - self.mean > noise
 
@@ -40,7 +41,7 @@ def _repeat(function: Callable[[], object], count: int) -> None:
 
 
 def race(contenders: Sequence[Callable[[], object]]) -> list[Timing]:
-    """They are warmed up, and then take turns. Short ones run several times for each reading of the clock."""
+    """Warm up the contenders, and time them in turns. Short ones run several times for each reading of the clock."""
     first = [max(times[0], 1e-3) for times in time_funcs(contenders, warmups=1, num_iters=1)]
     count = math.ceil(_SHORTEST_MS / min(first))
     rounds = min(max(int(_RACE_MS / (count * sum(first))), _FEWEST_ROUNDS), _MOST_ROUNDS)

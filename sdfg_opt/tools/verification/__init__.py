@@ -57,6 +57,8 @@ def _seed() -> None:
 
 
 class _Verifier:
+    """Holds one call's reference results, from eager and from float64, and compares builds with them."""
+
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._call = module, args, kwargs
         options = (getattr(each, "_sdfg_opt_options", None) for each in module.modules())
@@ -94,6 +96,7 @@ class _Verifier:
             return self._run_eagerly(torch.clone, InFloat64(), Settled(self._random.draws))
 
     def judge(self, trial: Trial, backward: bool = True) -> list[Comparison]:
+        """Build and run the call under `trial`, and compare each result with the references."""
         cloned = clone_call(*self._call)
         module = cloned.module if cloned.is_optimized else optimized_module(cloned.module)
         is_random = self._random.met_dropout or self._random.draws
@@ -115,7 +118,10 @@ class _Verifier:
         return found
 
     def _faults_without(self, hooks: Sequence[str], builds: int) -> list[Comparison] | None:
-        """None if that does not compile. An eager run in its place would prove nothing."""
+        """The wrong results of a build without these hooks.
+
+        None if it does not compile, since an eager run in its place would prove nothing.
+        """
         trial = Trial(hooks)
         try:
             found = _faults(self.judge(trial))
@@ -124,7 +130,10 @@ class _Verifier:
         return found if found or len(trial.plans) >= builds else None
 
     def blame(self, trial: Trial, faults: Sequence[Comparison]) -> VerificationError:
-        """Bisects the hooks. A graph that only a later hook makes fit to compile is passed over."""
+        """Bisect the hooks, and return the error that names the first at fault.
+
+        A graph that only a later hook makes fit to compile is passed over.
+        """
         names = [hook.name for hook in trial.hooks]
         right, wrong, counts = -1, len(names), list(range(len(names)))
         while between := [count for count in counts if right < count < wrong]:
@@ -145,6 +154,7 @@ class _Verifier:
         return _error(hook.name, cause, faults, f"{remedy}, or call `remove_hook({hook.name!r})`.")
 
     def _blame_first_stages(self, trial: Trial, faults: Sequence[Comparison]) -> VerificationError:
+        """Tell a fault in the export from one in the lowering, by running the export on ONNX Runtime."""
         remedy = "Please report this as a bug in sdfg-opt."
         if registered := sorted(REGISTERED.keys() & {node.op for model in trial.models for node in model.nodes}):
             remedy = f"Check your implementation of {', '.join(registered)}."

@@ -24,11 +24,11 @@ class Trial(Watcher):
         self._hooks: dict[str, Hook] = {}
         self.models: list[Model] = []
         self.plans: list[tuple[Plan, Model]] = []
-        """Of the models that did compile."""
+        """The forward plan of each model that compiled, with that model."""
 
     @property
     def hooks(self) -> list[Hook]:
-        """Those that the pipeline came to, in order."""
+        """The hooks that the pipeline reached, in order."""
         return sorted(self._hooks.values(), key=lambda hook: STAGES.index(hook.stage))
 
     def exported(self, model: Model) -> Model:
@@ -52,7 +52,7 @@ class UncheckedError(Exception):
 
 
 def _for_values_only(model: Model) -> Model:
-    """Without the operators of our own that change no value, and what only they need."""
+    """The model without our operators that change no value, and without what only they need."""
     needed, nodes = set(model.outputs), []
     for node in reversed(model.nodes):
         if node.op in (_DROPOUT, "StopGradient"):
@@ -85,7 +85,7 @@ def _run_in_onnx_runtime(model: Model, inputs: Sequence[Tensor]) -> list[Tensor]
 
 
 class OnnxRuntimeTrial(Trial):
-    """The module gets its results from ONNX Runtime, which sees the export and nothing after it."""
+    """A build whose results come from ONNX Runtime, which checks the export and nothing after it."""
 
     def bound(self, plan: Plan, bound: Any) -> None:
         model, ours = next((model for known, model in self.plans if known is plan), None), bound.run

@@ -10,13 +10,15 @@ from torch import Tensor
 from sdfg_opt.tools.verification.steps import Results
 
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5, torch.float64: 1e-7}
-"""Relative. Some of PyTorch's float64 gradients hold constants that are rounded to float32."""
+"""Relative tolerances. That of float64 allows for PyTorch's gradients that hold constants rounded to float32."""
 _MARGIN = 4
 """How many times eager's own error is still rounding."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """How one result compares with the references."""
+
     name: str
     error: float
     """Our largest distance from the float64 result."""
@@ -26,7 +28,7 @@ class Comparison:
 
 
 def nudged(values: Tensor, sample: int) -> Tensor:
-    """Moves floats by about their rounding error. Equal values stay equal and whole ones whole, since ties count."""
+    """Perturb floats by about their rounding error. Equal values stay equal and whole ones whole, since ties count."""
     if not values.is_floating_point():
         return values.clone()
     wide, units = values.double(), 4 if values.dtype.itemsize > 2 else 1
@@ -51,7 +53,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _distance(values: Tensor, exact: Tensor) -> Tensor:
-    """Zero where either is not finite."""
+    """The absolute error of each element, or zero where either value is not finite."""
     return (values.double() - exact.double()).abs().nan_to_num(0, 0, 0)
 
 
@@ -60,7 +62,7 @@ def _largest(values: Tensor) -> float:
 
 
 def _allowed(exact: Tensor, samples: Sequence[Tensor], tolerance: float) -> Tensor:
-    """Each element may be off in proportion to itself and to a typical one, and by what cancellation does to eager."""
+    """The tolerance of each element: relative to itself and to a typical one, plus a multiple of eager's own error."""
     size = exact.abs().nan_to_num(0, 0, 0)
     typical = size[size > 0].median().nan_to_num(0)
     errors = (_distance(sample, exact) for sample in samples)
@@ -98,7 +100,10 @@ def _compare(name: str, ours: Any, eager: Any, exact: Any, others: Sequence[Any]
 
 
 def compare(ours: Results, eager: Results, exact: Results, others: Sequence[Results] = ()) -> list[Comparison]:
-    """`others` are eager's results for nudged inputs. They show how much rounding can matter."""
+    """Compare each result with eager's and float64's.
+
+    `others` are eager's results for perturbed inputs, which show how much rounding can matter.
+    """
     return [
         _compare(name, ours.get(name), eager.get(name), exact.get(name), [other.get(name) for other in others])
         for name in eager | ours

@@ -1,4 +1,4 @@
-"""Dispatch modes that make runs comparable: one settles what is random, the other computes in float64."""
+"""Dispatch modes that make runs comparable: one makes them deterministic, the other computes in float64."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,8 +21,9 @@ def _by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
 
 
 class Settled(TorchDispatchMode):
-    """Our dropout masks are not eager's, so dropout keeps everything. Other draws are noted, or repeat `earlier` ones,
-    since they depend on the type that they are made in.
+    """Turns dropout off, and records other random draws or replays `earlier` ones.
+
+    Our dropout masks are not eager's, and other draws depend on the type that they are made in.
     """
 
     def __init__(self, earlier: Sequence[Tensor] | None = None) -> None:
@@ -58,7 +59,7 @@ class Settled(TorchDispatchMode):
 
 
 class InFloat64(TorchDispatchMode):
-    """Also where the module names a narrower type itself, or holds a tensor in a closure."""
+    """Runs every operator in float64, also where the module names a narrower type or holds a tensor in a closure."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         def widened(value: Any) -> Any:

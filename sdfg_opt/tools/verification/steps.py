@@ -1,4 +1,4 @@
-"""One training step on a replica, and all that it leaves behind."""
+"""Runs one training step on a cloned call, and collects its outputs, gradients and mutated state."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ Results = dict[str, Any]
 
 @dataclasses.dataclass
 class Seeds:
-    """The gradients that arrive at the outputs. The first step chooses them, and the others get the same."""
+    """The cotangents of the outputs. The first step draws them, and the others get the same."""
 
     chosen: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     change: Callable[[Tensor], Tensor] = torch.clone
@@ -57,7 +57,10 @@ def _gradients(outputs: Results, leaves: Mapping[str, Tensor], seeds: Seeds) -> 
 
 
 def step(cloned: ClonedCall, seeds: Seeds | None) -> Results:
-    """Without `seeds`, only the forward pass. A parameter or an argument is a result only if the call writes to it."""
+    """Run a call and, with `seeds`, its backward pass.
+
+    A parameter or an argument is a result only if the call writes to it.
+    """
     state = tensors_in(cloned.module) | tensors_in(cloned.args, "argument") | tensors_in(cloned.kwargs, "argument")
     before = {name: tensor.detach().clone() for name, tensor in state.items()}
     outputs = _outputs(cloned.module(*cloned.args, **cloned.kwargs))

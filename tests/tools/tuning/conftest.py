@@ -4,7 +4,7 @@ from sdfg_opt.tools.tuning import timing
 
 
 class Clock:
-    """Stands in for measuring. Each choice that is `faster` halves a time, and any other adds a tenth."""
+    """Replaces measuring. Each choice that is `faster` halves a time, and any other adds a tenth."""
 
     def __init__(self):
         self.faster, self.raced, self.whole_model = {}, [], 1
