@@ -88,8 +88,7 @@ class FunctionMode(TorchFunctionMode):
             if len({value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}) > 1:
                 # The fake convolution of PyTorch 2.11 lets this pass.
                 raise RuntimeError("Expected all tensors of a convolution to be on the same device")
-        if function is F.scaled_dot_product_attention:
-            operand_checks.check_attention_mask(*args, **kwargs)
+        operand_checks.check_function(function, args, kwargs)
         if function is torch.cosine_similarity:
             return _cosine_similarity(*args, **kwargs)
         if function is F.softsign:

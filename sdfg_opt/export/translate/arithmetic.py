@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sdfg_opt.export.translate.emitter import RULES, Emitter, Ref, require, rule
 from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.tracing.operand_checks import checks
 
 _UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Erfc Exp Exp2 Expm1 Log Log10 Log1p Log2 Neg Reciprocal Rsqrt "
@@ -230,6 +232,11 @@ def _overwritten(g: Emitter, self: Ref, value: Ref) -> Ref:
 @rule("copy")
 def copy(g: Emitter, self: Ref, src: Ref, non_blocking: bool) -> Ref:
     return _overwritten(g, self, to_copy(g, src))
+
+
+@checks("fill")
+def _value_is_a_scalar(result: Tensor, value: Any, **_: Any) -> bool:
+    return not isinstance(value, Tensor) or value.ndim == 0
 
 
 @rule("fill zero")

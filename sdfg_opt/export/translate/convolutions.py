@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.tracing.operand_checks import checks
 
 
 def _each(values: Sequence[int] | int, rank: int) -> list[int]:
@@ -13,6 +16,11 @@ def _each(values: Sequence[int] | int, rank: int) -> list[int]:
     listed = list(values) if isinstance(values, Sequence) else [values]
     require(all(isinstance(value, int) for value in listed))
     return listed * rank if len(listed) == 1 else listed
+
+
+@checks("convolution")
+def _convolution_fits(result: Tensor, input: Tensor, weight: Tensor, **_: Any) -> bool:
+    return input.ndim == weight.ndim
 
 
 @rule("convolution")
@@ -50,6 +58,16 @@ def _pool(g: Emitter, op: str, x: Ref, rank: int, dtype: str = "", **attributes:
 def _window(rank: int, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) -> dict[str, Any]:
     kernel, strides, pads = (_each(values, rank) for values in (kernel_size, stride or kernel_size, padding))
     return {"kernel_shape": kernel, "strides": strides, "pads": 2 * pads, "ceil_mode": int(ceil_mode)}
+
+
+@checks("_adaptive_avg_pool2d")
+def _image_has_elements(result: Tensor, self: Tensor, **_: Any) -> bool:
+    return 0 not in self.shape[-2:]
+
+
+@checks("_adaptive_avg_pool3d")
+def _volume_has_elements(result: Tensor, self: Tensor, **_: Any) -> bool:
+    return 0 not in self.shape[1:]
 
 
 def _pooling_rules(rank: int) -> None:

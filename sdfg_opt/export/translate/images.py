@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.movement import padded
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.operations import dense_like
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.tracing.operand_checks import checks
 
 _CHECKED_POSITIONS = 2**20
 """How far the two ways to find the nearest element are compared along an axis of symbolic size."""
@@ -54,6 +56,11 @@ def _interpolated(g: Emitter, x: Ref, shape: Sequence[Size], **attributes: Any) 
 
 def _with_extent(x: Ref, axis: int, extent: Size) -> list[Size]:
     return [*x.shape[:axis], extent, *x.shape[axis + 1 :]]
+
+
+@checks("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")
+def _has_elements(result: Tensor, self: Tensor, **_: Any) -> bool:
+    return 0 not in (*self.shape[1:], *result.shape[1:])
 
 
 def _resize(mode: str, g: Emitter, self: Ref, output_size: Any, align_corners: bool = False, **factors: Any) -> Ref:

@@ -4,12 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from sdfg_opt.export.translate.activations import dropout, number
 from sdfg_opt.export.translate.arithmetic import scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.opaque import call_torch
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.tracing.operand_checks import checks, checks_function, expands
 
 
 def _product(g: Emitter, left: Ref, right: Ref) -> Ref:
@@ -25,6 +30,12 @@ def _plus(g: Emitter, product: Ref, self: Ref, beta: Any, alpha: Any) -> Ref:
     """With a `beta` of zero, PyTorch ignores NaN in the addend."""
     addend = g.where(g.convert(True, "bool"), 0, g.convert(self)) if beta == 0 else scaled(g.convert(self), beta)
     return scaled(g.convert(product), alpha) + addend
+
+
+@checks("addmm baddbmm")
+def _addend_fits(result: Tensor, self: Tensor, **factors: Any) -> bool:
+    left, right = (factor for factor in factors.values() if isinstance(factor, Tensor))
+    return expands(self.shape, (*left.shape[:-1], right.shape[-1]))
 
 
 @rule("addmm")
@@ -44,12 +55,49 @@ def mv(g: Emitter, self: Ref, vec: Ref) -> Ref:
     return (g.convert(self) * vec).reduce("ReduceSum", -1).reshape(self.shape[:-1])
 
 
+@checks("addmv")
+def _vector_addend_fits(result: Tensor, self: Tensor, mat: Tensor, **_: Any) -> bool:
+    return expands(self.shape, mat.shape[:1])
+
+
 rule("dot")(lambda g, self, tensor: mv(g, self, tensor))
 rule("addmv")(lambda g, self, mat, vec, beta, alpha: _plus(g, mv(g, mat, vec), self, beta, alpha))
 
 
 def _inverse_root(g: Emitter, size: Size) -> Ref:
     return g.convert(1 / math.sqrt(size or 1)) if isinstance(size, int) else g.op("Rsqrt", g.convert(size))
+
+
+@checks_function(F.scaled_dot_product_attention)
+def _check_attention_mask(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **rest: Any
+) -> None:
+    """Raises if the mask would stretch the scores. Eager adds it in place and so refuses, but not on fake tensors."""
+    if attn_mask is None or min(query.ndim, key.ndim) < 2 or 0 in (*query.shape, *key.shape, *value.shape):
+        return
+    shared = (*key.shape[:-3], 1) if rest.get("enable_gqa") else key.shape[:-2]
+    scores = (*torch.broadcast_shapes(query.shape[:-2], shared), query.shape[-2], key.shape[-2])
+    if query.ndim == key.ndim == value.ndim == 3:
+        scores = (1, *scores)
+    if not expands(attn_mask.shape, scores):
+        raise RuntimeError(f"a mask of shape {tuple(attn_mask.shape)} does not fit attention scores of shape {scores}")
+
+
+@checks(
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
+)
+def _attention_fits(result: Tensor, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    (batch, heads, queries, width), keys = query.shape, key.shape[2]
+    bias = options.get("attn_mask", options.get("attn_bias"))
+    return (
+        key.shape == (batch, key.shape[1], keys, width)
+        and value.shape == (batch, value.shape[1], keys, result.shape[3])
+        and all(heads == shared or heads % shared == 0 for shared in (key.shape[1], value.shape[1]))
+        and (bias is None or expands(bias.shape, (batch, heads, queries, keys)))
+    )
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
@@ -149,6 +197,12 @@ def group_norm(g: Emitter, input: Ref, weight: Any, bias: Any, group: int, eps: 
     require(isinstance(input.shape[1], int))
     operands = g.convert(input), *_affine(g, weight, bias, input.shape[1:2])
     return g.op("GroupNormalization", *operands, shape=input.shape, num_groups=group, epsilon=number(eps))
+
+
+@checks("native_batch_norm cudnn_batch_norm")
+def _batch_norm_fits(result: Tensor, input: Tensor, **arguments: Any) -> bool:
+    vectors = (vector for vector in arguments.values() if isinstance(vector, Tensor))
+    return input.ndim > 1 and all(vector.shape == (input.shape[1],) for vector in vectors)
 
 
 @rule("native_batch_norm")

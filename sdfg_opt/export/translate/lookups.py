@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.translate.arithmetic import rounded, scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.onnx_impls.language import shapes
+from sdfg_opt.tracing.operand_checks import checks, expands
 
 
 def from_start(g: Emitter, index: Ref) -> Ref:
@@ -27,11 +31,21 @@ def embedding(g: Emitter, weight: Ref, indices: Ref, padding_idx: int, scale_gra
     return g.where(indices.equals(padding_idx).reshape([*indices.shape, 1]), g.op("StopGradient", rows), rows)
 
 
+@checks("index_select")
+def _index_is_a_vector(result: Tensor, index: Tensor, **_: Any) -> bool:
+    return index.ndim <= 1
+
+
 @rule("index_select")
 def index_select(g: Emitter, self: Ref, dim: int, index: Ref) -> Ref:
     require(self.ndim)
     index = from_start(g, index.reshape(index.shape or [1]))
     return g.op("Gather", self, index, shape=g.result.shape, axis=dim % self.ndim)
+
+
+@checks("gather")
+def _has_elements_to_gather(result: Tensor, self: Tensor, index: Tensor, **_: Any) -> bool:
+    return 0 not in self.shape or 0 in index.shape
 
 
 @rule("gather")
@@ -103,6 +117,20 @@ def index(g: Emitter, self: Ref, indices: Sequence[Ref | None]) -> Ref:
     return g.op("GatherND", self.permute(at.order), at.coordinates, shape=at.shape).permute(at.result_order)
 
 
+@checks("index_put")
+def _values_fit(result: Tensor, self: Tensor, indices: Sequence[Tensor | None], values: Tensor, **_: Any) -> bool:
+    axis, masked = 0, False
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            axis += 1
+        elif index.shape == self.shape[axis : axis + index.ndim]:
+            axis, masked = axis + index.ndim, True
+        else:
+            return False
+    # How many values a mask takes depends on its contents. We translate the case of one, and PyTorch checks the others.
+    return masked or expands(values.shape, torch.ops.aten.index(self, indices).shape)
+
+
 @rule("index_put")
 def index_put(g: Emitter, self: Ref, indices: Sequence[Ref | None], values: Ref, accumulate: bool) -> Ref:
     x, values, mask = g.convert(self), g.convert(values), indices[-1]
@@ -122,6 +150,14 @@ def index_put(g: Emitter, self: Ref, indices: Sequence[Ref | None], values: Ref,
 def _along(g: Emitter, self: Ref, dim: int, index: Ref) -> list[Ref | None]:
     require(self.ndim)
     return [*[None] * (dim % self.ndim), from_start(g, index.reshape(index.shape or [1]))]
+
+
+@checks("index_add index_copy")
+def _source_fits(result: Tensor, self: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> bool:
+    if not self.ndim or not source.ndim:
+        return not self.ndim or self.ndim == index.numel() == 1
+    before, after = self.shape[: dim % self.ndim], self.shape[dim % self.ndim + 1 :]
+    return index.ndim <= 1 and source.shape == (*before, index.numel(), *after)
 
 
 @rule("index_add")

@@ -1,8 +1,13 @@
 """The losses that PyTorch does not compose from other operators."""
 
+from typing import Any
+
+from torch import Tensor
+
 from sdfg_opt.export.translate.activations import number
 from sdfg_opt.export.translate.emitter import Emitter, Ref, rule
 from sdfg_opt.export.translate.lookups import from_start
+from sdfg_opt.tracing.operand_checks import checks, expands
 
 _NONE, _MEAN = 0, 1
 
@@ -38,6 +43,11 @@ def huber_loss(g: Emitter, self: Ref, target: Ref, reduction: int, delta: float)
     return _reduced(_huber(g, self, target, delta) * delta, reduction)
 
 
+@checks("soft_margin_loss")
+def _target_fits(result: Tensor, self: Tensor, target: Tensor, **_: Any) -> bool:
+    return expands(target.shape, self.shape)
+
+
 @rule("soft_margin_loss")
 def soft_margin_loss(g: Emitter, self: Ref, target: Ref, reduction: int) -> Ref:
     return _reduced(g.op("Softplus", -g.convert(self) * target), reduction)
@@ -55,6 +65,11 @@ def with_logits(g: Emitter, self: Ref, target: Ref, weight: Ref | None, pos_weig
     surprise = g.op("Softplus", -x)
     losses = (1 - target) * x + (surprise * ((g.convert(pos_weight) - 1) * target + 1) if pos_weight else surprise)
     return _reduced(losses * weight if weight else losses, reduction)
+
+
+@checks("nll_loss2d_forward")
+def _image_targets_fit(result: Tensor, self: Tensor, target: Tensor, weight: Tensor | None, **_: Any) -> bool:
+    return target.shape == (self.shape[0], *self.shape[2:]) and (weight is None or weight.numel() == self.shape[1])
 
 
 @rule("nll_loss_forward nll_loss2d_forward")

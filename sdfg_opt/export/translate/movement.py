@@ -4,10 +4,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from sdfg_opt.export.translate.arithmetic import rounded, to_copy
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.tracing.operand_checks import checks
 
 rule("view _unsafe_view")(lambda g, self, size: self.reshape(g.result.shape))
 rule("squeeze unsqueeze")(lambda g, self, dim=None: self.reshape(g.result.shape))
@@ -91,6 +95,11 @@ def stack(g: Emitter, tensors: Sequence[Ref], dim: int) -> Ref:
     return cat(g, [part.reshape(shape) for part in _alike(g, tensors)], dim)
 
 
+@checks("slice_scatter")
+def _slice_fits(result: Tensor, self: Tensor, src: Tensor, **bounds: Any) -> bool:
+    return src.shape == torch.ops.aten.slice(self, **bounds).shape
+
+
 @rule("slice_scatter")
 def slice_scatter(g: Emitter, self: Ref, src: Ref, dim: int, start: Size | None, end: Size | None, step: Size) -> Ref:
     require(step == 1)
@@ -98,6 +107,11 @@ def slice_scatter(g: Emitter, self: Ref, src: Ref, dim: int, start: Size | None,
     stop = sizes.normal(first + src.shape[dim])
     self, src = _alike(g, [self, src])
     return cat(g, [self.narrow(dim, 0, first), src, self.narrow(dim, stop, sizes.normal(self.shape[dim] - stop))], dim)
+
+
+@checks("select_scatter")
+def _selection_fits(result: Tensor, self: Tensor, src: Tensor, dim: int, index: int) -> bool:
+    return src.shape == torch.ops.aten.select(self, dim, index).shape
 
 
 @rule("select_scatter")
@@ -155,6 +169,12 @@ def padded(g: Emitter, self: Ref, amounts: Sequence[Size], fill: Any, mode: str,
     value = None if fill is None else g.convert(rounded(fill, self.nominal), self.dtype)
     pads = g.integers([*amounts[::2], *amounts[1::2]])
     return g.op("Pad", self, pads, value, axes, shape=shape or g.result.shape, mode=mode)
+
+
+@checks("constant_pad_nd")
+def _crop_fits(result: Tensor, self: Tensor, pad: Sequence[int], **_: Any) -> bool:
+    crops = [-min(amount, 0) if isinstance(amount, int) else 0 for amount in pad]
+    return all(sum(crops[2 * at : 2 * at + 2]) <= extent for at, extent in enumerate(reversed(self.shape)))
 
 
 rule("constant_pad_nd")(lambda g, self, pad, value: padded(g, self, pad, value, "constant") if pad else self)

@@ -5,10 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from sdfg_opt.export.translate.activations import number
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.onnx_impls.language import shapes
+from sdfg_opt.tracing.operand_checks import checks
 
 Dims = Sequence[int] | int | None
 
@@ -65,6 +68,11 @@ def _position(g: Emitter, x: Ref, op: str, axis: int) -> Ref:
     x = g.convert(x, "uint8" if x.dtype == "bool" else dtypes.computed_in(x.dtype))
     shape = [1 if d == axis % x.ndim else extent for d, extent in enumerate(x.shape)]
     return g.op(op, x, dtype="int64", shape=shape, axis=axis % x.ndim)
+
+
+@checks("max min")
+def _has_an_extreme(result: Tensor, self: Tensor, dim: int | None = None, **rest: Any) -> bool:
+    return "other" in rest or not self.ndim or 0 not in (self.shape if dim is None else [self.shape[dim]])
 
 
 def _extreme(name: str, op: str) -> None:
