@@ -103,10 +103,14 @@ def _shrink_to(size: int) -> None:
 def _own_code() -> str:
     """Any change to the compiler makes new keys, whether or not its version number changed."""
     digest = hashlib.sha256()
-    for directory, folders, names in os.walk(Path(__file__).parent, followlinks=True):
-        folders.sort()
-        for name in sorted(name for name in names if name.endswith((".py", ".h", ".cuh"))):
-            digest.update(Path(directory, name).read_bytes())
+    home = Path(__file__).parent
+    # In a checkout without symbolic links, these two are text files that name the folders beside the package.
+    unlinked = [home.parent / name for name in ("onnx_impls", "transformations") if (home / name).is_file()]
+    for root in (home, *unlinked):
+        for directory, folders, names in os.walk(root, followlinks=True):
+            folders.sort()
+            for name in sorted(name for name in names if name.endswith((".py", ".h", ".cuh"))):
+                digest.update(Path(directory, name).read_bytes())
     for package in ("dace", "sympy", "torch"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             digest.update(f"{package} {importlib.metadata.version(package)}".encode())

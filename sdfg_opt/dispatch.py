@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import re
 import threading
 import warnings
@@ -14,8 +13,16 @@ import dill
 import torch
 from torch import Tensor, nn
 
-from sdfg_opt import torch_private
-from sdfg_opt.errors import DeviceError, FallbackWarning, FormatError, SdfgOptError, UnsupportedError
+from sdfg_opt import platforms, torch_private
+from sdfg_opt.errors import (
+    BuildError,
+    DeviceError,
+    EditedCodeError,
+    FallbackWarning,
+    FormatError,
+    SdfgOptError,
+    UnsupportedError,
+)
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
 from sdfg_opt.guards import first_calls, recompiles
@@ -41,7 +48,7 @@ _REMEMBERED_CALLS = 512
 _PICKLE_FORMAT = 2
 
 log = logging.getLogger("sdfg_opt")
-os.register_at_fork(after_in_child=BUILDING._at_fork_reinit)  # type: ignore[attr-defined]
+platforms.release_after_fork(BUILDING)
 
 
 def _home(tensors: Sequence[Tensor]) -> torch.device:
@@ -125,6 +132,8 @@ class Dispatcher:
         self.last: Variant | None = None
         self.refusal: str | None = None
         """Why the module last had to run eagerly."""
+        self._cannot_build = False
+        """Whether a build has failed for a reason that would stop those of its children too."""
         self.sizes = recompiles.Sizes()
         self._values = recompiles.Values(MOST_REBUILDS)
         self._first_calls = first_calls.FirstCalls()
@@ -206,7 +215,7 @@ class Dispatcher:
             self.last = found[0]
             return found[0](tensors, found[1])
         # A call that checkpointing repeats must run as it did the first time.
-        if self._split_at != self._guard_cache.walks and not first_calls.in_backward():
+        if self._split_at != self._guard_cache.walks and not (self._cannot_build or first_calls.in_backward()):
             with BUILDING:
                 call.module._sdfg_opt_compile_children()  # type: ignore[operator]
             self._split_at = self._guard_cache.walks
@@ -280,7 +289,8 @@ class Dispatcher:
                 family.refused += (layouts,)
                 self._keep(key, family)
 
-        with progress.building(name, "tracing"):
+        with self._eager_if_unbuildable(refuse), progress.building(name, "tracing"):
+            platforms.require_support()
             try:
                 traced = trace_call(call.forward, call.module, call.args, call.kwargs, axes, assumptions)
                 home = _home(traced.inputs(tensors) or tensors)
@@ -305,11 +315,23 @@ class Dispatcher:
                     raise
                 refuse(f"Compiling it failed with {error!r}, which is a fault in sdfg-opt. strict=True shows where.")
                 return None
-        variant = Variant(traced, compiler, tensors, home)
-        self._first_calls.end()
-        family.variants += (variant,)
-        self._keep(key, family)
-        return variant, tuple(traced.examples.values())
+            variant = Variant(traced, compiler, tensors, home)
+            self._first_calls.end()
+            family.variants += (variant,)
+            self._keep(key, family)
+            return variant, tuple(traced.examples.values())
+        return None
+
+    @contextlib.contextmanager
+    def _eager_if_unbuildable(self, refuse: Callable[[str], None]) -> Iterator[None]:
+        """Turn a failure to compile or load machine code into a fallback, unless the user's hooks are to blame."""
+        try:
+            yield
+        except BuildError as error:
+            if self.options.strict or isinstance(error, EditedCodeError):
+                raise
+            self._cannot_build = True
+            refuse(str(error))
 
     def _keep(self, key: Hashable, family: _Family) -> None:
         """Beyond the bound the oldest variants go. They are still in the cache."""
@@ -329,7 +351,8 @@ class Dispatcher:
         return trace_call(forward, module, args, kwargs, self.options.dynamic or {}, assumptions)
 
     def _run_eagerly(self, call: Invocation, reason: str) -> None:
-        parts = ", with its children compiled where they can be" if torch_private.children_of(call.module) else ""
+        splits = torch_private.children_of(call.module) and not self._cannot_build
+        parts = ", with its children compiled where they can be" if splits else ""
         message = f"{type(call.module).__name__} runs in eager PyTorch{parts}. {reason}"
         if reason != self.refusal:
             self._warn("eager", message)
@@ -345,16 +368,12 @@ class Dispatcher:
     def _compile(
         self, module: nn.Module, model: Any, traced: GuardedTrace, target: targets.Target
     ) -> tuple[Compiler, Build]:
-        if model.fallbacks:
-            listed = "".join(f"\n  {name} at {location}" for name, location in model.fallbacks)
-            remedy = "Register them with python_pure_op_implementation, or write them with other operators"
-            if self.options.strict:
-                raise UnsupportedError(
-                    f"{model.name} uses operators that have no implementation:{listed}\n{remedy}, or drop strict=True."
-                )
-            # `from_onnx` gives the warning for ONNX Runtime, with the nodes' names.
-            if any(not name.startswith("sdfg_opt.onnxruntime") for name, _ in model.fallbacks):
-                self._warn(listed, f"{model.name} runs these operators as PyTorch's own, unfused:{listed}\n{remedy}.")
+        listed = "".join(f"\n  {name} at {location}" for name, location in model.fallbacks)
+        remedy = "Register them with python_pure_op_implementation, or write them with other operators"
+        if model.fallbacks and self.options.strict:
+            raise UnsupportedError(
+                f"{model.name} uses operators that have no implementation:{listed}\n{remedy}, or drop strict=True."
+            )
 
         @contextlib.contextmanager
         def show(sdfg: Any) -> Iterator[nn.Module]:
@@ -369,6 +388,9 @@ class Dispatcher:
         progress.stage("preparing")
         compiler = Compiler(model, traced.examples, self.options, self.hooks, target)
         built = compiler.build(show)
+        # `from_onnx` gives the warning for ONNX Runtime, with the nodes' names.
+        if any(not name.startswith("sdfg_opt.onnxruntime") for name, _ in model.fallbacks):
+            self._warn(listed, f"{model.name} runs these operators as PyTorch's own, unfused:{listed}\n{remedy}.")
         if torch.are_deterministic_algorithms_enabled() and _sums_in_any_order(built):
             self._warn(
                 "atomics",
@@ -383,6 +405,7 @@ class Dispatcher:
     ) -> Build:
         if torch_private.MISSING:
             raise UnsupportedError(torch_private.incompatibility())
+        platforms.require_support()
         with BUILDING, progress.building(type(module).__name__, "tracing"):
             traced = self._record(forward, module, args, kwargs)
             return self._compile(module, translate(traced.trace, type(module).__name__), traced, target)[1]

@@ -27,6 +27,14 @@ class BuildError(SdfgOptError):
     """A compiler is missing, or it rejected the generated code."""
 
 
+class ToolchainError(BuildError):
+    """This machine can build no kernel at all: its system is not supported, or its compiler is missing or broken."""
+
+
+class EditedCodeError(BuildError):
+    """A working compiler rejected code that the user's hooks have edited. Running eagerly would hide their fault."""
+
+
 class DeviceError(SdfgOptError):
     """Tensors are on the wrong device, or the CUDA driver reported a failure."""
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt import cache, watching
-from sdfg_opt.errors import BuildError, HookError, SdfgOptError
+from sdfg_opt.errors import BuildError, EditedCodeError, HookError, SdfgOptError, ToolchainError
 from sdfg_opt.export.model import Model
 from sdfg_opt.hooks import POST_COMPILE, POST_ONNX, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
@@ -25,6 +25,7 @@ from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.targets import Target
 from sdfg_opt.settings import Choices, Settings, Survey
+from sdfg_opt.toolchain import cpu
 from sdfg_opt.tracing.guarded_trace import GuardedTrace
 
 BUILDING = threading.RLock()
@@ -123,14 +124,17 @@ class Compiler:
             with concurrent.futures.ThreadPoolExecutor() as pool:
                 list(pool.map(add_code, artifacts.values()))
         except BuildError as error:
-            if not self._editors:
+            if not self._editors or isinstance(error, ToolchainError):
                 raise
-            raise BuildError(f"{error}\nThese hooks have edited the graphs: {self._editors}.") from None
+            raise EditedCodeError(f"{error}\nThese hooks have edited the graphs: {self._editors}.") from None
         self.build_seconds += time.monotonic() - start
         return artifacts
 
     def _obtain(self, key: str, generate: Callable[[], dict[str, Artifact]]) -> dict[str, Artifact]:
         def files() -> cache.Files:
+            if self.target.kind == "cpu" and not (self.options.strict or self.artifacts):
+                # The module is about to run eagerly if there is none, so the pipeline's time would be lost.
+                cpu.find_compiler()
             built = self._with_code(generate())
             return {
                 f"{role}/{path}": data for role, artifact in built.items() for path, data in artifact.to_files().items()

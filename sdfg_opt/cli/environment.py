@@ -18,7 +18,6 @@ from sdfg_opt import cache
 from sdfg_opt.errors import BuildError, SdfgOptError
 from sdfg_opt.toolchain import cpu, cuda
 
-_PROBE = '#include "probe.h"\n'
 _NEEDED = "Nothing can be compiled without it. Install sdfg-opt again, with its dependencies."
 
 
@@ -65,7 +64,7 @@ def _cpp_compiler() -> str:
     name = f"{banner.stdout.partition(chr(10))[0]} at {shutil.which(command[0])}"
     if importlib.util.find_spec("dace") is not None:
         try:
-            cpu.load_library(cpu.compile_library(_PROBE))
+            cpu.load_library(cpu.compile_library(cpu.PROBE))
         except BuildError as error:
             raise BuildError(f"{name.strip()} does not work. {error}") from None
     return name

@@ -1,4 +1,4 @@
-// What `sdfg-opt info` compiles, to see in a moment whether the compiler can build our kernels.
+// Shows in a moment whether the compiler can build our kernels. `sdfg-opt info` compiles it, and so does a failed build.
 #pragma once
 
 #if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 12
@@ -6,6 +6,8 @@
 #endif
 
 #include <cstdint>
+
+#include "cpu/threads.h"
 
 extern "C" void probe(std::int64_t* values, std::int64_t count) {
 #pragma omp parallel for

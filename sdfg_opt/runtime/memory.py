@@ -6,14 +6,13 @@ fused kernel costs. So such blocks are kept, up to a bound, and used again once 
 
 import ctypes
 import mmap
-import os
 import sys
 import threading
 
 import torch
 from torch import Tensor
 
-from sdfg_opt import torch_private
+from sdfg_opt import platforms, torch_private
 
 POOLED_FROM = 1 << 18
 _HUGE_PAGE = 2 << 20
@@ -21,7 +20,7 @@ _HUGE_PAGE = 2 << 20
 
 def _default_limit() -> int:
     """An eighth of the machine's memory, and at most 4 GiB."""
-    return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 8, 4 << 30)
+    return min((platforms.physical_memory() or 0) // 8, 4 << 30)
 
 
 def size_class(size: int) -> int:
@@ -113,7 +112,7 @@ class _Pool:
 
 
 POOL = _Pool()
-os.register_at_fork(after_in_child=POOL.reset_lock)
+platforms.after_fork(POOL.reset_lock)
 
 
 def empty_cache() -> None:

@@ -48,7 +48,10 @@ def _imports_running(frame: FrameType | None) -> int:
 def _interruptible() -> Iterator[None]:
     """Ctrl-C waits for an import to end, since a package that is left half imported cannot be imported again."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    if (
+        not (is_main and hasattr(signal, "pthread_kill"))
+        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
         yield
         return
     outside, timers, interrupted = _imports_running(sys._getframe()), [], False

@@ -12,10 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sdfg_opt.errors import BuildError
+from sdfg_opt import platforms
+from sdfg_opt.errors import BuildError, ToolchainError
 from sdfg_opt.toolchain import processes
 
 HEADERS = Path(__file__).parent.parent / "include"
+PROBE = '#include "probe.h"\n'
+"""A few lines that a compiler accepts if it can build our kernels."""
 
 # Nothing here may change a value: no fast math, and no contraction of a * b + c, which would make results depend on
 # what was fused. Integers wrap as in PyTorch, and the workspace holds one type after another.
@@ -42,6 +45,8 @@ def features() -> frozenset[str]:
     try:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     except OSError:
+        if sys.platform != "darwin":
+            return frozenset(platform.processor().split())
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return frozenset(subprocess.run(command, capture_output=True, text=True).stdout.split())
     fields = (line.partition(":") for line in lines)
@@ -60,12 +65,17 @@ def identity() -> str:
 
 
 def find_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    """The command that runs the C++ compiler."""
+    platforms.require_support()
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise ToolchainError(f"CXX is no command: {error}. Set it to a C++ compiler, or unset it.") from None
     for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
     cause = f"CXX names `{chosen[0]}`, which was not found" if chosen else "none of g++, c++ and clang++ is on PATH"
-    raise BuildError(f"There is no C++ compiler: {cause}. Install GCC 12 or later, or set CXX to a compiler.")
+    raise ToolchainError(f"There is no C++ compiler: {cause}. Install GCC 12 or later, or set CXX to a compiler.")
 
 
 def _dace_headers() -> str:
@@ -74,8 +84,8 @@ def _dace_headers() -> str:
     return str(Path(package.origin).parent / "runtime" / "include")
 
 
-def compile_library(source: str) -> bytes:
-    compiler = find_compiler()
+def _compile(compiler: list[str], source: str) -> bytes | str:
+    """The shared library, or the text of the failure."""
     with tempfile.TemporaryDirectory(prefix="sdfg-opt-") as folder:
         Path(folder, "kernels.cpp").write_text(source, encoding="utf-8")
         command = [*compiler, *FLAGS, f"-I{HEADERS}", f"-I{_dace_headers()}", "kernels.cpp", "-o", "kernels.so"]
@@ -83,12 +93,24 @@ def compile_library(source: str) -> bytes:
             result = processes.run(command, folder)
             if result.returncode == 0:
                 return Path(folder, "kernels.so").read_bytes()
-            cause = f"exit status {result.returncode}\n{result.stderr[:4000]}"
+            return f"exit status {result.returncode}\n{result.stderr[:4000]}"
         except OSError as error:
-            cause = str(error)
+            return str(error)
+
+
+def compile_library(source: str) -> bytes:
+    """Compile to a shared library. After a failure, the probe tells whether the compiler or the source is at fault."""
+    compiler = find_compiler()
+    if isinstance(outcome := _compile(compiler, source), bytes):
+        return outcome
+    if isinstance(probed := outcome if source == PROBE else _compile(compiler, PROBE), str):
+        raise ToolchainError(
+            f"The C++ compiler `{compiler[0]}` failed on a few lines of test code. It must be GCC 12 or later, or "
+            f"Clang with its OpenMP library (libomp); CXX selects another.\n{probed}"
+        )
     raise BuildError(
-        f"The C++ compiler `{compiler[0]}` failed. It must be GCC 12 or later, or Clang, with OpenMP; CXX selects "
-        f"another. If a hook wrote the lines below, correct it.\n{cause}"
+        f"The C++ compiler `{compiler[0]}` failed on the generated code. If a hook wrote the lines below, correct it. "
+        f"Otherwise select another compiler with CXX, and please report this as a bug in sdfg-opt.\n{outcome}"
     )
 
 
@@ -101,7 +123,7 @@ def load_library(library: bytes) -> ctypes.CDLL:
             copy.flush()
             return ctypes.CDLL(copy.name)
     except OSError as error:
-        raise BuildError(
+        raise ToolchainError(
             f"The compiled kernels cannot be loaded: {error}. "
             "TMPDIR must allow programs to run, and CXX must name a compiler for this machine."
         ) from error

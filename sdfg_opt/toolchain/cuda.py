@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sdfg_opt.errors import BuildError
+from sdfg_opt.errors import BuildError, ToolchainError
 
 _HEADERS = Path(__file__).parent.parent / "include" / "cuda"
 _SOURCE_NAME = "kernels.cu"
@@ -49,7 +49,7 @@ def compile_cuda(source: str, architecture: str) -> CudaBinary:
     compiler = _compiler()
     # A suffix, as in sm_90a, asks for more instructions of a listed architecture.
     if re.sub(r"[af]$", "", architecture) not in compiler.architectures:
-        raise BuildError(
+        raise ToolchainError(
             f"{compiler.name} does not know the architecture {architecture!r}. Choose one of "
             f"{', '.join(compiler.architectures)}, or install a CUDA release that supports this GPU."
         )
@@ -103,7 +103,7 @@ class _Nvrtc:
     def _call(self, function: str, *arguments: Any) -> list[Any]:
         status, *results = getattr(self._api, function)(*arguments)
         if status != self._api.nvrtcResult.NVRTC_SUCCESS:
-            raise BuildError(f"{function} failed with {status.name}. Reinstall NVRTC and cuda-bindings.")
+            raise ToolchainError(f"{function} failed with {status.name}. Reinstall NVRTC and cuda-bindings.")
         return results
 
 
@@ -131,7 +131,7 @@ class _Nvcc:
     def _query(self, option: str) -> str:
         result = self._run(option)
         if result.returncode:
-            raise BuildError(f"`{self._path} {option}` failed. Install CUDA 12 or later.\n{result.stdout}")
+            raise ToolchainError(f"`{self._path} {option}` failed. Install CUDA 12 or later.\n{result.stdout}")
         return result.stdout
 
     def _run(self, *arguments: str, folder: Path | None = None) -> subprocess.CompletedProcess[str]:
@@ -141,7 +141,7 @@ class _Nvcc:
                 command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
             )
         except OSError as error:
-            raise BuildError(f"{self._path} cannot be run: {error}. Reinstall the CUDA toolkit.") from error
+            raise ToolchainError(f"{self._path} cannot be run: {error}. Reinstall the CUDA toolkit.") from error
 
 
 @functools.cache
@@ -153,7 +153,7 @@ def _compiler() -> _Nvrtc | _Nvcc:
         nvcc = shutil.which("nvcc") or (toolkit and shutil.which("nvcc", path=Path(toolkit, "bin")))
         if nvcc:
             return _Nvcc(os.path.abspath(nvcc))
-        raise BuildError(
+        raise ToolchainError(
             f"There is no CUDA compiler: NVRTC did not load ({error}), and nvcc is neither on PATH nor in CUDA_HOME. "
             "Install a CUDA build of PyTorch, or run `pip install 'sdfg-opt[cuda]'`."
         ) from error

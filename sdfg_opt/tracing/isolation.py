@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import gc
 import logging
-import os
 import pickle
 import random
 import threading
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from sdfg_opt import torch_private
+from sdfg_opt import platforms, torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.tracing import state
 from sdfg_opt.tracing.refusals import Refusal
@@ -25,7 +24,7 @@ _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.1, 2
 
 # Entering a dispatch mode saves and restores flags that all threads share.
 _one_at_a_time = threading.Lock()
-os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
+platforms.release_after_fork(_one_at_a_time)
 
 # Fake tensors log each error that they raise. We report it ourselves, or try other sizes.
 logging.getLogger(torch_private.FAKE_TENSOR_MODULE).addFilter(lambda _: not state.is_tracing())

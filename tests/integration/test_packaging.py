@@ -32,7 +32,12 @@ def assert_runs_the_demo(requirement, folder):
 
 
 def test_the_wheel(sources, tmp_path, empty_cache_folder):
+    """It is built from a checkout as Git makes it on Windows, where each link is a file that holds its target."""
     copy = shutil.copytree(sources, tmp_path / "checkout", symlinks=True)
+    for link in [path for path in copy.rglob("*") if path.is_symlink()]:
+        target = link.readlink()
+        link.unlink()
+        link.write_text(str(target))
     python("-m", "pip", "wheel", *PIP_OPTIONS, "--wheel-dir", tmp_path, copy, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
