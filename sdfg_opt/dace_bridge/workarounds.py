@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import sympy
+
 # Importing DaCe in a notebook first tries to load its viewer from the internet. We show the bundled one instead.
 with contextlib.ExitStack() as _importing:
     _shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -72,10 +74,22 @@ EMPTY = "empty"
 """A symbol that is always 0. With a fixed size of 0, DaCe finds an access out of bounds that never happens."""
 
 
-def count_in_64_bits(sdfg: Any) -> None:
-    """DaCe infers `int` for a counter with fixed bounds, so that offsets from 2**31 on overflow. And its inference
-    can raise TypeError on a bound that holds the same number twice, as those of a flattened grid do.
+def _compare_typed_constants(self: Any, other: Any) -> int:
+    """Order equal numbers by the names of their types.
+
+    SymPy sorts the terms of each sum and product. It would compare the types themselves and raise TypeError, in any
+    pass of DaCe that infers the type of a bound in which a number occurs twice.
     """
+    if isinstance(other, dace.symbolic.TypedConstant) and self.value == other.value:
+        return (self.dtype.ctype > other.dtype.ctype) - (self.dtype.ctype < other.dtype.ctype)
+    return sympy.Basic.compare(self, other)
+
+
+dace.symbolic.TypedConstant.compare = _compare_typed_constants
+
+
+def count_in_64_bits(sdfg: Any) -> None:
+    """Give every map's counters 64 bits. With fixed bounds DaCe infers `int`, so offsets from 2**31 on overflow."""
     for node, _ in sdfg.all_nodes_recursive():
         if isinstance(node, dace.nodes.MapEntry):
             node.new_symbols = lambda *_, names=node.map.params: dict.fromkeys(names, dace.int64)

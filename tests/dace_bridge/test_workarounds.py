@@ -1,10 +1,11 @@
 """Each test states what we would need of DaCe. When one starts to pass, the workaround that it names can go."""
 
 import pytest
+import sympy
 import torch
 
 from sdfg_opt.dace_bridge.workarounds import autodiff, dace
-from tests.support.harness import optimized
+from tests.support.harness import assert_matches_eager, leaf, optimized
 
 
 def workaround(name):
@@ -52,10 +53,19 @@ def test_a_counter_with_fixed_bounds_has_64_bits():
     assert "for (int64_t i" in mapped("b = a", 2**20).generate_code()[0].clean_code
 
 
-@workaround("count_in_64_bits")
+@workaround("_compare_typed_constants")
 def test_the_typed_constants_of_a_bound_can_be_ordered():
     narrow, wide = (dace.symbolic.TypedConstant(256, dtype) for dtype in (dace.int32, dace.int64))
-    assert narrow.compare(wide) in (-1, 1)
+    assert sympy.Basic.compare(narrow, wide) in (-1, 1)
+
+
+def test_a_bound_may_hold_a_number_twice():
+    def rows_times_the_first(x):
+        rows = x[:, :, ::2, ::2].flatten(2)
+        return rows @ rows.reshape(-1, rows.shape[-1])[0]
+
+    module = assert_matches_eager(rows_times_the_first, leaf(5, 2, 5, 4), dynamic=True)
+    assert_matches_eager(module, leaf(3, 4, 7, 6))
 
 
 @workaround("configured")
