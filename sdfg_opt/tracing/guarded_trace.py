@@ -1,6 +1,5 @@
 """A trace, with what it takes to use it in place of a call."""
 
-import collections
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.example_call import ExampleCall
+from sdfg_opt.guards.overlap import writes_overlap
 from sdfg_opt.ir import sizes
-from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing.equivalence import Expressions
 from sdfg_opt.tracing.fake_run import FakeRun, Invocation, run_fake
 from sdfg_opt.tracing.traversal import Rewriter
@@ -111,19 +110,7 @@ class GuardedTrace:
     def writes_to_shared_memory(self, tensors: Sequence[Tensor]) -> bool:
         """Whether an input that is mutated overlaps another, whose reads the trace would get wrong."""
         held = self._held(tensors)
-        written = [held[position] for position in self._written]
-        involved = written + [held[position] for position in self._only_read]
-        storages = [tensor.untyped_storage().data_ptr() for tensor in involved]
-        if len(set(storages)) == len(storages):
-            return False
-        sharing = collections.defaultdict(list)
-        for index, storage in enumerate(storages):
-            sharing[storage].append(index)
-        return any(
-            other != index and _overlap(tensor, involved[other])
-            for index, tensor in enumerate(written)
-            for other in sharing[storages[index]]
-        )
+        return writes_overlap([held[at] for at in self._written], [held[at] for at in self._only_read])
 
     def _held(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return [*tensors, *self.run.extras] if self.run.extras else tensors
@@ -137,14 +124,6 @@ class GuardedTrace:
             and all(keys.describe(tensor) == description for tensor, description in self._live)
             and not (self._written and self.writes_to_shared_memory(tensors))
         )
-
-
-def _overlap(*tensors: Tensor) -> bool:
-    if any(tensor.numel() == 0 for tensor in tensors):
-        return False
-    spans = [TensorType("", tensor.shape, tensor.stride()).span * tensor.element_size() for tensor in tensors]
-    starts = [tensor.data_ptr() for tensor in tensors]
-    return max(starts) < min(start + span for start, span in zip(starts, spans, strict=True))
 
 
 def _identities(run: FakeRun, count: int) -> list[Hashable]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.errors import DeviceError, FormatError, UnsupportedError
+from sdfg_opt.guards.overlap import writes_overlap
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.libraries import convolutions
@@ -17,7 +18,6 @@ from sdfg_opt.runtime.plan import CallStep
 from sdfg_opt.runtime.targets import Files
 from sdfg_opt.tools.shipping import guards, hardware, results
 from sdfg_opt.tools.shipping.arguments import described
-from sdfg_opt.tracing.guarded_trace import _overlap as overlap
 from sdfg_opt.variants import Runner
 
 _REMEMBERED_SIZES = 256
@@ -169,12 +169,8 @@ class SavedVariant:
         return self._epilogue(values, torch.is_grad_enabled()).run(held, outputs, dict)
 
     def _refuse_overlap(self, held: Sequence[Any]) -> None:
-        involved = {at: held[at].untyped_storage().data_ptr() for at in (*self._written, *self._inputs)}
-        if len(set(involved.values())) < len(involved) and any(
-            at != other and involved[at] == storage and overlap(held[at], held[other])
-            for at in self._written
-            for other, storage in involved.items()
-        ):
+        only_read = [held[at] for at in self._inputs if at not in self._written]
+        if writes_overlap([held[at] for at in self._written], only_read):
             raise UnsupportedError("The module writes to a tensor that shares memory with another. Pass a clone.")
 
     def __str__(self) -> str:

@@ -1,7 +1,6 @@
 """Saves and restores a module's tree of submodules and tensors, with the values in safetensors."""
 
 import collections
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 
 from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.guards.overlap import overlapping_pairs
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.tools.shipping import hardware
 from sdfg_opt.tools.shipping.arguments import is_plain
 from sdfg_opt.tools.shipping.results import dtype_named
-from sdfg_opt.tracing.guarded_trace import _overlap as overlap
 
 
 def _kind(part: nn.Module, name: str) -> str:
@@ -61,18 +60,15 @@ class Weights:
         return self._numbers[id(tensor)]
 
     def _refuse_unusual(self) -> None:
-        sharing = collections.defaultdict(list)
         for name, tensor in self._tensors.items():
             if not is_plain(tensor) or tensor.device.type not in ("cpu", "cuda"):
                 raise UnsupportedError(f"`{name}` is no plain, dense tensor on the CPU or a GPU.")
-            sharing[tensor.untyped_storage().data_ptr()].append((name, tensor))
-        for group in sharing.values():
-            for (first, one), (second, other) in itertools.combinations(group, 2):
-                if overlap(one, other):
-                    raise UnsupportedError(
-                        f"`{first}` and `{second}` are two tensors in the same memory, and would come apart. "
-                        "Tie them as one tensor, or clone one."
-                    )
+        names = list(self._tensors)
+        for first, second in overlapping_pairs(list(self._tensors.values())):
+            raise UnsupportedError(
+                f"`{names[first]}` and `{names[second]}` are two tensors in the same memory, and would come apart. "
+                "Tie them as one tensor, or clone one."
+            )
 
     def encode(self) -> tuple[dict[str, Any], bytes]:
         self._refuse_unusual()
