@@ -152,6 +152,24 @@ class Bound:
             seen.shape, seen.strides, tensors[slot].storage_offset() + start
         )
 
+    def _isolated_viewer(self, name: str) -> Callable[[list[Any]], Tensor]:
+        """Like `_viewer`, but a buffer inside another gets a storage that is only its own bytes.
+
+        An operator may look at its operand's whole storage: `slice_scatter` copies it, and `as_strided` counts from
+        its start.
+        """
+        (owner, offset), layout = self._place[name], self.layouts[name]
+        slot = self._slots[owner]
+        if owner == name:
+            return lambda tensors: tensors[slot]
+
+        def view(tensors: list[Any]) -> Tensor:
+            whole, empty = tensors[slot], torch.empty(0, dtype=layout.dtype, device=self._device)
+            start = whole.storage_offset() * whole.element_size() + offset
+            return empty.set_(whole.untyped_storage()[start : start + layout.bytes], 0, layout.shape, layout.strides)
+
+        return view
+
     def _library(self, step: CallStep, attributes: dict[str, Any]) -> Action | _Native:
         name, operands = step.name, [(buffer, self.layouts[buffer]) for buffer in step.buffers]
         if name in convolutions.MAKERS:
@@ -168,7 +186,8 @@ class Bound:
         attributes = {name: value for name, value in json.loads(step.attributes).items() if name[0] != "_"}
         if step.kind == "library":
             return self._library(step, attributes)
-        sources, slots = list(map(self._viewer, step.inputs)), [self._slots[name] for name in step.outputs]
+        viewer = self._isolated_viewer if step.kind == "torch" else self._viewer
+        sources, slots = list(map(viewer, step.inputs)), [self._slots[name] for name in step.outputs]
         layouts = [self.layouts[name] for name in step.outputs]
         if step.kind == "kept":
             function = folded_weights.keeper(
@@ -206,10 +225,10 @@ class Bound:
 
 
 def _in_own_memory(function: torch_calls.Function, layouts: Sequence[Layout], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """A result that is a view would change when the workspace does."""
+    """Calls the function, and copies each result that shares its storage, as a view of the workspace does."""
     taken, results = {tensor.untyped_storage().data_ptr() for tensor in inputs}, []
     for layout, result in zip(layouts, function(inputs), strict=True):
-        fresh = layout.describes(result) and result.untyped_storage().data_ptr() not in taken
+        fresh = layout.is_all_of_storage(result) and result.untyped_storage().data_ptr() not in taken
         results.append(result.detach() if fresh else layout.copy_of(result.detach()))
         taken.add(results[-1].untyped_storage().data_ptr())
     return results

@@ -10,6 +10,16 @@ from torch import Tensor
 from sdfg_opt import torch_private
 from sdfg_opt.runtime import memory
 
+_Window = tuple[tuple[int, ...], tuple[int, ...], int]
+"""The arguments of `as_strided`."""
+
+
+def _with_zeros_in(gaps: list[_Window], allocate: Callable[[], Tensor]) -> Tensor:
+    tensor = allocate()
+    for gap in gaps:
+        tensor.as_strided(*gap).zero_()
+    return tensor
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -27,9 +37,32 @@ class Layout:
         return span * self.dtype.itemsize if all(self.shape) else 0
 
     def allocator(self, device: torch.device, varies: bool = False) -> Callable[[], Tensor]:
+        """A function that makes such tensors. Gaps between elements are zeroed, since `torch.save` writes them out."""
+        allocate, gaps = self._uninitialized(device, varies), self._gaps
+        return functools.partial(_with_zeros_in, gaps, allocate) if gaps else allocate
+
+    @functools.cached_property
+    def _gaps(self) -> list[_Window]:
+        """Windows on the storage that cover all which is no element."""
+        if not self.bytes:
+            return []
+        pairs = zip(self.strides, self.shape, strict=True)
+        dimensions = sorted((stride, extent) for stride, extent in pairs if stride and extent > 1)
+        gaps: list[_Window] = []
+        span = 1
+        for at, (stride, extent) in enumerate(dimensions):
+            if stride < span:
+                # Dimensions interleave, so there is no simple pattern.
+                return [((self.bytes // self.dtype.itemsize,), (1,), 0)]
+            if stride > span:
+                strides, shape = zip(*dimensions[:at:-1], (stride, extent - 1), (1, stride - span), strict=True)
+                gaps.append((shape, strides, span))
+            span += (extent - 1) * stride
+        return gaps
+
+    def _uninitialized(self, device: torch.device, varies: bool) -> Callable[[], Tensor]:
         if device.type == "cpu" and self.bytes >= memory.POOLED_FROM:
-            size = memory.size_class(self.bytes) if varies else self.bytes
-            return functools.partial(memory.POOL.tensor, size, self.dtype, self.shape, self.strides)
+            return functools.partial(memory.POOL.tensor, self.bytes, varies, self.dtype, self.shape, self.strides)
         if device.type == "cpu":
             # The same as below, without parsing and dispatch, which take longer than a small kernel.
             return functools.partial(torch_private.empty_strided_cpu, self.shape, self.strides, self.dtype)
@@ -45,6 +78,10 @@ class Layout:
             extent == 1 or mine == theirs
             for extent, mine, theirs in zip(self.shape, self.strides, strides, strict=True)
         )
+
+    def is_all_of_storage(self, tensor: Tensor) -> bool:
+        """Whether the tensor has this layout, and its storage holds nothing else."""
+        return self.describes(tensor) and tensor.untyped_storage().nbytes() == self.bytes and not self._gaps
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         if tensor.shape != self.shape:

@@ -1,13 +1,16 @@
 """Large CPU tensors without the page faults.
 
 The system allocator gives a large block back at once, and takes a fault per page on the next one: ten times what a
-fused kernel costs. So such blocks are kept, up to a bound, and used again once nothing else refers to them.
+fused kernel costs. So such blocks are kept, up to a bound, and used again once nothing else refers to them. A result
+gets a block only if that cannot be told from a new storage of exactly its size.
 """
 
+import collections
 import ctypes
 import mmap
 import sys
 import threading
+import weakref
 
 import torch
 from torch import Tensor
@@ -16,6 +19,8 @@ from sdfg_opt import platforms, torch_private
 
 POOLED_FROM = 1 << 18
 _HUGE_PAGE = 2 << 20
+_CHECKS_PER_REQUEST = 16
+"""How many blocks a request checks for having fallen out of use, on average."""
 
 
 def _default_limit() -> int:
@@ -24,7 +29,7 @@ def _default_limit() -> int:
 
 
 def size_class(size: int) -> int:
-    """Eight classes per doubling let sizes that vary from call to call share blocks."""
+    """The size rounded up to one of eight steps per doubling."""
     step = 1 << max(size.bit_length() - 4, 0)
     return -(-size // step) * step
 
@@ -38,73 +43,115 @@ def _advise_huge_pages(storage: torch.UntypedStorage) -> None:
 
 
 class _Block:
-    def __init__(self, size: int) -> None:
-        self.storage = torch.UntypedStorage(size, device="cpu")
-        self.size, self.address, self.last_use = size, self.storage.data_ptr(), 0
+    def __init__(self, size: int, home: "_Bin") -> None:
+        self.storage, self.size, self.home = torch.UntypedStorage(size, device="cpu"), size, home
         self._own_references = sys.getrefcount(self.storage)
         _advise_huge_pages(self.storage)
 
     def is_free(self) -> bool:
-        """No tensor uses the storage, and nobody else holds the storage itself."""
+        """Whether no tensor uses the storage, and nobody else holds the storage itself."""
         unused = torch_private.storage_use_count(torch_private.storage_id(self.storage)) == 1
         return unused and sys.getrefcount(self.storage) == self._own_references
 
-    def is_intact(self) -> bool:
-        """Resizing it or moving it to shared memory gives it other memory."""
-        return (self.storage.data_ptr(), self.storage.nbytes()) == (self.address, self.size)
+    def is_like_new(self) -> bool:
+        """Whether no user has resized the storage, locked it (as NumPy does), shared it, or attached anything to it."""
+        storage = self.storage
+        intact = storage.nbytes() == self.size and storage.resizable() and not storage.is_shared()
+        return intact and not vars(storage) and not weakref.getweakrefcount(storage)
+
+
+class _Bin:
+    """Blocks of about one size. Nothing reports the death of a block's last tensor, so those in use are polled."""
+
+    def __init__(self) -> None:
+        self.in_use: dict[_Block, None] = {}
+        self.free: dict[int, dict[_Block, None]] = {}
+        """By exact size. The last of each is the likeliest to be in the cache."""
+        self._checks = 0
+
+    def poll(self, now: bool = False) -> None:
+        """Find the blocks that have become free. The more are in use the rarer it looks, so that its cost is level."""
+        self._checks += _CHECKS_PER_REQUEST
+        if now or self._checks >= len(self.in_use):
+            self._checks = 0
+            for block in [block for block in self.in_use if block.is_free()]:
+                del self.in_use[block]
+                self.free.setdefault(block.size, {})[block] = None
+
+    def newest(self, size: int) -> _Block:
+        return next(reversed(self.free[size]))
+
+    def remove(self, block: _Block) -> None:
+        if block in self.in_use:
+            del self.in_use[block]
+            return
+        del self.free[block.size][block]
+        if not self.free[block.size]:
+            del self.free[block.size]
 
 
 class _Pool:
     """`limit` bounds the blocks that it knows of, in use or not, and so what it can ever keep from the system."""
 
     def __init__(self) -> None:
-        self.limit = _default_limit()
-        self._blocks: dict[int, list[_Block]] = {}
-        self._workspaces: set[int] = set()
-        self.size = self._clock = 0
+        self.limit, self.size = _default_limit(), 0
+        self._by_age: collections.OrderedDict[_Block, None] = collections.OrderedDict()
+        self._bins: dict[int, _Bin] = collections.defaultdict(_Bin)
+        self._workspaces = _Bin()
         self.reset_lock()
 
     def reset_lock(self) -> None:
         self._lock = threading.Lock()
 
-    def tensor(self, size: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    def tensor(
+        self, size: int, varies: bool, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Tensor:
+        """A tensor on a storage of exactly `size` bytes.
+
+        Where the size `varies` from call to call, a free block of nearly that size is given back just before the new
+        one is made. So blocks do not pile up, and the system allocator can hand out the same pages again.
+        """
         with self._lock:
-            self._clock += 1
-            # The block used last is the likeliest to be in the cache.
-            blocks = self._blocks.get(size, ())
-            block = next((block for block in reversed(blocks) if block.is_free() and block.is_intact()), None)
-            if block is not None:
-                self._forget(block)
-            else:
-                block = _Block(size)
-                self._shrink_to(self.limit - size)
-            if size <= self.limit:
-                self._blocks.setdefault(size, []).append(block)
-                self.size += size
-            block.last_use = self._clock
-            return torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
+            home = self._bins[size_class(size)]
+            home.poll()
+            if varies and home.free and size not in home.free:
+                self._forget(home.newest(next(reversed(home.free))))
+            return self._lend(home, size, dtype, shape, strides)
 
     def workspace(self, size: int) -> Tensor:
-        """Nothing outlives a pass in its workspace, so the largest serves all passes, forward and backward."""
+        """`size` bytes for one pass. Nothing outlives a pass there, so the largest block serves all passes."""
         with self._lock:
-            free = [block for known in self._workspaces for block in self._blocks.get(known, ()) if block.is_free()]
-            fitting = min((block.size for block in free if block.size >= size), default=None)
-            while free and fitting is None:
-                self._forget(free.pop())
-            # The odd byte keeps results from taking the block.
-            size = fitting or size_class(size) + 1
-            self._workspaces = {size, *(known for known in self._workspaces if self._blocks.get(known))}
-        return self.tensor(size, torch.uint8, (size - 1,), (1,))
+            home = self._workspaces
+            home.poll(now=True)
+            fitting = min((known for known in home.free if known >= size), default=None)
+            while home.free and fitting is None:
+                self._forget(home.newest(min(home.free)))
+            return self._lend(home, fitting or size_class(size), torch.uint8, (size,), (1,))
+
+    def _lend(
+        self, home: _Bin, size: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Tensor:
+        block = None
+        if size in home.free:
+            block = home.newest(size)
+            self._forget(block)
+            if not (block.is_free() and block.is_like_new()):
+                block = None
+        block = block or _Block(size, home)
+        if size <= self.limit:
+            self._shrink_to(self.limit - size)
+            home.in_use[block] = self._by_age[block] = None
+            self.size += size
+        return torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
 
     def _forget(self, block: _Block) -> None:
-        self._blocks[block.size].remove(block)
+        block.home.remove(block)
+        del self._by_age[block]
         self.size -= block.size
 
     def _shrink_to(self, size: int) -> None:
-        if 0 <= size < self.size:
-            for block in sorted((b for blocks in self._blocks.values() for b in blocks), key=lambda b: b.last_use):
-                if self.size > size:
-                    self._forget(block)
+        while self.size > size:
+            self._forget(next(iter(self._by_age)))
 
     def release(self) -> None:
         with self._lock:

@@ -1,5 +1,8 @@
 """The pool of large results, the workspace, and what is saved for the backward pass."""
 
+import weakref
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,9 @@ from torch import nn
 
 import sdfg_opt
 from benchmarks import workloads as w
+from sdfg_opt.guards.overlap import overlapping_pairs, writes_overlap
+from sdfg_opt.runtime import memory
+from sdfg_opt.runtime.layouts import Layout
 from sdfg_opt.runtime.memory import POOL
 from tests.support.harness import FLOATS, assert_close, assert_matches_eager, kernels_in, leaf, optimized, saved_by
 
@@ -45,6 +51,118 @@ def test_a_result_may_be_resized_or_shared(negate):
     result = negate(x)
     assert not result.is_shared()
     assert_close(result, -x)
+
+
+def _mark(result):
+    result.untyped_storage().note = "mine"
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_inherits_nothing_from_the_last_user_of_its_memory(dynamic):
+    negate, x, references = optimized(torch.neg, dynamic=dynamic), torch.randn(LARGE), []
+    for use in (
+        torch.Tensor.numpy,
+        torch.Tensor.share_memory_,
+        _mark,
+        lambda result: result.resize_(2 * LARGE),
+        lambda result: references.append(weakref.ref(result.untyped_storage())),
+    ):
+        use(negate(x))
+        storage = negate(x).untyped_storage()
+        assert (storage.nbytes(), storage.resizable(), storage.is_shared()) == (x.nbytes, True, False)
+        assert not vars(storage) and not any(reference() is storage for reference in references)
+        del storage
+
+
+def test_results_of_varying_sizes_have_exact_storages_and_do_not_pile_up():
+    sdfg_opt.empty_cache()
+    negate = optimized(torch.neg, dynamic=True)
+    for length in range(LARGE, LARGE - 4000, -100):
+        assert negate(torch.ones(length)).untyped_storage().nbytes() == 4 * length
+    assert 0 < POOL.size <= 4 * LARGE
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [((LARGE,), (2,)), ((300, 300), (1, 310)), ((4, 1, 200, 100), (50_000, 7, 203, 2)), ((3, LARGE), (3, 2)),
+     ((5, 400, 200), (0, 256, 1)), ((3, 4), (9, 2))],
+)  # fmt: skip
+def test_the_gaps_of_a_strided_tensor_hold_nothing_of_an_earlier_one(shape, strides):
+    layout, cpu = Layout(torch.float32, shape, strides), torch.device("cpu")
+    Layout(torch.float32, (layout.bytes // 4,), (1,)).allocator(cpu)().fill_(1234)
+    flat = torch.empty(0).set_(layout.allocator(cpu)().untyped_storage())
+    flat[torch.arange(len(flat)).as_strided(shape, strides)] = 0
+    assert flat.nbytes == layout.bytes and not flat.any()
+
+
+def test_keeping_results_costs_the_same_for_each(monkeypatch):
+    checks, is_free = [], memory._Block.is_free
+    monkeypatch.setattr(memory._Block, "is_free", lambda block: checks.append(1) or is_free(block))
+    pool = memory._Pool()
+    pool.limit = 3000 * 64
+
+    def allocate():
+        return pool.tensor(64, False, torch.uint8, (64,), (1,))
+
+    kept = [allocate() for _ in range(5000)]
+    assert len({tensor.data_ptr() for tensor in kept}) == 5000 and pool.size == pool.limit
+    assert len(checks) <= 16 * 5000
+    kept.clear()
+    for _ in range(200):
+        allocate()
+    assert len(next(iter(pool._bins.values())).free[64]) > 2500
+
+
+def interleave(x):
+    result = torch.zeros_like(x)
+    result[..., 0::2], result[..., 1::2] = 2 * x[..., 1::2], 3 * x[..., 0::2]
+    return result
+
+
+def on_the_diagonal(x):
+    result = x.sin()
+    result.diagonal().mul_(2)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    [
+        (interleave, (2048, 64), torch.float32),
+        (interleave, (5, 6), torch.float64),
+        (on_the_diagonal, (301, 301), torch.float64),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::sdfg_opt.FallbackWarning")
+def test_an_operator_of_pytorch_sees_nothing_of_the_workspace_but_its_operand(function, shape, dtype):
+    x = leaf(*shape, dtype=dtype)
+    result = assert_matches_eager(function, x, strict=False)(x)
+    assert (result.untyped_storage().nbytes(), result.storage_offset()) == (x.nbytes, 0)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.from_numpy, torch.from_dlpack, lambda array: torch.frombuffer(array, dtype=torch.float32)],
+    ids=["numpy", "dlpack", "buffer"],
+)
+@pytest.mark.filterwarnings("ignore:.*memory")
+def test_overlap_between_two_storages_is_seen_in_the_first_call_and_in_later_ones(wrap):
+    def calls(module, starts):
+        line = np.arange(12, dtype="float32")
+        return [module(wrap(line[2:6]), wrap(line[start : start + 4])) for start in starts], torch.from_numpy(line)
+
+    def function(a, b):
+        return a.add_(1) * b
+
+    for starts in ([4, 6], [6, 6, 0, 5, 2]):
+        torch.testing.assert_close(calls(optimized(function, strict=False), starts), calls(function, starts))
+
+
+def test_overlap_is_found_among_many_tensors():
+    line = torch.arange(100.0)
+    parts = [line[90:], line[:50:7], line[50:60], line[10:10], line[43:45], line[44:51], line[60:90].view(5, 6).T]
+    assert sorted(overlapping_pairs(parts)) == [(1, 4), (1, 5), (2, 5), (4, 5)]
+    assert writes_overlap(parts[2:3], parts[4:]) and not writes_overlap(parts[:1], parts[1:])
 
 
 def test_the_pool_is_bounded_and_can_be_emptied(negate, monkeypatch):
