@@ -26,7 +26,7 @@ GROUPS = {
 }
 NAMES = [name for names in GROUPS.values() for name in names]
 APART = ["mish", "bert", "efficientnet_b0"]
-"""Those whose first calls have a target."""
+"""Those whose first calls and peak memory are measured by default, in processes of their own."""
 
 
 def _rms_norm(written_out: nn.Module) -> nn.Module:

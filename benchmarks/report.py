@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tabulate import tabulate
 from benchmarks import catalog
 from benchmarks.launcher import KEPT
 from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLOOR, OURS, RUNTIME, Result, Results, ratio
-from benchmarks.targets import targets
+from benchmarks.workloads import KERNELS, MODELS
 
 _PEERS = (EAGER, BUILT_IN, COMPILED)
 _VARIABLES = ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "OPENBLAS_CORETYPE", "MKL_ENABLE_INSTRUCTIONS", "LD_PRELOAD")
@@ -32,30 +33,30 @@ def hardware(device: str) -> str:
     return ", ".join(parts) + "."
 
 
-def _table(title: str, legend: str, rows: Mapping[str, Mapping[str, float | None]]) -> str:
+def _table(title: str, legend: str, rows: Mapping[str, Mapping[str, float | None]], digits: str = ".2f") -> str:
     """Columns with nothing in them are left out, and so is a table with no rows."""
     if not rows:
         return ""
     columns = [name for name in next(iter(rows.values())) if any(row[name] is not None for row in rows.values())]
     cells = [[name, *(row[column] for column in columns)] for name, row in rows.items()]
-    table = tabulate(cells, ["workload", *columns], "pipe", floatfmt=".2f", missingval="")
+    table = tabulate(cells, ["workload", *columns], "pipe", floatfmt=digits, missingval="")
     return f"## {title}\n\n{legend}\n\n{table}\n"
 
 
-def _targets(results: Results) -> str:
-    rows = [
-        [
-            target.what,
-            f"{'at most ' * target.at_most}{target.bound:g}x {target.against}",
-            f"{target.measured:.2f}x" if target.measured else "",
-            target.verdict,
-            target.detail if target.measured else "",
-        ]
-        for target in targets(results)
-    ]
-    table = tabulate(rows, ["What", "Target", "Measured", "Verdict", "From"], "pipe")
-    legend = "Multiples are of speed, but for the last two. The peer is the faster of eager and torch.compile."
-    return f"## Targets\n\n{legend}\n\n{table}\n"
+def _means(results: Results) -> str:
+    """A mean is given only for a group that was measured whole, since a part of one says little."""
+
+    def mean(names: Sequence[str], kept: bool) -> float | None:
+        speedups = [speedup for name in names if (speedup := results[name].speedup(kept))]
+        return statistics.geometric_mean(speedups) if len(speedups) == len(names) else None
+
+    groups = {"kernels": list(KERNELS), "compositions": catalog.GROUPS["compositions"], "models": list(MODELS)}
+    rows = {
+        f"{len(names)} {group}": {"default allocator": mean(names, False), "memory kept": mean(names, True)}
+        for group, names in groups.items()
+    }
+    legend = "Our speed as a multiple of the peer's: the faster of eager and torch.compile."
+    return _table("Geometric means", legend, {name: row for name, row in rows.items() if any(row.values())})
 
 
 def _times(results: Sequence[Result], kept: bool) -> str:
@@ -109,6 +110,16 @@ def _first_calls(results: Sequence[Result]) -> str:
     return _table("First call", legend, rows)
 
 
+def _scaling(results: Sequence[Result]) -> str:
+    rows = {
+        result.name: {"small": found["small"], "large": found["large"], "ratio": ratio(found, "large", "small")}
+        for result in results
+        if (found := result.scaling_seconds)
+    }
+    legend = "Seconds of the first call for ten times the layers, and of a step for ten times the elements."
+    return _table("Scaling", legend, rows, digits=".3g")
+
+
 def _builds(results: Sequence[Result]) -> str:
     rows = {r.name: {who: r.build_seconds.get(who) for who in (OURS, COMPILED)} for r in results if r.build_seconds}
     legend = (
@@ -128,7 +139,7 @@ def markdown(results: Results) -> str:
     failures = "".join(f"- `{row.name}`: {row.failure}\n" for row in rows if row.failure)
     sections = [
         f"# Benchmarks\n\n{results.hardware}\n",
-        _targets(results),
+        _means(results),
         _times(rows, kept=False),
         _times(rows, kept=True),
         _bandwidth(rows),
@@ -144,6 +155,7 @@ def markdown(results: Results) -> str:
             {row.name: row.peak_bytes for row in rows},
         ),
         _first_calls(rows),
+        _scaling(rows),
         _builds(rows),
         failures and f"## Failures\n\n{failures}",
     ]

@@ -36,8 +36,8 @@ def test_a_run_replaces_only_its_own_rows(tmp_path):
     path, stale = tmp_path / "results.json", timed("mish_64", 1e6, 1e6, 1e6)
     Results(report.hardware("cpu"), {"llama": timed("llama", 30, 20, 10), "mish_64": stale}).save(path)
     text = python("-m", "benchmarks", "mish_64", "--no-compile", "--seconds", 0, "--device", "cpu", "--results", path)
-    assert titles(text) == ["Targets", "Time, default allocator", "Bytes saved for backward", "Builds"]
-    assert row(text, "`llama`")[:3] == ["1.15x the peer", "2.00x", "met"]
+    assert titles(text) == ["Time, default allocator", "Bytes saved for backward", "Builds"]
+    assert row(text, "llama")[:2] == ["10.00", "2.00"]
     assert Results.load(path)["mish_64"].milliseconds.keys() == {EAGER, OURS, FLOOR}
 
 
@@ -57,19 +57,17 @@ def test_first_calls_peaks_and_the_peers_cache(tmp_path):
     assert second.cold_seconds[OURS] != first.cold_seconds[OURS]
 
 
-def test_targets_are_judged_against_the_faster_peer(tmp_path, capsys):
+def test_means_are_of_whole_groups_against_the_faster_peer(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     rows = {name: timed(name, 8, 4, 1) for name in workloads.KERNELS} | {"swish": timed("swish", 1, 9, 2)}
     rows |= {"bert": timed("bert", 11, 12, 10), catalog.LAYERS: Result(catalog.LAYERS, scaling_seconds=SCALED)}
     Results("A machine.", rows).save(tmp_path / "results.json")
     assert main(["--no-run", "--results", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.svg")]) == 0
     text = capsys.readouterr().out
-    assert row(text, "Kernels, geometric mean")[1:3] == [f"{(4**10 / 2) ** (1 / 11):.2f}x", "met"]
-    assert row(text, "Kernels, the least")[1:] == ["0.50x", "**missed**", "swish"]
-    assert row(text, "Models, geometric mean")[2:] == ["incomplete", "1 of 7 workloads"]
-    assert row(text, "`bert`, a training step")[1:3] == ["1.10x", "**missed**"]
-    assert row(text, "`gpt2`")[2] == "not measured"
-    assert row(text, "Ten times the layers")[1:3] == ["13.00x", "**missed**"]
+    assert row(text, "11 kernels") == [f"{(4**10 / 2) ** (1 / 11):.2f}"]
+    assert row(text, "swish")[1] == "0.50" and row(text, "bert")[1] == "1.10"
+    assert "7 models" not in text
+    assert row(text, catalog.LAYERS) == ["1", "13", "13"]
     assert "swish" in (tmp_path / "plot.svg").read_text()
 
 
