@@ -105,7 +105,7 @@ def _scramble(bits: Tensor) -> Tensor:
 
 @operator
 def SeededDropout(X: Tensor, seed: Tensor, Y: Output, *, ratio: float) -> None:
-    """The mask is a function of two random words and the position, so the backward pass can make it again."""
+    """Dropout whose mask is a hash of two random words and the position, so the backward pass can make it again."""
     position = expr.index(sizes.dot(whole_index(Y.shape), Y.type.strides), "uint32")
     first, second = (seed[word].astype(np.uint32) for word in (0, 1))
     bits = _scramble(_scramble(Tensor(X.builder, X.shape, position, "uint32") ^ first) + second)
@@ -115,7 +115,7 @@ def SeededDropout(X: Tensor, seed: Tensor, Y: Output, *, ratio: float) -> None:
 
 @operator
 def BinaryCrossEntropy(X: Tensor, target: Tensor, Y: Output) -> None:
-    """As in PyTorch, the logarithms stop at -100, and the gradient's denominator at float32's 1e-12."""
+    """The loss of each element. As in PyTorch, the logarithms stop at -100, and the gradient's denominator at 1e-12."""
 
     def loss(x: Tensor, floor: float | None) -> Tensor:
         return (target - 1) * apply(p.log1p, -x).clip(floor, None) - target * apply(p.log, x).clip(floor, None)

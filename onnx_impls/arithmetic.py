@@ -84,7 +84,10 @@ def Mod(A: Tensor, B: Tensor, C: Output, *, fmod: int = 0) -> None:
 
 @operator
 def XLogY(X: Tensor, Y: Tensor, Z: Output) -> None:
-    """Zero where X is zero. As in PyTorch, X gets no gradient there if Y is not positive, and Y always `X / Y`."""
+    """`X * log(Y)`, and zero where X is zero.
+
+    As in PyTorch, X gets no gradient there if Y is not positive, and Y always gets `X / Y`.
+    """
     x, y = apply(p.stop_gradient, X), apply(p.stop_gradient, Y)
     outside = (x == 0) & (y <= 0)
     slope = X * apply(p.log, where(outside, 1, Y)) + x * apply(p.log, where(outside, Y, 1))
@@ -113,7 +116,10 @@ def _above(small: Any, large: Any, slope: Tensor, tie: float) -> Tensor:
 
 
 def clamp(x: Tensor, lowest: Any, highest: Any, tie: float) -> Tensor:
-    """At a bound, `x` gets the share `tie` of the gradient and the bound the rest. NaN passes, with no gradient."""
+    """Limits `x` to the bounds. NaN passes, with no gradient.
+
+    At a bound, `x` gets the share `tie` of the gradient, and the bound the rest.
+    """
     value, slope = x, x
     if lowest is not None:
         value, slope = apply(p.maximum, value, lowest), _above(lowest, x, slope, tie)

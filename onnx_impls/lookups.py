@@ -22,7 +22,7 @@ def _wrapped(indices: Tensor, extent: Size) -> Tensor:
 
 @operator
 def NonNegativeIndex(indices: Tensor, Y: Output) -> None:
-    """For PyTorch's operators that do not count from the end."""
+    """The indices, checked not to be negative, for PyTorch's operators that do not count from the end."""
     Y[:] = apply(p.check_index, indices >= 0, indices)
 
 
@@ -96,7 +96,10 @@ def ScatterElements(
 def ScatterExtreme(
     X: Tensor, indices: Tensor, updates: Tensor, Y: Output, *, axis: int, combine: str, include_self: int
 ) -> None:
-    """Equal extremes share the gradient. As in PyTorch, X is counted among them even where it is not included."""
+    """Scatters by maximum or minimum.
+
+    Equal extremes share the gradient. As in PyTorch, X is counted among them even where it is not included.
+    """
     index = _elementwise_index(X, indices, axis)
     own, offered = apply(p.stop_gradient, X), apply(p.stop_gradient, updates)
 

@@ -58,14 +58,14 @@ def Slice(X: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: T
 
 @operator
 def Diagonal(X: Tensor, Y: Output, *, offset: int) -> None:
-    """Of the last two dimensions."""
+    """A diagonal of the last two dimensions."""
     *batch, position = whole_index(Y.shape)
     Y[:] = X.at(Y.shape, [*batch, position + max(-offset, 0), position + max(offset, 0)])
 
 
 @operator
 def Windows(X: Tensor, Y: Output, *, axis: int, step: int, dilation: int) -> None:
-    """Along `axis` lie the windows, and along a new last dimension the elements of each."""
+    """Sliding windows. They lie along `axis`, and the elements of each along a new last dimension."""
     Y[:] = X.at(Y.shape, _window_index(Y.shape, axis, step, dilation))
 
 

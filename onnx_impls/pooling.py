@@ -94,7 +94,10 @@ class _Pool:
         return _Gathered.of(values, places, [_size(self.x, n) for n in self.x.shape[2:]], self.x.shape)
 
     def winning_taps(self, x: Tensor) -> Tensor:
-        """`x` is padded. The search starts at the first tap that is not padding, which wins if nothing is above it."""
+        """Which tap of each window of the padded `x` holds the maximum.
+
+        The search starts at the first tap that is not padding, which wins if nothing is above it.
+        """
         steps = sizes.dense_strides(self.window.kernel)
         skipped = [
             (where(start < 0, -start, 0) + (gap - 1)) // gap * step
@@ -145,7 +148,7 @@ def MaxPool(X: Tensor, Y: Output, **attributes: Any) -> None:
 
 @operator
 def MaxPoolPositions(X: Tensor, Y: Output, **attributes: Any) -> None:
-    """PyTorch's indices, which count within one channel."""
+    """Where each maximum lies, counted within one channel as in PyTorch."""
     Y[:] = _Pool(X, Y.shape, **attributes).gathered().winner.reshape(Y.shape)
 
 

@@ -17,7 +17,7 @@ _THIN, _TINY = 4, 32**3
 
 @operator
 def MatMul(A: Tensor, B: Tensor, Y: Output) -> None:
-    """Both operands have the same batch dimensions."""
+    """The matrix product of operands with the same batch dimensions."""
     Y[:] = (A[..., None] * B[..., None, :, :]).sum(-2)
 
 
@@ -26,7 +26,10 @@ def _gradient(A: Tensor, B: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _recomputation(call: Call, arrays: Arrays) -> float:
-    """The work per element of the result. Only attention's scores, which outgrow their operands, are worth it."""
+    """The price of repeating a product: its work per element of the result.
+
+    Only attention's scores, which outgrow their operands, are worth it.
+    """
     left, right = (arrays.typical_bytes(name) for name in call.inputs)
     shape = arrays[call.inputs[0]].shape
     depth = typical(shape[-1]) / _SHORT_PRODUCT
@@ -34,12 +37,18 @@ def _recomputation(call: Call, arrays: Arrays) -> float:
 
 
 def is_matrix_by_vector(rows: Size, columns: Size) -> bool:
-    """Such a product reads each weight once, which a CPU kernel does on all threads and BLAS often on one."""
+    """Whether this is a product with a vector in inference on the CPU.
+
+    It reads each weight once, which a kernel does on all threads and BLAS often on one.
+    """
     return 1 in (rows, columns) and current().device == "cpu" and current().infers
 
 
 def _is_generated(call: Call, arrays: Arrays) -> bool:
-    """Maps can win only where the library has little to reuse, since they fuse with their neighbours."""
+    """Whether maps compute this product.
+
+    They fuse with their neighbours, and win where a library has little to reuse.
+    """
     rows, depth, columns = map(typical, (*arrays[call.inputs[0]].shape[-2:], arrays[call.outputs[0]].shape[-1]))
     if is_matrix_by_vector(*arrays[call.outputs[0]].shape[-2:]):
         return choose("vector_products", "generated", ["library"]) == "generated"

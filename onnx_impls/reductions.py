@@ -13,7 +13,7 @@ from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY, Library, operator
 
 
 def _product(x: Tensor, axes: Axes) -> Tensor:
-    """Written with sums for its gradient's sake, which is right through the second order even among zeros."""
+    """The product. Its gradient comes from sums, and is right through the second order even among zeros."""
     value = x.reduce("mul", axes, True)
     if x.dtype not in dtypes.FLOATS:
         return value
@@ -26,13 +26,13 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _norm(x: Tensor, axes: Axes) -> Tensor:
-    """Its gradient at zero is zero, as in PyTorch."""
+    """The Euclidean norm. Its gradient at zero is zero, as in PyTorch."""
     square = (x * x).sum(axes, True)
     return where(square == 0, 0, apply(p.sqrt, where(square == 0, 1, square)))
 
 
 def _peak(x: Tensor, axes: Axes) -> Tensor:
-    """A shift that keeps exponentials finite and changes no result, so it needs no gradient."""
+    """The maximum, as a shift that keeps exponentials finite. It changes no result, so it needs no gradient."""
     return apply(p.stop_gradient, x.reduce("maximum", axes, True))
 
 

@@ -61,9 +61,11 @@ def python_pure_op_implementation(body: AnyBody) -> AnyBody:
 
 
 class OnnxOperator(Operator):
-    """Attribute `_inputs`, if present, has an entry per ONNX input: None where it is omitted, "array" where it
-    arrives through the next connector, or the type, shape and values of a small constant. `_outputs` lists the
-    positions of the outputs that are connected, among `_arity` in all.
+    """The library node of an ONNX operator, which expands to the maps of its body.
+
+    Attribute `_inputs`, if present, has an entry per ONNX input: None where it is omitted, "array" where it arrives
+    through the next connector, or the type, shape and values of a small constant. `_outputs` lists the positions of the
+    outputs that are connected, among `_arity` in all.
     """
 
     @classmethod
@@ -75,7 +77,10 @@ class OnnxOperator(Operator):
         outputs: Sequence[str],
         known: Mapping[str, dict[str, Any]],
     ) -> Operator:
-        """An empty name is an omitted input or output. `known` has the small constants."""
+        """The operator for an ONNX node.
+
+        An empty name is an omitted input or output; `known` has the small constants.
+        """
         return cls.of(
             label,
             **attributes,

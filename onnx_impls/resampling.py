@@ -48,7 +48,10 @@ def _taps(builder: Builder, old: Size, new: Size, dtype: str, mode: str, align_c
 
 @operator
 def Interpolate(X: Tensor, Y: Output, *, axis: int, mode: str, align_corners: int, scale: float) -> None:
-    """`mode` is nearest, nearest-exact, linear or cubic. A `scale` of zero stands for the ratio of the two sizes."""
+    """Resizes `axis` by the `mode` nearest, nearest-exact, linear or cubic.
+
+    A `scale` of zero stands for the ratio of the two sizes.
+    """
     index = list(whole_index(Y.shape))
 
     def spread(table: Tensor) -> Tensor:

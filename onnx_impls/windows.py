@@ -29,7 +29,7 @@ def _fill(like: Tensor, name: str, extents: Sequence[Size], indices: Sequence[Se
 
 
 def padded(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0) -> Tensor:
-    """Whatever computes `x` comes to write straight into the result's interior."""
+    """`x` with a border of `fill`. Whatever computes `x` comes to write straight into the result's interior."""
     if not any((*before, *after)):
         return x
     starts, stops = (0, 0, *before), (0, 0, *after)
@@ -49,7 +49,7 @@ def padded(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float =
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:
-    """Summed in pairs, so that one addition need not wait for the last."""
+    """The sum of the terms, taken in pairs so that one addition need not wait for the last."""
     half = len(terms) // 2
     return total(terms[:half]) + total(terms[half:]) if half else terms[0]
 
@@ -78,7 +78,7 @@ class Window:
         return x.at(shape, self.place(tap))
 
     def all_of(self, x: Tensor, shape: Shape) -> Tensor:
-        """The output's dimensions, and then the window's."""
+        """Every tap of every window: the output's dimensions, and then the window's."""
         return x.at((*shape, *self.kernel), self.place([param(len(shape) + d) for d in range(len(self.kernel))]))
 
     def spread(
@@ -120,7 +120,10 @@ class Window:
         return (self.dilations[d] * (self.kernel[d] - 1) + self.strides[d] - 1) // self.strides[d] + 1
 
     def interleaved(self, phases: dict[Tap, Tensor], like: Tensor, shape: Shape) -> Tensor:
-        """Each phase gives the elements at that distance from the multiples of the strides. It lies as `like` does."""
+        """Merges the phases into one tensor that lies as `like` does.
+
+        Each phase gives the elements at that distance from the multiples of the strides.
+        """
         builder, grid = like.builder, next(iter(phases.values())).shape
         whole = (*shape[:2], *(sizes.normal(n * stride) for n, stride in zip(grid[2:], self.strides, strict=True)))
         name = builder.temporary(builder.layout(like, whole))

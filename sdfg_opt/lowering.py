@@ -65,14 +65,14 @@ def _type(value: onnx.ValueInfoProto) -> tuple[TensorType, bool]:
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    """ONNX rounds a float attribute to 32 bits, so our exporter notes the exact value beside it."""
+    """The node's attributes as Python values. ONNX rounds floats to 32 bits, so the exact ones come from metadata."""
     found = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     found = {name: value.decode() if isinstance(value, bytes) else value for name, value in found.items()}
     return found | _metadata(node).get(EXACT_ATTRIBUTES, {})
 
 
 def lower(model: onnx.ModelProto) -> Lowered:
-    """Small constants and sizes become attributes of the nodes that read them."""
+    """One library call for each ONNX node. Small constants and sizes become attributes of the nodes that read them."""
     graph = model.graph
     types = {value.name: _type(value) for value in (*graph.input, *graph.value_info, *graph.output)}
     arrays = Arrays()

@@ -43,7 +43,7 @@ def remainder(top: Operand, bottom: Operand) -> Expr:
 
 
 def _flat(value: Expr, top: Operand, bottom: Operand) -> Expr:
-    """Both operands get a gradient of zero, even where the quotient is not finite."""
+    """`value`, with a gradient of zero for both operands, even where the quotient is not finite."""
     return p.with_gradient(value, p.floor(p.add(top, bottom)))
 
 

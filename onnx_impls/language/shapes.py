@@ -89,7 +89,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 
 def subscript(shape: Shape, key: Any) -> Part:
-    """`tensor[key]`."""
+    """The shape of `tensor[key]`, and the index of its elements in `tensor`."""
     parts = list(key) if isinstance(key, tuple) else [key]
     rest = [slice(None)] * (len(shape) - sum(part is not None and part is not ... for part in parts))
     gap = next((position for position, part in enumerate(parts) if part is ...), len(parts))
@@ -113,7 +113,7 @@ def subscript(shape: Shape, key: Any) -> Part:
 
 
 def may_tile(parts: Sequence[Part], whole: Shape) -> bool:
-    """False if the parts are known to leave a gap or to overlap."""
+    """Whether the parts may cover the shape exactly. False if they are known to leave a gap or to overlap."""
     surplus = sizes.normal(sum(sizes.product(shape) for shape, _ in parts) - sizes.product(whole))
     if isinstance(surplus, int) and surplus:
         return False
@@ -145,7 +145,7 @@ def _from_end(position: Size, extent: Size) -> Size:
 
 
 def _range(part: slice, extent: Size) -> tuple[Size, Size, int]:
-    """Symbolic bounds are taken to lie within the dimension."""
+    """A slice's start, length and step. Symbolic bounds are taken to lie within the dimension."""
     if all(bound is None or isinstance(bound, int) for bound in (part.start, part.stop, extent)):
         positions = range(*part.indices(extent))
         return positions.start, len(positions), positions.step

@@ -117,7 +117,10 @@ class Builder:
     def call_with_layouts(
         self, name: str, inputs: Sequence["Tensor"], types: Sequence[TensorType], **attributes: Any
     ) -> "Tensor":
-        """`types` has one for each input, which is copied if it lies otherwise, and then the result's."""
+        """Emits a library call with fixed layouts.
+
+        `types` has one for each input, which is copied if it lies otherwise, and then the result's.
+        """
         names = []
         for tensor, wanted in zip(inputs, types, strict=False):
             if self.type_of(tensor).lies_as(wanted):
@@ -286,7 +289,7 @@ class Tensor:
         return self.at(*shapes.subscript(self.shape, key))
 
     def reduce(self, combine: str, axis: Axes = None, keepdims: bool = False) -> "Tensor":
-        """Only a sum passes a gradient back."""
+        """Combines the elements along `axis`. Only a sum passes a gradient back."""
         axes = shapes.axes(axis, self.ndim)
         kept = tuple(1 if d in axes else extent for d, extent in enumerate(self.shape))
         value = self.value if combine == "add" else p.stop_gradient(self.value)
@@ -308,7 +311,7 @@ class Tensor:
         return self.sum(axis, keepdims) / self.count(axis)
 
     def _extreme(self, combine: str, axis: Axes, keepdims: bool) -> "Tensor":
-        """Equal extremes share the gradient."""
+        """The maximum or minimum along `axis`. Equal extremes share the gradient."""
         best = (self.astype("uint8") if self.dtype == "bool" else self).reduce(combine, axis, True).astype(self.dtype)
         if self.dtype in dtypes.FLOATS:
             tied = (self == best) | (self != self)
@@ -337,7 +340,10 @@ _METHODS = "broadcast_to, clip, max, mean, min, reshape, sum, transpose"
 
 
 def _split_index(name: str, shape: Shape, index: Sequence[Size | Expr]) -> tuple[Access, tuple[Expr, ...], Expr]:
-    """A memlet cannot mark a dimension of one element as computed, so its bounds check is returned as a condition."""
+    """An access, its computed positions, and the condition that those along dimensions of one element are in bounds.
+
+    A memlet cannot mark such a dimension as computed.
+    """
     computed = [(at, extent) for at, extent in zip(index, shape, strict=True) if isinstance(at, Expr)]
     inside = functools.reduce(p.bit_and, (p.equal(at, 0) for at, n in computed if n == 1), expr.constant(True, "bool"))
     static = tuple(0 if n == 1 else None if isinstance(at, Expr) else at for at, n in zip(index, shape, strict=True))

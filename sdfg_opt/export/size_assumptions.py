@@ -13,7 +13,7 @@ from sdfg_opt.tracing.trace import Trace
 
 
 def assumptions(trace: Trace) -> list[shapes.Assumption]:
-    """Raises if an implementation cannot work with symbols."""
+    """The conditions on sizes that users' bodies rely on in this trace. Raises if one cannot work with symbols."""
     named = {call.arguments["op_type"] for call in trace.calls if call.target.startswith("onnx_symbolic.")}
     if not trace.symbols or not (named or REGISTERED):
         return []

@@ -66,7 +66,7 @@ def _define(
 
 
 def common_type(operands: Sequence[Operand]) -> str:
-    """As in PyTorch, a Python number takes the type of the other operands unless it is of a higher kind."""
+    """The type to compute in. As in PyTorch, a Python number takes that of the others unless it is of a higher kind."""
     typed = [operand.dtype for operand in operands if isinstance(operand, Expr)]
     numbers = {type(operand) for operand in operands if not isinstance(operand, Expr)}
     if not typed:
@@ -166,7 +166,7 @@ where: Primitive = _define(
 
 
 def sign(x: Expr) -> Expr:
-    """Zero for NaN, as in PyTorch."""
+    """-1, 0 or 1. NaN gives zero, as in PyTorch."""
     return where(less(0, x), 1, where(less(x, 0), constant(-1, x.dtype), 0))
 
 
@@ -296,7 +296,7 @@ def _constant_power(base: Expr, exponent: float) -> Expr | None:
 
 
 def lowered(node: Expr) -> Expr:
-    """The rule that leaves only what the headers define."""
+    """The node in terms of the primitives that the headers define."""
     if node.op == "pow" and node.args[1].op == "constant":
         simpler = _constant_power(node.args[0], node.args[1].detail)
         return node if simpler is None else simpler

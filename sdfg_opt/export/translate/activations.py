@@ -27,7 +27,7 @@ rule("hardshrink")(lambda g, self, lambd: g.op("Shrink", g.convert(self), lambd=
 
 
 def number(value: Any) -> float:
-    """For an attribute, which cannot be a symbolic size."""
+    """The value as a float attribute. Declines a symbolic size, which no attribute can hold."""
     require(isinstance(value, int | float))
     return float(value)
 
@@ -77,7 +77,7 @@ def glu(g: Emitter, self: Ref, dim: int) -> Ref:
 
 @rule("bernoulli")
 def bernoulli(g: Emitter, self: Ref, generator: None, p: float | Ref | None = None) -> list[Ref | None]:
-    """A planned call, so that the small masks of `dropout2d` and of stochastic depth are eager's own."""
+    """Calls PyTorch's generator, so that the small masks of `dropout2d` and of stochastic depth are eager's own."""
     overload = "default" if p is None else "Tensor" if isinstance(p, Ref) else "p"
     arguments = {"self": self, **({} if p is None else {"p": p}), "generator": generator}
     return call_torch(g, f"aten.bernoulli.{overload}", arguments, [g.result], random=True)
@@ -85,14 +85,14 @@ def bernoulli(g: Emitter, self: Ref, generator: None, p: float | Ref | None = No
 
 @rule("rand")
 def rand(g: Emitter, size: Any, dtype: Any, layout: Any, device: Any, pin_memory: Any) -> list[Ref | None]:
-    """The other way in which stochastic depth is written."""
+    """Calls PyTorch's generator. Stochastic depth is written with this too."""
     arguments = {"size": size, "dtype": getattr(torch, g.result.dtype), "device": torch.device("cpu")}
     return call_torch(g, "aten.rand.default", arguments, [g.result], random=True)
 
 
 @rule("torch.dropout")
 def dropout(g: Emitter, self: Ref, p: float) -> Ref:
-    """PyTorch's generator draws only the seed, so `torch.manual_seed` decides the mask."""
+    """Makes the mask from a seed that PyTorch's generator draws, so that `torch.manual_seed` decides it."""
     arguments = {"low": 0, "high": 2**32, "size": (2,), "dtype": torch.int64, "device": torch.device("cpu")}
     (seed,) = call_torch(g, "aten.randint.low", arguments, [TensorType("int64", (2,), (1,))], random=True)
     return g.op("SeededDropout", g.convert(self), seed, shape=self.shape, ratio=number(p))

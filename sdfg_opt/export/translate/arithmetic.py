@@ -84,7 +84,7 @@ def div(g: Emitter, self: Any, other: Any, rounding_mode: str | None = None) -> 
 
 @rule("remainder")
 def remainder(g: Emitter, self: Any, other: Any) -> Ref:
-    """ONNX's Mod takes the divisor's sign only for integers."""
+    """The remainder with the divisor's sign. ONNX's Mod has that only for integers."""
     return g.op("Remainder" if g.dtype in dtypes.FLOATS else "Mod", g.convert(self), g.convert(other))
 
 
@@ -106,7 +106,7 @@ def addcdiv(g: Emitter, self: Ref, tensor1: Ref, tensor2: Ref, value: Any) -> Re
 
 @rule("lerp")
 def lerp(g: Emitter, self: Ref, end: Ref, weight: Any) -> Ref:
-    """From the nearer end, so that both ends are exact."""
+    """Interpolates from the nearer end, so that both ends are exact."""
     start, end, weight = map(g.convert, (self, end, weight))
     return g.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
@@ -223,7 +223,7 @@ def clone(g: Emitter, self: Ref, memory_format: Any) -> Ref:
 
 
 def _overwritten(g: Emitter, self: Ref, value: Ref) -> Ref:
-    """As in PyTorch, the old contents get a gradient of zero, not none."""
+    """`value` in the place of `self`. As in PyTorch, the old contents get a gradient of zero, not none."""
     if self.dtype not in dtypes.FLOATS:
         return value
     return g.where(g.convert(True, "bool"), g.convert(value), g.convert(self))

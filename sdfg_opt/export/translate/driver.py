@@ -93,7 +93,7 @@ class _Translation:
             self.refs[value.name] = dataclasses.replace(ref, nominal=value.type.dtype)
 
     def output(self, value: Value, taken: list[str]) -> str:
-        """An output is an array of its own, with exactly the strides that PyTorch would give it."""
+        """The name of an array that holds only this output, with exactly the strides that PyTorch would give it."""
         g, ref = self.g, self.g.stored(self.refs[value.name])
         computed = any(ref.name in node.outputs and node.op not in ("Constant", "Sizes") for node in reversed(g.nodes))
         gapless = dense_like(value.type).span == value.type.span

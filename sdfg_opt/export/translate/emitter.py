@@ -31,7 +31,7 @@ def rule(names: str) -> Callable[[AnyRule], AnyRule]:
 
 
 class DeclinedError(Exception):
-    """The rule does not cover these arguments, so PyTorch's operator runs."""
+    """Raised by a rule that does not cover its arguments, so that PyTorch's operator runs."""
 
 
 def require(condition: object) -> None:
@@ -100,7 +100,7 @@ class Ref:
         return self.g.op("Slice", self, *map(self.g.integers, bounds), shape=shape)
 
     def reduce(self, op: str, axes: Sequence[int] | int | None = None) -> "Ref":
-        """Keeps the dimensions. As in PyTorch, an empty list means all of them."""
+        """Reduces with `op`, and keeps the dimensions. As in PyTorch, an empty list means all of them."""
         listed = shapes.axes(None if axes == () else axes, self.ndim)
         shape = [1 if d in listed else extent for d, extent in enumerate(self.shape)]
         return self.g.op(op, self, self.g.integers(listed), shape=shape)
@@ -139,7 +139,7 @@ class Emitter:
     def op(
         self, op: str, /, *inputs: Ref | None, dtype: str = "", shape: Sequence[Size] | None = None, **attributes: Any
     ) -> Ref:
-        """By default the result has the first input's type, and the shape that the inputs broadcast to."""
+        """Emits a node with one result, by default of the first input's type and the inputs' broadcast shape."""
         present = [ref for ref in inputs if ref]
         dtype = dtype or ("bool" if op in _BOOLEAN else present[op == "Where"].dtype)
         result = self.declare(dtype, shapes.broadcast(*(ref.shape for ref in present)) if shape is None else shape)

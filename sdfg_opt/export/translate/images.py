@@ -29,7 +29,10 @@ def _repeats_each(mode: str, step: float, times: int, count: int) -> bool:
 
 
 def _repeated(g: Emitter, x: Ref, axis: int, times: int) -> Ref:
-    """Along a new dimension after `axis`. It needs no computed index, and its gradient is a plain sum."""
+    """Repeats each element along a new dimension after `axis`.
+
+    That needs no computed index, and its gradient is a sum.
+    """
     before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
     once = x.reshape([*before, 1, *after])
     if g.result.strides[axis] == 1 and times <= _TOO_FEW_LANES:
@@ -64,7 +67,7 @@ def _has_elements(result: Tensor, self: Tensor, **_: Any) -> bool:
 
 
 def _resize(mode: str, g: Emitter, self: Ref, output_size: Any, align_corners: bool = False, **factors: Any) -> Ref:
-    """One axis at a time. Interpolating along a row costs most, so it is done while there are few rows."""
+    """Resizes one axis at a time. Interpolating along a row costs most, so it is done while there are few rows."""
     scales = [float(max(factor or 0, 0)) for factor in factors.values()]
     require(len(scales) == self.ndim - 2 and (mode.startswith("nearest") or g.dtype in dtypes.FLOATS))
     if mode == "cubic" and self.shape == g.result.shape:

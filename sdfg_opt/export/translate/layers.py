@@ -27,7 +27,7 @@ def matrix_product(g: Emitter, self: Ref, mat2: Ref) -> Ref:
 
 
 def _plus(g: Emitter, product: Ref, self: Ref, beta: Any, alpha: Any) -> Ref:
-    """With a `beta` of zero, PyTorch ignores NaN in the addend."""
+    """`alpha * product + beta * self`. With a `beta` of zero, PyTorch ignores NaN in the addend."""
     addend = g.where(g.convert(True, "bool"), 0, g.convert(self)) if beta == 0 else scaled(g.convert(self), beta)
     return scaled(g.convert(product), alpha) + addend
 
@@ -111,7 +111,7 @@ def attention(
     scale: float | None,
     attn_mask: Ref | None,
 ) -> Ref:
-    """In float32 throughout, since PyTorch's fused kernels never round the scores."""
+    """Attention as two products around a softmax, in float32 since PyTorch's fused kernels never round the scores."""
 
     def for_each_head(tensor: Ref) -> Ref:
         batch, heads, *rest = tensor.shape
@@ -135,7 +135,7 @@ def attention(
 
 @rule("_scaled_dot_product_flash_attention")
 def flash_attention(g: Emitter, **arguments: Any) -> Ref | list[Ref | None]:
-    """Unlike all others, it aligns a causal mask with the last query and key, not the first."""
+    """Attention whose causal mask is aligned with the last query and key. All other kernels align it with the first."""
     queries, keys = arguments["query"].shape[2], arguments["key"].shape[2]
     if arguments["is_causal"] and queries != keys:
         allowed = g.positions(keys) + queries <= g.positions(queries).reshape([queries, 1]) + keys
@@ -151,7 +151,7 @@ def attention_on_a_gpu(
     return_debug_mask: bool = False,
     **arguments: Any,
 ) -> Ref | list[Ref | None]:
-    """Halves go to PyTorch's fused kernels, as products in float32 would leave the tensor cores idle.
+    """Calls PyTorch's fused attention for halves, as products in float32 would leave the tensor cores idle.
 
     The call is to the public operator, which picks a kernel for the layouts that it gets. Its gradient runs it again,
     and so could not repeat a dropout.
@@ -165,7 +165,7 @@ def attention_on_a_gpu(
 
 
 def _unexpanded(g: Emitter, mask: Ref) -> Ref:
-    """PyTorch expands a mask to all heads and queries, and the call's copy of that would be as large as the scores."""
+    """The mask before PyTorch expanded it to all heads and queries. A copy of that would be as large as the scores."""
     producer = next((node for node in reversed(g.nodes) if mask.name in node.outputs), None)
     source = g.types[producer.inputs[0]].shape if producer and producer.op == "Expand" else mask.shape
     for axis, extent in enumerate((*[1] * (mask.ndim - len(source)), *source[:-1])):
@@ -217,7 +217,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> list[Ref | None]:
-    """After the operator's own results come the new running statistics."""
+    """Returns the operator's own results, followed by the new running statistics."""
     x, channels = g.convert(input), input.shape[1:2]
     running = [g.convert(statistic) for statistic in (running_mean, running_var) if statistic]
     affine = _affine(g, weight, bias, channels)

@@ -15,7 +15,7 @@ from sdfg_opt.tracing.operand_checks import checks, expands
 
 
 def from_start(g: Emitter, index: Ref) -> Ref:
-    """ONNX counts a negative index from the end. Most of PyTorch's operators refuse it."""
+    """The index, checked not to be negative. ONNX would count it from the end, which most of PyTorch refuses."""
     return g.op("NonNegativeIndex", g.convert(index, "int64"))
 
 
@@ -172,7 +172,7 @@ def index_copy(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref) -> Ref:
 
 @rule("index_fill")
 def index_fill(g: Emitter, self: Ref, dim: int, index: Ref, value: Any) -> Ref:
-    """By a mask, so that a place that is named twice counts once in the value's gradient."""
+    """Fills through a mask, so that a place that is named twice counts once in the value's gradient."""
     require(self.ndim)
     index, extent = g.convert(index, "int64").reshape(index.shape or [1]), self.shape[dim]
     zeros, ones = g.convert(0, "int64").expand([extent]), g.convert(1, "int64").expand(index.shape)

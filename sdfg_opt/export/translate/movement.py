@@ -76,7 +76,7 @@ def split(g: Emitter, self: Ref, split_size: Size, dim: int) -> list[Ref | None]
 
 
 def _alike(g: Emitter, tensors: Sequence[Ref]) -> list[Ref]:
-    """In one type, without rounding any that are still in float32."""
+    """The tensors converted to one type, without rounding any that are still in float32."""
     converted = [to_copy(g, tensor) for tensor in tensors]
     return converted if len({tensor.dtype for tensor in converted}) == 1 else list(map(g.convert, converted))
 
@@ -164,7 +164,7 @@ _triangle("tril", 0)
 
 
 def padded(g: Emitter, self: Ref, amounts: Sequence[Size], fill: Any, mode: str, shape: Sequence[Size] = ()) -> Ref:
-    """`shape` is that of the result, by default the call's."""
+    """Pads by PyTorch's `amounts`, last dimension first. `shape` is that of the result, by default the call's."""
     axes = g.integers([self.ndim - 1 - position for position in range(len(amounts) // 2)])
     value = None if fill is None else g.convert(rounded(fill, self.nominal), self.dtype)
     pads = g.integers([*amounts[::2], *amounts[1::2]])

@@ -86,13 +86,13 @@ def call_by_name(g: Emitter, op: str, inputs: Sequence[Any], attributes: Mapping
 
 
 def call_registered(g: Emitter, op: str, arguments: Mapping[str, Any]) -> list[Ref | None]:
-    """The tensors are the inputs, in order, and the other arguments the attributes."""
+    """Emits a user's operator. The tensors are its inputs, in order, and the other arguments its attributes."""
     inputs = [value for value in arguments.values() if isinstance(value, Ref)]
     return call_by_name(g, op, inputs, {name: value for name, value in arguments.items() if not isinstance(value, Ref)})
 
 
 def call_symbolic(g: Emitter, arguments: Mapping[str, Any]) -> list[Ref | None]:
-    """`torch.onnx.ops.symbolic`, which names an ONNX operator and has no meaning in eager PyTorch."""
+    """Emits the ONNX operator that `torch.onnx.ops.symbolic` names. That call has no meaning in eager PyTorch."""
     op = arguments["op_type"]
     if op not in REGISTERED and op not in BUILT_IN:
         raise UnsupportedError(

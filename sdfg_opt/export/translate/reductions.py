@@ -17,7 +17,7 @@ Dims = Sequence[int] | int | None
 
 
 def _input(g: Emitter, self: Ref, dtype: Any = None) -> Ref:
-    """With `dtype=`, PyTorch first rounds to it."""
+    """The operand in the type to compute in. With `dtype=`, PyTorch first rounds to that."""
     return g.convert(g.convert(self, g.result.dtype) if dtype is not None and self.nominal != g.result.dtype else self)
 
 
@@ -81,7 +81,10 @@ def _extreme(name: str, op: str) -> None:
         return _position(g, x, f"Arg{op}", dim or 0).reshape(g.result.shape)
 
     def value(g: Emitter, self: Ref, dim: int | None = None, keepdim: bool = False) -> Any:
-        """Along a dimension, one of equal extremes gets all the gradient. Over the whole tensor, they share it."""
+        """The extreme, and along a dimension its position.
+
+        Along a dimension, one of equal extremes gets all the gradient. Over the whole tensor, they share it.
+        """
         if dim is None:
             return g.convert(self).reduce(f"Reduce{op}").reshape(())
         x = g.convert(self).reshape(self.shape or [1])
@@ -98,7 +101,7 @@ _extreme("min", "Min")
 
 
 def _root(g: Emitter, square: Ref) -> Ref:
-    """Its gradient at zero is zero, as for PyTorch's norms and deviations."""
+    """The square root, with a gradient of zero at zero, as for PyTorch's norms and deviations."""
     return g.where(square.equals(0), 0, g.op("Sqrt", g.where(square.equals(0), 1, square)))
 
 

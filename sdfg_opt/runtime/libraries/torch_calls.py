@@ -34,7 +34,7 @@ def _flat(result: Any) -> list[Any]:
 
 
 def _reversed(function: Function, count: int, given: Sequence[int], required: Sequence[int]) -> Function:
-    """Takes the function's `count` inputs and the given gradients. It runs the function again, under autograd."""
+    """The gradient of `function`, from its `count` inputs and the given gradients. It runs the function again."""
 
     def gradients(tensors: Sequence[Tensor]) -> list[Tensor]:
         inputs, nested = list(tensors[:count]), any(tensor.requires_grad for tensor in tensors)
