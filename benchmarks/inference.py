@@ -46,10 +46,10 @@ def _wait_for_idle_threads() -> None:
 @torch.no_grad()
 def race(name: str, module: nn.Module, x: Tensor, seconds: float) -> Result:
     """The two thread pools spin after a call, and would take each other's cores. So the contenders take turns of many
-    calls, and each turn waits until all threads sleep.
+    calls, and each turn waits until all threads sleep. ONNX Runtime prepares its weights once, so ours are frozen.
     """
     module.eval()
-    ours = optimized_module(copy.deepcopy(module), strict=True)
+    ours = optimized_module(copy.deepcopy(module), strict=True, freeze=True)
     start = time.perf_counter()
     ours(x)
     result = Result(name, build_seconds={OURS: time.perf_counter() - start})

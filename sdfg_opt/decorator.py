@@ -276,6 +276,7 @@ def optimized_module(  # type: ignore[misc]
     auto_optimize: bool = True,
     dynamic: bool | None = None,
     memory_budget: float = 1.0,
+    freeze: bool = False,
 ) -> Any:
     """Compile a module at its first call. A class stays that class; an instance is changed in place and returned.
 
@@ -286,8 +287,9 @@ def optimized_module(  # type: ignore[misc]
         auto_optimize: False leaves the default hooks out.
         dynamic: None makes a dimension symbolic once it changes, True at once, and False never.
         memory_budget: Below 1, save less for the backward pass and compute more again; 0 saves the least.
+        freeze: True lets inference keep prepared weights until PyTorch tracks a change. `.data` is untracked.
     """
-    options = Options(cuda, backward, strict, auto_optimize, dynamic, memory_budget)
+    options = Options(cuda, backward, strict, auto_optimize, dynamic, memory_budget, freeze)
 
     def decorate(target: Any) -> Any:
         if isinstance(target, type) and issubclass(target, nn.Module):

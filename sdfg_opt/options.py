@@ -11,9 +11,10 @@ class Options:
     auto_optimize: bool = True
     dynamic: bool | None = None
     memory_budget: float = 1.0
+    freeze: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("cuda", "backward", "strict", "auto_optimize", "dynamic"):
+        for name in ("cuda", "backward", "strict", "auto_optimize", "dynamic", "freeze"):
             value, optional = getattr(self, name), name in ("cuda", "dynamic")
             if not isinstance(value, bool) and not (optional and value is None):
                 raise TypeError(

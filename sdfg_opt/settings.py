@@ -46,6 +46,8 @@ class Settings:
     """The pairs of results that may be one tensor if their values are equal."""
     infers: bool = False
     """Whether no gradient will be computed."""
+    freeze: bool = False
+    """Whether prepared weights may be kept for as long as PyTorch tracks no change of their sources."""
     differentiated: bool = False
     """Whether autodiff is done with the graph, so that a rewrite need only keep values, not gradients."""
     tuned: Mapping[str, Choices] = dataclasses.field(default_factory=dict)

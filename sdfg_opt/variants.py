@@ -93,7 +93,14 @@ class Compiler:
         self.record_name = f"model-{tuned.digest(model, editing, options.backward, float(options.memory_budget))}"
         if choices is None:
             choices = tuned.Records(target).choices(self.record_name)
-        self.settings = Settings(target.kind, target.vector_bytes, options.memory_budget, examples, tuned=dict(choices))
+        self.settings = Settings(
+            target.kind,
+            target.vector_bytes,
+            options.memory_budget,
+            examples,
+            freeze=options.freeze,
+            tuned=dict(choices),
+        )
         self.artifacts: dict[str, Artifact] = {}
         self.further: dict[tuple[Artifact, Request], Artifact] = {}
         """The backward passes that have been built on demand."""
@@ -166,6 +173,7 @@ class Compiler:
             [hook for hook in self.hooks if hook.is_built_in],
             self.options.backward,
             self.options.memory_budget,
+            self.options.freeze,
             self.target.identity(),
             json.dumps(self.settings.tuned, sort_keys=True),
         )

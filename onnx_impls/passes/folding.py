@@ -26,12 +26,17 @@ def _takes_only_weights(operation: Operation, name: str) -> bool:
 
 
 def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list[Call]:
+    """The calls that take the place of both."""
     arrays, (source, weights, *bias) = graph.arrays, convolution.inputs
     (result,) = (normalization or convolution).outputs
+    unchanged = [convolution, normalization] if normalization else [convolution]
     attributes, shape = _public(convolution), arrays[weights].shape
     geometry = Geometry.of(len(shape) - 2, **attributes).suited_to(shape, arrays[source], arrays[result])
     packable = geometry.method == "library" and geometry.channels_last and len(shape) == 4
     packed = packable and settings.current().device == "cpu" and arrays[weights].dtype == "float32"
+    if not (settings.current().freeze or packed or geometry.method == "winograd"):
+        # Comparing the weights in each call would cost more than preparing them.
+        return unchanged
     shape = (*shape[:2], 4, 4) if geometry.method == "winograd" else shape
     prepared = [arrays.declare("folded", geometry.weight_type(arrays[weights].dtype, shape))]
     statistics: Sequence[str] = ()
@@ -41,7 +46,9 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
         prepared.append(arrays.declare("folded", dense_like(arrays[statistics[0]])))
         details["epsilon"] = _public(normalization).get("epsilon", 1e-5)
     elif not packed and shape == arrays[weights].shape and arrays[weights].lies_as(arrays[prepared[0]]):
-        return [convolution]
+        return unchanged
+    if settings.current().freeze:
+        details["frozen"] = True
     origins = origins_of(convolution.label) | origins_of((normalization or convolution).label)
     inputs = ["array", "array" if bias else None, *["array"] * len(statistics)]
     fold = OnnxOperator.of(labelled("FoldedWeights", origins), _inputs=inputs, _arity=2, **details)
@@ -54,8 +61,11 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
 
 @editing
 def fold_weights(graph: Graph) -> list[Operation]:
-    """Half-precision weights take no normalization, since they would be rounded once more. Nor do those on a GPU,
-    where seeing that the running statistics have changed would take a synchronization.
+    """Move the preparation of each convolution's weights into a step that keeps its results between calls.
+
+    Without `freeze` that step compares all bytes of its inputs, which a GPU cannot do without a synchronization.
+    Half-precision weights take no normalization, since they would be rounded once more. Nor do those on a GPU, where
+    a change of the running statistics could not be seen.
     """
     if not settings.current().infers:
         return graph.operations

@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     given.add_argument("--dim", type=_dimension, action="append", default=[], metavar="NAME=SIZE", help=about)
     given.add_argument("--inputs", type=Path, metavar="FILE.npz", help="real inputs by name, in place of made-up ones")
     model.add_argument("--train", action="store_true", help="include the backward pass")
+    model.add_argument("--freeze", action="store_true", help="keep prepared weights between calls")
     model.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="where to run (default: cpu)")
     model.add_argument("--threads", type=_positive, metavar="N", help="CPU threads (default: PyTorch's)")
 

@@ -40,7 +40,7 @@ def _load(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...]]:
         raise DeviceError("PyTorch sees no GPU. Drop --device, or run `sdfg-opt info`.")
     if options.threads:
         torch.set_num_threads(options.threads)
-    module = from_onnx(options.model).to(options.device)
+    module = from_onnx(options.model, freeze=options.freeze).to(options.device)
     try:
         if options.inputs:
             args = module._sdfg_opt_arguments(**_read_inputs(options.inputs))

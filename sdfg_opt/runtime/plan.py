@@ -66,6 +66,11 @@ class CallStep:
     def made(self) -> tuple[str, ...]:
         return () if self.kind == "library" else self.outputs
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it keeps its results without reading its inputs, so that it costs next to nothing in most calls."""
+        return self.kind == "kept" and json.loads(self.attributes).get("frozen", False)
+
 
 Step = KernelStep | CallStep
 

@@ -1,6 +1,12 @@
-"""Keeps a convolution's prepared weights until one of the tensors that they come from changes."""
+"""Keeps a convolution's prepared weights until one of the tensors that they come from changes.
+
+By default every byte of those tensors is compared with a copy in each call, so no edit goes unseen. A frozen module
+trusts PyTorch's version counters instead.
+"""
 
 import ctypes
+import dataclasses
+import functools
 import json
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,18 +20,39 @@ from sdfg_opt import torch_private
 from sdfg_opt.runtime.layouts import Layout
 
 _SAMPLE_BYTES = 256
-_KEPT: dict[int, dict[str, tuple[list[Any], list[Any], list[Tensor]]]] = {}
-"""By the weight's `id` and then by the recipe: a stamp, what keeps that stamp unique, and the results."""
+_WORTH_THREADS = 1 << 20
+"""The bytes from which tensors are compared on all of PyTorch's threads."""
+
+Prepare = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    stamp: list[Any]
+    """What the sources are compared with."""
+    held: list[Any]
+    """While these are alive, no other tensor gets an identity or an address that is in the stamp."""
+    results: list[Tensor]
+
+
+_KEPT: dict[int, dict[str, _Entry]] = {}
+"""By the weight's `id`, and then by the recipe."""
+
+
+def _entries_of(weights: Tensor) -> dict[str, _Entry]:
+    if (entries := _KEPT.get(id(weights))) is None:
+        entries = _KEPT[id(weights)] = {}
+        weakref.finalize(weights, _KEPT.pop, id(weights), None)
+    return entries
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused optimizer changes its parameters without counting a new version, and so may one from elsewhere."""
+    """Drop what was prepared from an optimizer's parameters. A fused optimizer counts no new versions."""
     if _KEPT:
         changed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         for weights, recipes in list(_KEPT.items()):
-            if any(
-                weights in changed or not changed.isdisjoint(map(id, held)) for _, held, _ in list(recipes.values())
-            ):
+            held = (id(tensor) for entry in list(recipes.values()) for tensor in entry.held)
+            if weights in changed or not changed.isdisjoint(held):
                 recipes.clear()
 
 
@@ -41,10 +68,12 @@ def _fold(sources: Sequence[Tensor], epsilon: float | None) -> list[Tensor]:
 
 
 def _for_winograd(weights: Tensor) -> Tensor:
-    for axis in (3, 2):
+    """Transform 3x3 taps to 4x4. With the taps outermost, each sum runs over contiguous memory."""
+    weights = weights.permute(2, 3, 0, 1).contiguous()
+    for axis in (1, 0):
         a, b, c = weights.unbind(axis)
         weights = torch.stack([a, (a + c + b) * 0.5, (a + c - b) * 0.5, c], axis)
-    return weights
+    return weights.permute(2, 3, 0, 1)
 
 
 def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tensor:
@@ -54,16 +83,63 @@ def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tens
     return torch_private.pack_convolution_weights(weights, *details, example)
 
 
+def _fingerprint(tensor: Tensor, size: int) -> bytes | Tensor:
+    """The `size` bytes at a tensor's address: a copy if they are few, else a view of them as words."""
+    if size < _WORTH_THREADS or size % 8 or tensor.data_ptr() % 8 or tensor.storage_offset() * tensor.itemsize % 8:
+        return ctypes.string_at(tensor.data_ptr(), size)
+    return tensor.detach().as_strided((size // tensor.itemsize,), (1,)).view(torch.int64)
+
+
+def _is_same(now: bytes | Tensor, then: bytes | Tensor) -> bool:
+    if isinstance(now, Tensor) and isinstance(then, Tensor):
+        return torch.equal(now, then)
+    return type(now) is type(then) and now == then
+
+
+def _by_contents(prepare: Prepare, recipe: str, sizes: Sequence[int], sources: Sequence[Tensor]) -> list[Tensor]:
+    """Prepare again if any bit differs. On a GPU, always: the answer would have to be waited for."""
+    if not sources[0].is_cpu:
+        return prepare(sources)
+    entries, contents = _entries_of(sources[0]), list(map(_fingerprint, sources, sizes))
+    if (entry := entries.get(recipe)) is None or not all(map(_is_same, contents, entry.stamp)):
+        copies = [part.clone() if isinstance(part, Tensor) else part for part in contents]
+        entry = entries[recipe] = _Entry(copies, [], prepare(sources))
+    return entry.results
+
+
+def _by_versions(prepare: Prepare, recipe: str, sampled: Sequence[int], sources: Sequence[Tensor]) -> list[Tensor]:
+    """Prepare again after a change that PyTorch tracks, or on the CPU one within the first `sampled` bytes."""
+    # A CUDA graph must see the preparation in order to repeat it, and another stream might not wait for it.
+    on_gpu = sources[0].is_cuda
+    if on_gpu and torch.cuda.is_current_stream_capturing():
+        return prepare(sources)
+    try:
+        stamp: list[Any] = [(id(tensor), tensor.data_ptr(), torch_private.version_of(tensor)) for tensor in sources]
+    except RuntimeError:
+        # Tensors made in inference mode count no versions.
+        return prepare(sources)
+    if on_gpu:
+        stamp.append(torch.cuda.current_stream(sources[0].device))
+    else:
+        # Training counts no version for the running statistics, and neither does an edit through `.data`.
+        stamp += [ctypes.string_at(mark[1], size) for mark, size in zip(stamp, sampled, strict=True)]
+    entries = _entries_of(sources[0])
+    if (entry := entries.get(recipe)) is None or entry.stamp != stamp:
+        held = [*sources[1:], *(tensor.untyped_storage() for tensor in sources)]
+        entry = entries[recipe] = _Entry(stamp, held, prepare(sources))
+    return entry.results
+
+
 def keeper(
     taken: Sequence[tuple[str, Layout]],
     layouts: Sequence[Layout],
     epsilon: float | None = None,
     packed: dict[str, Any] | None = None,
     example: Sequence[int] = (),
-) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    frozen: bool = False,
+) -> Prepare:
     """The function from the weights, the bias and the normalization's tensors to the prepared weights and bias."""
-    compared = [layout.bytes if len(layout.shape) == 1 else min(layout.bytes, _SAMPLE_BYTES) for _, layout in taken]
-    recipe = json.dumps([[name for name, _ in taken], str(layouts), epsilon, packed])
+    recipe = json.dumps([str(taken), str(layouts), epsilon, packed, frozen])
 
     def prepare(sources: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad():
@@ -73,28 +149,7 @@ def keeper(
             results = [layout.copy_of(part) for layout, part in zip(layouts, parts, strict=True)]
             return [_pack(results[0], packed, list(example)), *results[1:]] if packed else results
 
-    def kept(sources: Sequence[Tensor]) -> list[Tensor]:
-        # A CUDA graph must see the preparation in order to repeat it, and another stream might not wait for it.
-        on_gpu = sources[0].is_cuda
-        if on_gpu and torch.cuda.is_current_stream_capturing():
-            return prepare(sources)
-        try:
-            stamp: list[Any] = [(id(tensor), tensor.data_ptr(), torch_private.version_of(tensor)) for tensor in sources]
-        except RuntimeError:
-            # Tensors made in inference mode count no versions.
-            return prepare(sources)
-        if on_gpu:
-            stamp.append(torch.cuda.current_stream(sources[0].device))
-        else:
-            # Training counts no version for the running statistics, and neither does an edit through `.data`.
-            stamp += [ctypes.string_at(mark[1], size) for mark, size in zip(stamp, compared, strict=True)]
-        if (recipes := _KEPT.get(id(sources[0]))) is None:
-            recipes = _KEPT[id(sources[0])] = {}
-            weakref.finalize(sources[0], _KEPT.pop, id(sources[0]), None)
-        if (entry := recipes.get(recipe)) is None or entry[0] != stamp:
-            # While these are alive, no other tensor gets their identity or their address.
-            held = [*sources[1:], *(tensor.untyped_storage() for tensor in sources)]
-            entry = recipes[recipe] = stamp, held, prepare(sources)
-        return entry[2]
-
-    return kept
+    if not frozen:
+        return functools.partial(_by_contents, prepare, recipe, [layout.bytes for _, layout in taken])
+    sampled = [layout.bytes if len(layout.shape) == 1 else min(layout.bytes, _SAMPLE_BYTES) for _, layout in taken]
+    return functools.partial(_by_versions, prepare, recipe, sampled)

@@ -155,7 +155,7 @@ class PassKernels:
         arrays = Arrays({name: TensorType(dtype_name(at.dtype), at.shape, at.strides) for name, at in layouts.items()})
         for operation, steps in self._steps.items():
             moved, taken = _bytes_moved(operation, steps, layouts), sum(seconds[id(step)] for step in steps)
-            launches = sum(isinstance(step, KernelStep) or step.kind != "kept" for step in steps)
+            launches = sum(isinstance(step, KernelStep) or not step.is_frozen for step in steps)
             functions = dict.fromkeys(step.kernel for step in steps if isinstance(step, KernelStep))
             kernel = Kernel(
                 id=self._ids[operation],
