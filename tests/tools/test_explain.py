@@ -193,7 +193,7 @@ def convolutions():
 
 def test_weights_that_are_folded_once():
     with torch.no_grad():
-        report = explain(optimized_module(convolutions().eval(), freeze=True), torch.randn(2, 3, 8, 8))
+        report = explain(optimized(convolutions().eval(), freeze=True), torch.randn(2, 3, 8, 8))
     once = [kernel for kernel in report.forward_kernels if not kernel.launches]
     assert any("BatchNormalization" in kernel.operators for kernel in once)
     assert "runs only when the weights change" in str(report)
