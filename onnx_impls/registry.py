@@ -146,14 +146,14 @@ class OnnxOperator(Operator):
             ) from error
 
     def reverse(
-        self, call: Call, given: Mapping[int, str], required: Mapping[int, str], arrays: Arrays
+        self, call: Call, cotangents: Mapping[int, str], needs_gradient: Mapping[int, str], arrays: Arrays
     ) -> list[Operation]:
         builder = Builder(gradient_label(self.name), arrays, OnnxOperator)
         inputs, attributes = self._arguments(call, builder)
-        gradients = LIBRARY[self.name].gradient(*inputs, builder.array(given[0]), **attributes)
-        for position, name in required.items():
+        gradients = LIBRARY[self.name].gradient(*inputs, builder.array(cotangents[0]), **attributes)
+        for position, name in needs_gradient.items():
             Output(builder, name)[:] = gradients[position]
-        return builder.finish(tuple(required.values()))
+        return builder.finish(tuple(needs_gradient.values()))
 
     def recomputation(self, call: Call, arrays: Arrays) -> float:
         return LIBRARY[self.name].recomputation(call, arrays) if self.is_library_call else float("inf")

@@ -29,15 +29,21 @@ class TorchOperator(Operator):
         return "draw" in self.attributes
 
     def reverse(
-        self, call: Call, given: Mapping[int, str], required: Mapping[int, str], arrays: Arrays
+        self, call: Call, cotangents: Mapping[int, str], needs_gradient: Mapping[int, str], arrays: Arrays
     ) -> list[Operation]:
         if self.is_random:
             # Export lets a random operator through only if its gradient is zero.
-            return [arrays.assignment("zero", name, expr.constant(0, arrays[name].dtype)) for name in required.values()]
+            return [
+                arrays.assignment("zero", name, expr.constant(0, arrays[name].dtype))
+                for name in needs_gradient.values()
+            ]
         attributes = self.attributes
-        attributes["reversals"] = [*attributes.get("reversals", ()), [len(call.inputs), list(given), list(required)]]
+        attributes["reversals"] = [
+            *attributes.get("reversals", ()),
+            [len(call.inputs), list(cotangents), list(needs_gradient)],
+        ]
         operator = self.of(labelled(self.name, origins_of(gradient_label(self.name))), **attributes)
-        return [Call(operator, (*call.inputs, *given.values()), tuple(required.values()))]
+        return [Call(operator, (*call.inputs, *cotangents.values()), tuple(needs_gradient.values()))]
 
     def recomputation(self, call: Call, arrays: Arrays) -> float:
         return float("inf") if self.is_random or not self.name.startswith("aten.") else 100.0

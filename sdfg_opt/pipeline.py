@@ -122,7 +122,7 @@ def _blaming(hooks: Sequence[Hook]) -> Iterator[None]:
         raise HookError(f"The graph cannot be compiled as the hooks {names} leave it. {cause}") from error
 
 
-def _given_type(tensor: TensorType, order: Order) -> TensorType:
+def _cotangent_type(tensor: TensorType, order: Order) -> TensorType:
     if order is None:
         return dense_like(tensor)
     strides = dict(zip(order, sizes.dense_strides([tensor.shape[dimension] for dimension in order]), strict=True))
@@ -169,9 +169,9 @@ def compile_model(
     watcher = watching.current()
     model = watcher.exported(model)
     lowered = lowering.lower(serialize.to_proto(model))
-    inputs, outputs, required, differentiable = (
+    inputs, outputs, needs_gradient, differentiable = (
         [lowered.names[name] for name in names]
-        for names in (model.inputs, model.outputs, model.required, model.differentiable)
+        for names in (model.inputs, model.outputs, model.needs_gradient, model.differentiable)
     )
     parameters = frozenset(lowered.names[name] for name in model.parameters)
     context = dataclasses.replace(
@@ -191,8 +191,8 @@ def compile_model(
 
         reverse = Backward(new_sdfg("no_backward"), {}, ())
         if backward and differentiable:
-            given = {name: _given_type(lowered.arrays[name], None) for name in differentiable}
-            reverse = Differentiator(forward).reverse(given, required)
+            cotangents = {name: _cotangent_type(lowered.arrays[name], None) for name in differentiable}
+            reverse = Differentiator(forward).reverse(cotangents, needs_gradient)
         else:
             expand_default(forward)
         later = [hook for hook in hooks if hook.stage == POST_AUTODIFF]
@@ -203,13 +203,13 @@ def compile_model(
         saved = [name for name in _Ends.of(reverse.sdfg).read if name not in reverse.gradient_of]
         hidden = [name for name in saved if name not in (*inputs, *outputs)]
         if reverse.results:
-            active = Differentiator(forward).activity.influenced_by(required) if hidden else set()
+            active = Differentiator(forward).activity.influenced_by(needs_gradient) if hidden else set()
             differentiable = [*differentiable, *(name for name in hidden if name in active)]
             graphs["differentiable"], plain_backward = map(storage.dumps, pair)
         result_for = {reverse.gradient_of[name]: name for name in reverse.results}
         addends = (names for names in lowering.sharing_a_gradient(lowered) if result_for.keys() >= set(names))
-        twins = frozenset(frozenset(result_for[name] for name in names) for names in addends)
-        with settings.using(dataclasses.replace(context, differentiated=True, twins=twins)):
+        shared = frozenset(frozenset(result_for[name] for name in names) for names in addends)
+        with settings.using(dataclasses.replace(context, differentiated=True, shared_gradients=shared)):
             _run_all(later[scheduling:], pair, lambda: pair)
 
         interface = Interface(len(outputs), saved, differentiable, hidden, {})
@@ -226,8 +226,8 @@ def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], 
     with _seldom_collecting(), configured(), settings.using(context), _blaming(hooks):
         forward = storage.loads(parent.graphs["differentiable"])
         types = _types_in(parent.plan)
-        given = {name: _given_type(types[name], order) for name, order in request.given}
-        reverse = Differentiator(forward).reverse(given, request.required, parent.interface.saved)
+        cotangents = {name: _cotangent_type(types[name], order) for name, order in request.cotangents}
+        reverse = Differentiator(forward).reverse(cotangents, request.needs_gradient, parent.interface.saved)
         differentiable = storage.dumps(reverse.sdfg)
         pair = [forward, reverse.sdfg]
         with settings.using(dataclasses.replace(context, differentiated=True)):

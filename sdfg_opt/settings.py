@@ -42,7 +42,7 @@ class Settings:
     """The input arrays that stay in memory whether they are saved or not."""
     outputs: frozenset[str] = frozenset()
     """The arrays that the caller gets, as opposed to those that are only saved."""
-    twins: frozenset[frozenset[str]] = frozenset()
+    shared_gradients: frozenset[frozenset[str]] = frozenset()
     """The pairs of results that may be one tensor if their values are equal."""
     infers: bool = False
     """Whether no gradient will be computed."""

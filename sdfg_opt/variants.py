@@ -224,9 +224,9 @@ class Compiler:
                 "Use backward=True, or call it under torch.no_grad()."
             )
         if parent is self.artifacts["forward"] and "backward" in self.artifacts:
-            given = parent.interface.differentiable
-            if request.given == tuple(
-                (name, None) for name in parent.plan.outputs[: parent.interface.visible] if name in given
+            cotangents = parent.interface.differentiable
+            if request.cotangents == tuple(
+                (name, None) for name in parent.plan.outputs[: parent.interface.visible] if name in cotangents
             ):
                 return self.artifacts["backward"]
 

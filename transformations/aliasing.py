@@ -83,8 +83,8 @@ class _Aliaser:
                     if offset is not None:
                         self._alias(store, source.array, offset, inward=True)
 
-    def _are_twins(self, first: Access, second: Access) -> bool:
-        shared = frozenset((first.array, second.array)) in settings.current().twins
+    def _share_a_gradient(self, first: Access, second: Access) -> bool:
+        shared = frozenset((first.array, second.array)) in settings.current().shared_gradients
         return shared and (first.index, self.arrays[first.array]) == (second.index, self.arrays[second.array])
 
     def view_sources(self, operation: Operation) -> None:
@@ -101,8 +101,8 @@ class _Aliaser:
             for store in sorted(stores, key=lambda store: store.array not in self.fixed | reread):
                 source = sources.setdefault(store.value, store.target)
                 if source is not store.target and store.array not in reread:
-                    twins = self._are_twins(store.target, source) and source.array in operation.outputs
-                    offset = 0 if twins else self._restride(store.target, source, extents)
+                    shared = self._share_a_gradient(store.target, source) and source.array in operation.outputs
+                    offset = 0 if shared else self._restride(store.target, source, extents)
                     if offset is not None:
                         self._alias(store, source.array, offset, inward=False)
 

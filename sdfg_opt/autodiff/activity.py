@@ -63,9 +63,9 @@ class Activity:
     def influenced_by(self, inputs: Collection[str]) -> set[str]:
         return self._reachable(inputs, downstream=True)
 
-    def live_edges(self, given: Collection[str], required: Collection[str]) -> dict[Edge, None]:
-        """All edges, through the maps too, on a path from a `required` array to a `given` one."""
-        active, useful = self.influenced_by(required), self._reachable(given, downstream=False)
+    def live_edges(self, cotangents: Collection[str], needs_gradient: Collection[str]) -> dict[Edge, None]:
+        """All edges, through the maps too, from an array that needs a gradient to one that has a cotangent."""
+        active, useful = self.influenced_by(needs_gradient), self._reachable(cotangents, downstream=False)
         live: dict[Edge, None] = {}
         for edge, sources in self.sources.items():
             sources = [source for source in sources if source.data.data in active]

@@ -53,9 +53,12 @@ class Differentiator:
         self.activity = Activity(self.plain.state, self.plain.arrays)
 
     def reverse(
-        self, given: Mapping[str, TensorType], required: Collection[str], saved: Collection[str] | None = None
+        self,
+        cotangents: Mapping[str, TensorType],
+        needs_gradient: Collection[str],
+        saved: Collection[str] | None = None,
     ) -> Backward:
-        """`given` has the type in which each output's gradient arrives.
+        """`cotangents` has the type in which each output's gradient arrives.
 
         The backward graph reads only the `saved` arrays. If that is None, the forward graph is made to return all that
         the backward graph reads.
@@ -63,7 +66,7 @@ class Differentiator:
         arrays = self.plain.arrays
         sdfg = dace.SDFG(f"{self.forward.sdfg.name}_backward")
         sdfg.symbols.update(self.forward.sdfg.symbols)
-        generator = Generator(self.activity, arrays, given, required, sdfg)
+        generator = Generator(self.activity, arrays, cotangents, needs_gradient, sdfg)
         generator.reverse()
         gradients = generator.array_grad_map
         if not gradients:
@@ -72,7 +75,7 @@ class Differentiator:
         accumulator = Accumulator(arrays, list(gradients.values()))
         seeds = {
             gradients[name]: accumulator.add_whole(gradients[name], arrays.declare(f"given_gradient_{name}", tensor))
-            for name, tensor in given.items()
+            for name, tensor in cotangents.items()
             if name in gradients
         }
         graph = _sharing(Graph(sdfg), arrays)
@@ -80,7 +83,7 @@ class Differentiator:
             graph = _sharing(Graph(sdfg), arrays)
         separated = plain_loops(graph.operations)
         operations = expanded(accumulator.finish([accumulator.redirect(op) for op in separated], seeds), arrays)
-        results = tuple(gradients[name] for name in required if name in gradients)
+        results = tuple(gradients[name] for name in needs_gradient if name in gradients)
         operations = needed_for(operations, results)
         if saved is not None:
             operations = needed_for(recomputing(self.plain.operations, operations, saved, arrays), results)
@@ -90,8 +93,8 @@ class Differentiator:
         if saved is None:
             self.forward.external |= inputs.difference(seeds.values())
             self.forward.update(self.forward.operations)
-        gradient_of = {seeds[gradients[name]]: name for name in given if name in gradients}
-        gradient_of.update({gradients[name]: name for name in required if name in gradients})
+        gradient_of = {seeds[gradients[name]]: name for name in cotangents if name in gradients}
+        gradient_of.update({gradients[name]: name for name in needs_gradient if name in gradients})
         return Backward(sdfg, gradient_of, results, {name: arrays[name] for name in seeds.values()})
 
 

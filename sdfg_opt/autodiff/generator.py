@@ -26,11 +26,11 @@ class Reversal(Operator):
         about = self.attributes
         inputs, outputs = map(tuple, about["arrays"])
         forward = Call(Operator.kinds[about["kind"]](self.name, about["encoded"]), inputs, outputs)
-        given, required = (
+        cotangents, needs_gradient = (
             dict(zip(about[key], names, strict=True))
-            for key, names in (("given", call.inputs), ("required", call.outputs))
+            for key, names in (("cotangents", call.inputs), ("needs_gradient", call.outputs))
         )
-        return forward.operator.reverse(forward, given, required, arrays)
+        return forward.operator.reverse(forward, cotangents, needs_gradient, arrays)
 
 
 @dace.registry.autoregister_params(node_type=OperatorNode, name="sdfg_opt")
@@ -40,49 +40,61 @@ class OperatorNodeGradient(engine.BackwardImplementation):  # type: ignore[name-
         state = context.forward_state
         inputs = {int(edge.dst_conn[2:]): edge.data.data for edge in state.in_edges(forward_node)}
         outputs = {int(edge.src_conn[3:]): edge.data.data for edge in state.out_edges(forward_node)}
-        given = {name: f"in{position}" for position, name in enumerate(given_gradients)}
-        required = {name: f"out{position}" for position, name in enumerate(required_gradients)}
+        cotangents = {name: f"in{position}" for position, name in enumerate(given_gradients)}
+        needs_gradient = {name: f"out{position}" for position, name in enumerate(required_gradients)}
         operator = Reversal.of(
             forward_node.name,
             kind=forward_node.kind,
             encoded=forward_node.attributes,
             arrays=[[side[position] for position in sorted(side)] for side in (inputs, outputs)],
-            given=[int(name[3:]) for name in given],
-            required=[int(name[2:]) for name in required],
+            cotangents=[int(name[3:]) for name in cotangents],
+            needs_gradient=[int(name[2:]) for name in needs_gradient],
         )
-        node = OperatorNode.of(operator, given.values(), required.values())
+        node = OperatorNode.of(operator, cotangents.values(), needs_gradient.values())
         context.backward_state.add_node(node)
-        return node, engine.BackwardResult(required_grad_names=required, given_grad_names=given)
+        return node, engine.BackwardResult(required_grad_names=needs_gradient, given_grad_names=cotangents)
 
 
 class Generator(Engine):
     """Reverses the edges that a gradient flows along, and differentiates tasklets by our primitives' rules."""
 
     def __init__(
-        self, activity: Activity, arrays: Arrays, given: Collection[str], required: Collection[str], backward: Any
+        self,
+        activity: Activity,
+        arrays: Arrays,
+        cotangents: Collection[str],
+        needs_gradient: Collection[str],
+        backward: Any,
     ) -> None:
         self.activity = activity
-        super().__init__(activity.state, activity.live_edges(given, required), arrays, given, required, backward)
+        super().__init__(
+            activity.state,
+            activity.live_edges(cotangents, needs_gradient),
+            arrays,
+            cotangents,
+            needs_gradient,
+            backward,
+        )
 
     def reverse_tasklet(
         self, node: Node, backward_state: Any, given_gradients: list[str], required_gradients: list[str]
     ) -> Any:
         stores, connectors, _ = self.activity.tasklets[node]
-        given = {name: f"{name}_gradient" for name in given_gradients}
-        required = {name: f"{name}_gradient" for name in required_gradients}
+        cotangents = {name: f"{name}_gradient" for name in given_gradients}
+        needs_gradient = {name: f"{name}_gradient" for name in required_gradients}
         seeds, names = [], dict(connectors)
         for edge in self.view.out_edges(node):
             store = stores[edge]
             seed = read(
                 Access(self.array_grad_name(store.array), store.target.index), store.value.dtype, store.positions
             )
-            names[seed] = given[edge.src_conn]
+            names[seed] = cotangents[edge.src_conn]
             seeds.append((store.value, seed))
-        wanted = {value: required[name] for value, name in connectors.items() if name in required}
+        wanted = {value: needs_gradient[name] for value, name in connectors.items() if name in needs_gradient}
         gradients = backpropagate(seeds, wanted)
         outputs = {name: Assignment(gradients[value], value.args) for value, name in wanted.items()}
         used = walk(root for output in outputs.values() for root in (*output.positions, output.value))
-        inputs = dict.fromkeys([*given.values(), *(names[value] for value in used if value.op == "read")])
+        inputs = dict.fromkeys([*cotangents.values(), *(names[value] for value in used if value.op == "read")])
         code = tasklet_code.to_python(outputs, names)
         tasklet = backward_state.add_tasklet(f"{node.label}_gradient", inputs, dict.fromkeys(outputs), code)
-        return tasklet, engine.BackwardResult(required_grad_names=required, given_grad_names=given)
+        return tasklet, engine.BackwardResult(required_grad_names=needs_gradient, given_grad_names=cotangents)

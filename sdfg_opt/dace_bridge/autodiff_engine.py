@@ -48,8 +48,8 @@ class Engine(engine.BackwardPassGenerator, abc.ABC):  # type: ignore[name-define
         state: Any,
         live: Collection[Edge],
         arrays: Arrays,
-        given: Collection[str],
-        required: Collection[str],
+        cotangents: Collection[str],
+        needs_gradient: Collection[str],
         backward: Any,
     ) -> None:
         self._forward_state, self.arrays = state, arrays
@@ -58,8 +58,8 @@ class Engine(engine.BackwardPassGenerator, abc.ABC):  # type: ignore[name-define
         nodes = [node for node in self.view.nodes() if isinstance(node, dace.nodes.AccessNode)]
         super().__init__(
             sdfg=state.sdfg,
-            given_gradients=[node for node in nodes if node.data in given],
-            required_gradients=[node for node in nodes if node.data in required],
+            given_gradients=[node for node in nodes if node.data in cotangents],
+            required_gradients=[node for node in nodes if node.data in needs_gradient],
             backward_sdfg=backward,
         )
 

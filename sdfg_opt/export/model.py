@@ -14,6 +14,8 @@ STRIDES = "sdfg_opt.strides"
 EXACT_ATTRIBUTES = "sdfg_opt.exact_attributes"
 """Keys of metadata, on values and on nodes."""
 
+_RELEASED_NAMES = {"needs_gradient": "required"}
+
 
 @dataclasses.dataclass
 class ValueType:
@@ -41,9 +43,14 @@ class Model:
     types: dict[str, ValueType]
     symbols: tuple[str, ...]
     parameters: tuple[str, ...]
-    required: tuple[str, ...]
+    needs_gradient: tuple[str, ...]
     """The inputs that need a gradient."""
     differentiable: tuple[str, ...]
     """The outputs that carry one."""
     fallbacks: tuple[tuple[str, str], ...] = dataclasses.field(repr=False)
     """The operators that we lack, each with the line that uses it."""
+
+    def __repr__(self) -> str:
+        """The fields under their first released names, since a digest of this text names a tuning record."""
+        shown = (field.name for field in dataclasses.fields(self) if field.repr)
+        return f"Model({', '.join(f'{_RELEASED_NAMES.get(name, name)}={getattr(self, name)!r}' for name in shown)})"

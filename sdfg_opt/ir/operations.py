@@ -263,11 +263,11 @@ class Operator:
         return None
 
     def reverse(
-        self, call: "Call", given: Mapping[int, str], required: Mapping[int, str], arrays: Arrays
+        self, call: "Call", cotangents: Mapping[int, str], needs_gradient: Mapping[int, str], arrays: Arrays
     ) -> "list[Operation]":
         """The gradient rule (VJP): operations that compute the inputs' gradients from the outputs' cotangents.
 
-        `given` names the cotangent arrays by output position, and `required` the gradient arrays by input position.
+        `cotangents` names those arrays by output position, and `needs_gradient` the gradients by input position.
         """
         raise NotImplementedError(f"{self.name} has no gradient")
 

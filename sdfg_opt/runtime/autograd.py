@@ -32,8 +32,8 @@ it lies as the result does."""
 class Request:
     """What a backward pass is built for."""
 
-    given: tuple[tuple[str, Order], ...]
-    required: tuple[str, ...]
+    cotangents: tuple[tuple[str, Order], ...]
+    needs_gradient: tuple[str, ...]
 
 
 Reverse = Callable[[Artifact, Request], Artifact]
@@ -123,8 +123,12 @@ class Stage:
     def backward(self, orders: tuple[Any, ...], needed: tuple[bool, ...]) -> "_Backward":
         if (found := self._backwards.get((orders, needed))) is None:
             plan = self.artifact.plan
-            given = tuple((name, order) for name, order in zip(plan.outputs, orders, strict=True) if order is not False)
-            request = Request(given, tuple(name for name, flag in zip(plan.inputs, needed[2:], strict=True) if flag))
+            cotangents = tuple(
+                (name, order) for name, order in zip(plan.outputs, orders, strict=True) if order is not False
+            )
+            request = Request(
+                cotangents, tuple(name for name, flag in zip(plan.inputs, needed[2:], strict=True) if flag)
+            )
             with progress.building("a backward pass", "differentiating and generating kernels"):
                 artifact = self._reverse(self.artifact, request)
             stage = Stage(artifact, self._target, self._reverse, self._examples)

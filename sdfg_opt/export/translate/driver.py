@@ -128,7 +128,7 @@ def translate(trace: Trace, name: str) -> Model:
         types={n: translation.g.types[n] for n in (*inputs, *(n for node in nodes for n in node.outputs if n))},
         symbols=trace.symbols,
         parameters=tuple(name for name in inputs if name in trace.parameters),
-        required=tuple(name for name in inputs if name in trace.differentiable),
+        needs_gradient=tuple(name for name in inputs if name in trace.differentiable),
         differentiable=tuple(
             n for n, value in zip(outputs, trace.outputs, strict=True) if value.name in trace.differentiable
         ),

@@ -137,18 +137,23 @@ class _Packer:
         if "backward" not in compiler.artifacts:
             return []
         visible = forward.plan.outputs[: forward.interface.visible]
-        given = tuple((name, None) for name in visible if name in forward.interface.differentiable)
-        required = tuple(
+        cotangents = tuple((name, None) for name in visible if name in forward.interface.differentiable)
+        needs_gradient = tuple(
             name
             for name, value in zip(forward.plan.inputs, variant.traced.trace.inputs, strict=True)
             if value.name in variant.traced.trace.differentiable
         )
-        if variant.stage.last_backward is None and 1 < len(given) <= _FEW_RESULTS:
-            for single in given:
-                compiler.reverse(forward, Request((single,), required))
-        passes = {(forward, Request(given, required)): compiler.artifacts["backward"], **compiler.further}
+        if variant.stage.last_backward is None and 1 < len(cotangents) <= _FEW_RESULTS:
+            for single in cotangents:
+                compiler.reverse(forward, Request((single,), needs_gradient))
+        passes = {(forward, Request(cotangents, needs_gradient)): compiler.artifacts["backward"], **compiler.further}
         return [
-            {"of": self._number(parent), **vars(request), "pass": self._number(artifact)}
+            {
+                "of": self._number(parent),
+                "given": request.cotangents,
+                "required": request.needs_gradient,
+                "pass": self._number(artifact),
+            }
             for (parent, request), artifact in passes.items()
         ]
 

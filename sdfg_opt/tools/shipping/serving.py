@@ -41,11 +41,11 @@ def _check_calls(artifact: Artifact) -> None:
 
 def _copies_to_serve(saved: Request, request: Request, parent: Artifact) -> int | None:
     """How many gradients must be copied into another layout for a saved pass to take them; None if it cannot."""
-    built, given = dict(saved.given), dict(request.given)
-    if built.keys() != given.keys() or not set(saved.required).issuperset(request.required):
+    built, cotangents = dict(saved.cotangents), dict(request.cotangents)
+    if built.keys() != cotangents.keys() or not set(saved.needs_gradient).issuperset(request.needs_gradient):
         return None
     ranks = {buffer.name: len(buffer.shape) for buffer in parent.plan.buffers}
-    others = {name: order for name, order in built.items() if order != given[name]}
+    others = {name: order for name, order in built.items() if order != cotangents[name]}
     # A pass for a broadcast gradient reads only some of its values.
     return len(others) if all(order is None or len(order) == ranks[name] for name, order in others.items()) else None
 
@@ -115,7 +115,7 @@ class SavedVariant:
         unused result is infinite.
         """
         costs = {
-            artifact: (copies, len(saved.required))
+            artifact: (copies, len(saved.needs_gradient))
             for owner, saved, artifact in self._backwards
             if owner is parent and (copies := _copies_to_serve(saved, request, parent)) is not None
         }
@@ -123,9 +123,11 @@ class SavedVariant:
             return min(costs, key=costs.__getitem__)
         if not self._backwards:
             raise UnsupportedError("The module was saved without a backward pass. Build it with backward=True.")
-        given, visible = dict(request.given), parent.plan.outputs[: parent.interface.visible]
-        first_order = parent is self._forward and given.keys() <= set(visible)
-        what = f"gradients of these {len(given)} of its {len(visible)} results" if first_order else "a higher order"
+        cotangents, visible = dict(request.cotangents), parent.plan.outputs[: parent.interface.visible]
+        first_order = parent is self._forward and cotangents.keys() <= set(visible)
+        what = (
+            f"gradients of these {len(cotangents)} of its {len(visible)} results" if first_order else "a higher order"
+        )
         raise UnsupportedError(
             f"The module was saved without a backward pass for {what}. Run such a step once before saving it."
         )
