@@ -122,7 +122,15 @@ def _blaming(hooks: Sequence[Hook]) -> Iterator[None]:
         raise HookError(f"The graph cannot be compiled as the hooks {names} leave it. {cause}") from error
 
 
+@contextlib.contextmanager
+def _compiling(context: Settings, hooks: Sequence[Hook]) -> Iterator[None]:
+    """The environment that every stage runs in."""
+    with _seldom_collecting(), configured(), settings.using(context), _blaming(hooks):
+        yield
+
+
 def _cotangent_type(tensor: TensorType, order: Order) -> TensorType:
+    """The type of a cotangent for `tensor` whose dimensions lie in this order."""
     if order is None:
         return dense_like(tensor)
     strides = dict(zip(order, sizes.dense_strides([tensor.shape[dimension] for dimension in order]), strict=True))
@@ -159,71 +167,109 @@ def _backward_artifact(parent: Artifact, backward: Backward, differentiable: str
     return _artifact(backward.sdfg, inputs, results, parent.plan.symbols, interface, {"differentiable": differentiable})
 
 
+class _Compilation:
+    """One model on its way from ONNX to source code. Each public method is a stage."""
+
+    def __init__(self, model: Model, hooks: Sequence[Hook], with_backward: bool) -> None:
+        self.model, self.lowered = model, lowering.lower(serialize.to_proto(model))
+        self.inputs, self.outputs, self.parameters, self.needs_gradient, self.differentiable = (
+            [self.lowered.names[name] for name in names]
+            for names in (model.inputs, model.outputs, model.parameters, model.needs_gradient, model.differentiable)
+        )
+        self.trains = with_backward and bool(self.differentiable)
+        self.post_onnx = [hook for hook in hooks if hook.stage == POST_ONNX]
+        later = [hook for hook in hooks if hook.stage == POST_AUTODIFF]
+        split = max((at + 1 for at, hook in enumerate(later) if hook.chooses_what_is_saved), default=0)
+        self.saving, self.optimizing = later[:split], later[split:]
+        name = re.sub(r"\W+", "_", f"{model.name}_forward", flags=re.ASCII).strip("_0123456789")
+        self.forward, self.backward = new_sdfg(name, model.symbols), Backward(new_sdfg("no_backward"), {}, ())
+        self.forward_graphs: dict[str, str] = {}
+        self.backward_graph = ""
+        self.interface = Interface(len(self.outputs), [], self.differentiable, [], {})
+
+    def settings(self, context: Settings) -> Settings:
+        """The caller's settings, with what the transformations may know about this model."""
+        return dataclasses.replace(
+            context, parameters=frozenset(self.parameters), outputs=frozenset(self.outputs), infers=not self.trains
+        )
+
+    def _pair(self) -> list[Any]:
+        return [self.forward, self.backward.sdfg]
+
+    def lower(self) -> None:
+        """Fill the forward SDFG with a library node for each ONNX operator."""
+        graph = Graph(self.forward)
+        graph.arrays, graph.external = self.lowered.arrays, {*self.inputs, *self.outputs}
+        graph.update(self.lowered.operations)
+        watching.current().passed("lowering", self.forward)
+
+    def run_post_onnx_hooks(self, show: Callable[[Any], Any]) -> None:
+        with show(self.forward) as module:
+            _run_all(self.post_onnx, [module], lambda: [module.sdfg])
+            self.forward = module.sdfg
+        self.forward_graphs["onnx"] = storage.dumps(self.forward)
+
+    def differentiate(self) -> None:
+        """Make the backward SDFG, which takes a cotangent for every differentiable output."""
+        if self.trains:
+            cotangents = {name: _cotangent_type(self.lowered.arrays[name], None) for name in self.differentiable}
+            self.backward = Differentiator(self.forward).reverse(cotangents, self.needs_gradient)
+        else:
+            expand_default(self.forward)
+        watching.current().passed("autodiff", *self._pair())
+
+    def choose_what_is_saved(self) -> None:
+        """Run the post-autodiff hooks up to the minimum cut, and keep both graphs for further backward passes."""
+        _run_all(self.saving, self._pair(), self._pair)
+        saved = [name for name in _Ends.of(self.backward.sdfg).read if name not in self.backward.gradient_of]
+        hidden = [name for name in saved if name not in (*self.inputs, *self.outputs)]
+        differentiable = self.differentiable
+        if self.backward.results:
+            active = Differentiator(self.forward).activity.influenced_by(self.needs_gradient) if hidden else set()
+            differentiable = [*differentiable, *(name for name in hidden if name in active)]
+            self.forward_graphs["differentiable"], self.backward_graph = map(storage.dumps, self._pair())
+        self.interface = Interface(len(self.outputs), saved, differentiable, hidden, {})
+
+    def optimize(self) -> None:
+        """Run the remaining post-autodiff hooks, which need keep only values."""
+        result_for = {self.backward.gradient_of[name]: name for name in self.backward.results}
+        addends = (names for names in lowering.sharing_a_gradient(self.lowered) if result_for.keys() >= set(names))
+        shared = frozenset(frozenset(result_for[name] for name in names) for names in addends)
+        with settings.using(dataclasses.replace(settings.current(), differentiated=True, shared_gradients=shared)):
+            _run_all(self.optimizing, self._pair(), self._pair)
+
+    def generate_code(self) -> dict[str, Artifact]:
+        """Schedule each graph, and make its source and its launch plan."""
+        inputs = {name: self.lowered.arrays[name] for name in self.inputs}
+        outputs = [*self.outputs, *self.interface.intermediates]
+        forward = _artifact(self.forward, inputs, outputs, self.model.symbols, self.interface, self.forward_graphs)
+        artifacts = {"forward": forward}
+        if self.backward.results:
+            artifacts["backward"] = _backward_artifact(forward, self.backward, self.backward_graph)
+        watching.current().generated(artifacts)
+        return artifacts
+
+
 def compile_model(
     model: Model, hooks: Sequence[Hook], context: Settings, backward: bool, show: Callable[[Any], Any]
 ) -> dict[str, Artifact]:
-    """`forward` and, if there are gradients to compute, `backward`, still without machine code.
+    """Compile a model to `forward` and, if there are gradients to compute, `backward`, still without machine code.
 
     `show(sdfg)` is a context manager that gives the module whose `sdfg` the post-ONNX hooks edit.
     """
-    watcher = watching.current()
-    model = watcher.exported(model)
-    lowered = lowering.lower(serialize.to_proto(model))
-    inputs, outputs, needs_gradient, differentiable = (
-        [lowered.names[name] for name in names]
-        for names in (model.inputs, model.outputs, model.needs_gradient, model.differentiable)
-    )
-    parameters = frozenset(lowered.names[name] for name in model.parameters)
-    context = dataclasses.replace(
-        context, parameters=parameters, outputs=frozenset(outputs), infers=not (backward and differentiable)
-    )
-    with _seldom_collecting(), configured(), settings.using(context), _blaming(hooks):
-        graph = Graph(
-            new_sdfg(re.sub(r"\W+", "_", f"{model.name}_forward", flags=re.ASCII).strip("_0123456789"), model.symbols)
-        )
-        graph.arrays, graph.external = lowered.arrays, {*inputs, *outputs}
-        graph.update(lowered.operations)
-        watcher.passed("lowering", graph.sdfg)
-        with show(graph.sdfg) as module:
-            _run_all((hook for hook in hooks if hook.stage == POST_ONNX), [module], lambda: [module.sdfg])
-            forward = module.sdfg
-        graphs = {"onnx": storage.dumps(forward)}
-
-        reverse = Backward(new_sdfg("no_backward"), {}, ())
-        if backward and differentiable:
-            cotangents = {name: _cotangent_type(lowered.arrays[name], None) for name in differentiable}
-            reverse = Differentiator(forward).reverse(cotangents, needs_gradient)
-        else:
-            expand_default(forward)
-        later = [hook for hook in hooks if hook.stage == POST_AUTODIFF]
-        scheduling = max((at + 1 for at, hook in enumerate(later) if hook.chooses_what_is_saved), default=0)
-        pair = [forward, reverse.sdfg]
-        watcher.passed("autodiff", *pair)
-        _run_all(later[:scheduling], pair, lambda: pair)
-        saved = [name for name in _Ends.of(reverse.sdfg).read if name not in reverse.gradient_of]
-        hidden = [name for name in saved if name not in (*inputs, *outputs)]
-        if reverse.results:
-            active = Differentiator(forward).activity.influenced_by(needs_gradient) if hidden else set()
-            differentiable = [*differentiable, *(name for name in hidden if name in active)]
-            graphs["differentiable"], plain_backward = map(storage.dumps, pair)
-        result_for = {reverse.gradient_of[name]: name for name in reverse.results}
-        addends = (names for names in lowering.sharing_a_gradient(lowered) if result_for.keys() >= set(names))
-        shared = frozenset(frozenset(result_for[name] for name in names) for names in addends)
-        with settings.using(dataclasses.replace(context, differentiated=True, shared_gradients=shared)):
-            _run_all(later[scheduling:], pair, lambda: pair)
-
-        interface = Interface(len(outputs), saved, differentiable, hidden, {})
-        taken = {name: lowered.arrays[name] for name in inputs}
-        artifacts = {"forward": _artifact(forward, taken, [*outputs, *hidden], model.symbols, interface, graphs)}
-        if reverse.results:
-            artifacts["backward"] = _backward_artifact(artifacts["forward"], reverse, plain_backward)
-        watcher.generated(artifacts)
-        return artifacts
+    stages = _Compilation(watching.current().exported(model), hooks, backward)
+    with _compiling(stages.settings(context), hooks):
+        stages.lower()
+        stages.run_post_onnx_hooks(show)
+        stages.differentiate()
+        stages.choose_what_is_saved()
+        stages.optimize()
+        return stages.generate_code()
 
 
 def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], context: Settings) -> Artifact:
     """A further backward pass of `parent`, from what it already saves."""
-    with _seldom_collecting(), configured(), settings.using(context), _blaming(hooks):
+    with _compiling(context, hooks):
         forward = storage.loads(parent.graphs["differentiable"])
         types = _types_in(parent.plan)
         cotangents = {name: _cotangent_type(types[name], order) for name, order in request.cotangents}
