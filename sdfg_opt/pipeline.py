@@ -71,7 +71,7 @@ def _run_all(hooks: Iterable[Hook], arguments: Sequence[Any], graphs: Callable[[
 
 @contextlib.contextmanager
 def _seldom_collecting() -> Iterator[None]:
-    """A build makes millions of objects that last, and each full collection would walk them all, and PyTorch's."""
+    """Raise the garbage collector's threshold. A build makes millions of lasting objects, which it would walk."""
     thresholds = gc.get_threshold()
     gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION) if thresholds[0] else 0, *thresholds[1:])
     try:
@@ -81,6 +81,7 @@ def _seldom_collecting() -> Iterator[None]:
 
 
 def _run_checked(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
+    """Run a user's hook, and validate the graphs that it leaves."""
     before = [_Ends.of(storage.drawable(sdfg)) for sdfg in graphs()]
     try:
         with leaving_no_files(*graphs()):
@@ -97,7 +98,7 @@ def _run_checked(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequ
 
 
 def _check_ends(old: _Ends, new: _Ends) -> None:
-    """Callers and the other graph rely on these arrays."""
+    """Raise if a hook has changed a graph's inputs or results, which callers and the other graph rely on."""
     if lost := set(old.written) - set(new.written):
         raise ValueError(f"nothing writes the result `{min(lost)}` any more")
     if overwritten := set(old.read) & set(new.written):
@@ -109,7 +110,7 @@ def _check_ends(old: _Ends, new: _Ends) -> None:
 
 @contextlib.contextmanager
 def _blaming(hooks: Sequence[Hook]) -> Iterator[None]:
-    """What the later stages cannot take of a valid graph, only a user's hook can have made."""
+    """Report a failure as that of the user's hooks, if any have edited the graphs. Ours leave only what compiles."""
     try:
         yield
     except HookError:
@@ -160,7 +161,7 @@ def _types_in(plan: Plan) -> dict[str, TensorType]:
 
 
 def _backward_artifact(parent: Artifact, backward: Backward, differentiable: str) -> Artifact:
-    """It takes all that is saved, since its differentiable form may read more than the optimized one does."""
+    """Generate a backward pass. It takes all that is saved, since its differentiable form may read more than it."""
     types, results = _types_in(parent.plan), list(backward.results)
     inputs = {name: types[name] for name in parent.interface.saved} | backward.seeds
     interface = Interface(len(results), list(inputs), results, parent.interface.intermediates, backward.gradient_of)
@@ -268,7 +269,7 @@ def compile_model(
 
 
 def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], context: Settings) -> Artifact:
-    """A further backward pass of `parent`, from what it already saves."""
+    """Compile a further backward pass of `parent`, from what it already saves."""
     with _compiling(context, hooks):
         forward = storage.loads(parent.graphs["differentiable"])
         types = _types_in(parent.plan)

@@ -29,7 +29,7 @@ from sdfg_opt.toolchain import cpu
 from sdfg_opt.tracing.guarded_trace import GuardedTrace
 
 BUILDING = threading.RLock()
-"""DaCe, SymPy's caches and the tracer's bookkeeping are not made for threads."""
+"""The lock that builds take turns on. DaCe, SymPy's caches and the tracer are not made for threads."""
 
 
 class CompiledPass:
@@ -87,7 +87,7 @@ class Compiler:
         target: Target,
         choices: Mapping[str, Choices] | None = None,
     ) -> None:
-        """Without `choices` it takes those that `tune` has recorded."""
+        """`choices` are the tuned ones to build with, by default those that `tune` has recorded."""
         self.model, self.options, self.hooks, self.target = model, options, tuple(hooks), target
         editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE]
         self.record_name = f"model-{tuned.digest(model, editing, options.backward, float(options.memory_budget))}"
@@ -218,16 +218,15 @@ class Compiler:
         return build
 
     def reverse(self, parent: Artifact, request: Request) -> Artifact:
+        """The backward pass of `parent` that serves a request: the one built with it, or a further one."""
         if not self.options.backward:
             raise SdfgOptError(
                 f"A gradient was asked of {self.model.name}, which was built with backward=False. "
                 "Use backward=True, or call it under torch.no_grad()."
             )
         if parent is self.artifacts["forward"] and "backward" in self.artifacts:
-            cotangents = parent.interface.differentiable
-            if request.cotangents == tuple(
-                (name, None) for name in parent.plan.outputs[: parent.interface.visible] if name in cotangents
-            ):
+            visible = parent.plan.outputs[: parent.interface.visible]
+            if request.cotangents == tuple((name, None) for name in visible if name in parent.interface.differentiable):
                 return self.artifacts["backward"]
 
         def generate() -> dict[str, Artifact]:
@@ -287,6 +286,8 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 class Variant:
+    """A guarded trace together with its compiled passes. Calling it does what `forward` would."""
+
     def __init__(self, traced: GuardedTrace, compiler: Compiler, tensors: Sequence[Tensor], home: Any) -> None:
         """`home` is the device of the caller's tensors, and so of the results."""
         self.traced, self.home = traced, home
@@ -312,11 +313,11 @@ class Variant:
         return self.traced.finish(tensors, outputs)
 
     def entry(self, values: tuple[int, ...]) -> Callable[..., Sequence[Tensor]] | None:
-        """Where the call is nothing but the stage's, on all tensors and for its first output: the stage's `entry`."""
+        """The stage's `entry`, if the call only passes all its tensors to the stage and returns the first output."""
         return self.stage.entry(values) if self.traced.is_direct and self._run.is_direct else None
 
     def graph(self, name: str) -> Any:
-        """`onnx`, `forward` or `backward`."""
+        """The SDFG called `onnx`, `forward` or `backward`; of the backward passes, the one last used."""
         if name != "backward":
             return self.stage.artifact.graph("final" if name == "forward" else name)
         artifact = self.stage.last_backward or self.compiler.artifacts.get("backward")

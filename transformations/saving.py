@@ -41,6 +41,8 @@ def _stored_anyway(forward: Sequence[Operation]) -> set[str]:
 
 
 class _Network:
+    """The flow network of a forward and a backward graph."""
+
     def __init__(self, forward: Sequence[Operation], backward: Sequence[Operation], arrays: Arrays) -> None:
         self.arrays = arrays
         self.sources: dict[Hashable, list[Hashable]] = {}
@@ -94,7 +96,7 @@ class _Network:
         self.needed.update((keys[root], None) for root in loop.roots if root in early)
 
     def _capacity(self, node: Hashable, barrier: bool) -> int | None:
-        """None for what must not be saved."""
+        """The price of saving a node, or None if it must not be saved."""
         if not isinstance(node, str):
             return self.bytes[node] * _EXTRA + 1 if node in self.bytes else None
         if node in settings.current().parameters:
@@ -131,7 +133,7 @@ class _Network:
         return cost, [node for node, at in number.items() if at in alive and at in before and at + 1 not in before]
 
     def choose(self, budget: float) -> list[Any]:
-        """A budget of 1 saves what is fastest, 0 the least, and one between them that share of the difference."""
+        """The nodes to save. A budget of 1 takes the fastest cut, 0 the smallest, and others lie in proportion."""
         # Recomputing less or more changes something only if a price lies in between.
         others = [limit for limit in (0, _REDUCTION) if any((p <= limit) != (p <= 1) for p in self.price.values())]
         most, chosen = self.cut(settings.choose("recompute_up_to", 1.0, others) if budget >= 1 else 1)
@@ -146,7 +148,7 @@ class _Network:
 
 
 def _with_masks_packed(values: Sequence[tuple[Expr, Any]]) -> list[tuple[Expr, Any]]:
-    """Masks of the same elements, such as the two bounds of a clamp, share a byte."""
+    """Pack the masks of the same elements, such as the two bounds of a clamp, into one byte."""
     alike: dict[tuple[Any, frozenset[Expr]], list[Expr]] = {}
     result = []
     for node, extents in values:
@@ -169,6 +171,7 @@ def _saving(node: Expr, extents: dict[Any, Any], arrays: Arrays) -> Loop:
 
 
 def save_or_recompute(forward_sdfg: Any, backward_sdfg: Any) -> None:
+    """Make the forward graph return the minimum cut, and the backward graph compute the rest from it."""
     try:
         forward, backward = Graph(forward_sdfg), Graph(backward_sdfg)
     except UnreadableError:

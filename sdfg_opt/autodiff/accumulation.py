@@ -1,4 +1,4 @@
-"""The engine zero-fills each gradient and adds every contribution to it. This turns that into plain stores.
+"""Turns the accumulation of gradients into plain stores. The engine zero-fills each gradient and adds to it.
 
 Each contribution gets an array of its own, and a loop sums them, piece by piece where they are slices. Fusion then
 removes those arrays again.
@@ -32,7 +32,7 @@ from sdfg_opt.ir.operations import (
 from sdfg_opt.ir.sizes import Size
 
 _MOST_TERMS = 32
-"""A longer sum is made in stages, since a kernel takes only so many arrays."""
+"""The most terms in one sum. A longer one is made in stages, since a kernel takes only so many arrays."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,8 @@ class _Part:
 
 
 class Accumulator:
+    """Collects the contributions to each gradient, and makes the loops that sum them."""
+
     def __init__(self, arrays: Arrays, gradients: Sequence[str]) -> None:
         self.arrays = arrays
         self.parts: dict[str, list[_Part]] = {name: [] for name in gradients}
@@ -67,7 +69,7 @@ class Accumulator:
         return self._shared[gradient]
 
     def redirect_foreign(self, graph: Graph) -> bool:
-        """Edits the SDFG itself, and says whether it did."""
+        """Make foreign maps add to the shared arrays, by editing the SDFG itself. Returns whether there were any."""
         foreign = [operation for operation in graph.operations if isinstance(operation, Foreign)]
         nodes: dict[str, Any] = {}
         for operation in foreign:
@@ -82,7 +84,7 @@ class Accumulator:
         return bool(foreign)
 
     def _scattered(self, store: Store, loop: Loop) -> Store:
-        """What is broadcast is summed first, as a proper reduction. Scattering adds one term at a time."""
+        """The store as a scatter into the shared array. What is broadcast is summed first, as a proper reduction."""
         target = Access(self.shared(store.array), store.target.index)
         used = store.target.symbols.union(*expr.symbols_used(store.positions).values())
         kept = {name: extent for name, extent in loop.extents.items() if name in used}
@@ -173,13 +175,13 @@ class Accumulator:
         return loops
 
     def finish(self, operations: Sequence[Operation], seeds: Mapping[str, str]) -> list[Operation]:
-        """`operations` are redirected. `seeds` gives the input array for each gradient that the caller provides."""
+        """Add the sums to the redirected `operations`. `seeds` names the input array of each cotangent."""
         operations = [*operations, *self._scatters]
         pinned = {name for op in operations if isinstance(op, Foreign) for name in (*op.inputs, *op.outputs)}
         summed = {store.array for op in operations for loop in loops_in(op) for store in loop.stores if store.combine}
 
         def can_stand_in(part: str, tensor: TensorType) -> bool:
-            """A sum must not be made in a half-precision array."""
+            """Whether an only part can be the gradient itself. A sum must not be made in a half-precision array."""
             return self.arrays[part].shape == tensor.shape and not (part in summed and tensor.dtype in dtypes.HALVES)
 
         same: dict[str, str] = {}

@@ -22,6 +22,8 @@ from sdfg_opt.transformations.recomputation import recomputing
 
 @dataclasses.dataclass(frozen=True)
 class Backward:
+    """A backward SDFG, and the names of its gradients."""
+
     sdfg: Any
     gradient_of: dict[str, str]
     """For each array that is a gradient and not transient, the forward array that it belongs to."""
@@ -58,7 +60,7 @@ class Differentiator:
         needs_gradient: Collection[str],
         saved: Collection[str] | None = None,
     ) -> Backward:
-        """`cotangents` has the type in which each output's gradient arrives.
+        """Make the backward graph. `cotangents` has the type in which each output's gradient arrives.
 
         The backward graph reads only the `saved` arrays. If that is None, the forward graph is made to return all that
         the backward graph reads.
@@ -99,7 +101,7 @@ class Differentiator:
 
 
 def _sharing(graph: Graph, arrays: Any) -> Graph:
-    """One table of arrays for both graphs keeps new names from colliding."""
+    """Give the graph the forward graph's table of arrays, which keeps new names from colliding."""
     graph.arrays = arrays
     return graph
 

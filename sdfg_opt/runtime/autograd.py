@@ -18,7 +18,7 @@ from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.runtime.targets import Target
 
 _WORTH_A_VARIANT = 1 << 18
-"""A smaller gradient in another layout is copied; for a larger one, a backward pass is built that takes it as it is."""
+"""The elements from which a gradient in another layout gets a backward pass of its own. A smaller one is copied."""
 
 _SEED_TYPES = (("int64", ("2",)), ("int64", ()), ("uint32", ()))
 """A random mask's seed, whole or word by word."""
@@ -40,6 +40,8 @@ Reverse = Callable[[Artifact, Request], Artifact]
 
 
 class Stage:
+    """A forward or backward pass that is ready to run, and that builds its own backward passes on demand."""
+
     def __init__(
         self,
         artifact: Artifact,
@@ -58,7 +60,7 @@ class Stage:
         self._shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
         words = {buffer.name for buffer in plan.buffers if (buffer.dtype, buffer.shape) in _SEED_TYPES}
         self.seeds = [at for at, name in enumerate(interface.saved) if name in words and name not in plan.inputs]
-        """Kept aside too. Eager saves a mask in their place, which a pack hook may round without harm."""
+        """Which saved tensors are seeds. They bypass pack hooks, which may round eager's masks without harm."""
         self.is_backward = bool(interface.gradient_of)
         self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
@@ -92,8 +94,9 @@ class Stage:
         return functools.partial(_Function.apply, self, (self._sized(values), None))
 
     def _with_copies(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Where we save an input and eager does not, `h += module(h)` must not reach it. Autograd forbids that of a
-        leaf, and copies of parameters would double their memory.
+        """Copy the inputs that we save and eager does not, so that `h += module(h)` cannot reach them.
+
+        Autograd forbids such an edit of a leaf, and copies of parameters would double their memory.
         """
         inputs = list(inputs)
         for position in self._shielded_inputs:
@@ -190,7 +193,7 @@ def _copier(layout: Layout, device: torch.device) -> Callable[[Tensor], Tensor]:
 
 
 def _as_expected(tensor: Tensor, layout: Layout) -> Tensor:
-    """Gradients come in any layout, and so do saved tensors that a hook has packed."""
+    """The tensor, copied if it has another layout, as gradients and unpacked saved tensors may."""
     return tensor if layout.describes(tensor) else layout.copy_of(tensor)
 
 
@@ -224,7 +227,7 @@ class _Anchor(torch.autograd.Function):
 
 
 class _Function(torch.autograd.Function):
-    """Saved intermediates are outputs too. That gives them a history, which a second-order gradient follows."""
+    """A stage as one node. Saved intermediates are outputs too, so that a second-order gradient can follow them."""
 
     @staticmethod
     def forward(ctx: Any, stage: Stage, call: tuple[_Sized, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -293,7 +296,7 @@ def _any_backward(ctx: Any, gradients: Sequence[Any], tensors: list[Any] | None)
 
 
 def _fill_with_zeros(results: list[Tensor | None], needed: Sequence[bool], stage: Stage, bound: Bound) -> None:
-    """Where PyTorch's derivative of a gradient is zero it still exists. An intermediate passes that on by itself."""
+    """Replace missing second derivatives by zeros, as PyTorch has them. An intermediate's own node does that for it."""
     for position, name in enumerate(stage.artifact.plan.inputs):
         if results[position] is None and needed[position] and name not in stage.artifact.interface.intermediates:
             layout = bound.layouts[name]
