@@ -310,7 +310,7 @@ class Variant:
         outputs = self._run(values, inputs)
         if listener := _listener.get():
             listener(self, values, inputs)
-        return self.traced.finish(tensors, outputs)
+        return self.traced.finish(tensors, outputs, values)
 
     def entry(self, values: tuple[int, ...]) -> Callable[..., Sequence[Tensor]] | None:
         """The stage's `entry`, if the call only passes all its tensors to the stage and returns the first output."""

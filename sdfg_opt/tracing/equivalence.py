@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.guards.keys import GuardKey
+from sdfg_opt.guards.size_guards import strides_differ
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing.epilogue import Base, Epilogue, Hole
-from sdfg_opt.tracing.symbols import strides_differ
 from sdfg_opt.tracing.trace import STOP_GRADIENT, Trace, Value
 from sdfg_opt.tracing.traversal import values_in
 

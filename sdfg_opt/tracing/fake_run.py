@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sdfg_opt import torch_private
 from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.guards.recompiles import argument_names
+from sdfg_opt.guards.size_guards import SizeGuards
 from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Assumption
@@ -24,7 +25,7 @@ from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.function_mode import FunctionMode
 from sdfg_opt.tracing.functionalization import Alias
 from sdfg_opt.tracing.refusals import Refusal
-from sdfg_opt.tracing.symbols import SizeReader, Symbols
+from sdfg_opt.tracing.symbols import Symbols
 from sdfg_opt.tracing.trace import Trace, Value
 from sdfg_opt.tracing.traversal import Rewriter, values_in
 
@@ -62,7 +63,7 @@ class FakeRun:
     met_directly: frozenset[int]
     hints: dict[Size, int]
     """The values with which the symbols were traced."""
-    read_sizes: SizeReader
+    read_sizes: SizeGuards
     editable: tuple[int, ...]
     """Which of the trace's inputs and outputs, counted together, eager does not save for the backward pass."""
 
@@ -239,6 +240,6 @@ class _Session:
             constants=frozenset(position for position, entry in enumerate(entries) if entry.is_constant),
             met_directly=frozenset(self._fake_inputs.met_directly),
             hints=hints,
-            read_sizes=self._symbols.reader(self._assumptions(trace)),
+            read_sizes=self._symbols.guards(self._assumptions(trace)),
             editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),
         )

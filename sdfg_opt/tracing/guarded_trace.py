@@ -67,18 +67,12 @@ class GuardedTrace:
         held = self._held(tensors)
         return [held[position] for position in self.run.positions]
 
-    def finish(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+    def finish(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], values: tuple[int, ...]) -> Any:
         """Write to the mutated inputs, and return what `forward` would. Call it outside the autograd function."""
         if self._is_trivial:
             return outputs[0]
-        values: dict[str, int] = {}
-
-        def symbols() -> dict[str, int]:
-            if not values:
-                values.update(zip(self.trace.symbols, self.run.read_sizes(tensors, False) or (), strict=True))
-            return values
-
-        return self.run.epilogue.run(self._held(tensors), outputs, symbols)
+        symbols = dict(zip(self.trace.symbols, values, strict=True))
+        return self.run.epilogue.run(self._held(tensors), outputs, lambda: symbols)
 
     def covers(
         self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -1,16 +1,15 @@
 """Symbolic sizes: giving them to arguments, translating PyTorch's expressions, and guarding what was assumed."""
 
 import functools
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from sdfg_opt import torch_private
+from sdfg_opt.guards.size_guards import SizeGuards, parse
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
@@ -19,13 +18,6 @@ from sdfg_opt.torch_private import FloorDiv, PythonPrinter
 from sdfg_opt.tracing import equalities
 from sdfg_opt.tracing.trace_builder import size_of
 from sdfg_opt.tracing.traversal import canonical
-
-SizeReader = Callable[[Sequence[Tensor], bool], tuple[int, ...] | None]
-"""From the tensors of a call to the values of the symbols, or None if the tensors do not have the traced types.
-
-With the flag set, it is also None if an inequality that the trace assumed does not hold. Equalities always have to:
-sizes that were equal may otherwise broadcast, which the same operators express but the same kernels do not.
-"""
 
 SMALLEST_GENERAL_SIZE = 2
 """PyTorch treats 0 and 1 as special, so it traces a symbol as if it were neither."""
@@ -180,8 +172,8 @@ class Symbols:
         conditions += [check.expr for checks in self.environment.deferred_runtime_asserts.values() for check in checks]
         return list(dict.fromkeys(conditions + self._assumptions))
 
-    def reader(self, required: Sequence[Assumption]) -> SizeReader:
-        """Generated as Python source, because it runs on every call. `required` is in our symbols."""
+    def guards(self, required: Sequence[Assumption]) -> SizeGuards:
+        """All that the trace has assumed about sizes. `required` are further conditions, in our symbols."""
         printer = PythonPrinter()
         theirs = {ours: sizes.symbol(str(symbol)) for symbol, ours in self._renaming().items()}
 
@@ -192,25 +184,16 @@ class Symbols:
             final = (size if isinstance(size, int) else self._resolved(size) for size in expressions)
             return "(" + "".join(f"{printer.doprint(size)}, " for size in final) + ")"
 
-        lines = [f"shape{at}, strides{at} = tensors[{at}].shape, tensors[{at}].stride()" for at in self._layouts]
-        lines += [f"{symbol} = {place}" for symbol, place in self._places.items()]
-        lines += [f"{symbol} = {top} // {bottom}" for symbol, (top, bottom) in self._quotients.items()]
+        values = self._places | {symbol: f"{top} // {bottom}" for symbol, (top, bottom) in self._quotients.items()}
+        rejections = []
         for at, (shape, strides) in self._layouts.items():
-            lines.append(f"if shape{at} != {listed(shape)}: return None")
-            expected = listed(strides)
-            lines.append(f"if strides{at} != {expected} and differ(shape{at}, strides{at}, {expected}): return None")
+            rejections += [f"shape{at} != {listed(shape)}", f"differ(shape{at}, strides{at}, {listed(strides)})"]
         for test in self._conditions():
-            applies = "" if test.has(sympy.Eq) else "guarded and "
-            lines.append(f"if {applies}not ({printer.doprint(test)}): return None")
-        lines += [f"if not {written(left)} {test} {written(right)}: return None" for left, test, right in required]
-        lines.append(f"return {listed(self._free())}")
-        body = "".join(f"\n        {line}" for line in lines)
-        scope: dict[str, Any] = {**SYMPY_INTERP, "math": math, "torch": torch, "differ": strides_differ}
-        exec(f"def read(tensors, guarded):\n    try:{body}\n    except ArithmeticError:\n        return None", scope)
-        # `save` translates these statements to data.
-        scope["read"].lines = lines
-        return scope["read"]
-
-
-def strides_differ(shape: Sequence[int], left: Sequence[int], right: Sequence[int]) -> bool:
-    return 0 not in shape and any(extent != 1 and a != b for extent, a, b in zip(shape, left, right, strict=True))
+            rejections.append(f"{'' if test.has(sympy.Eq) else 'guarded and '}not ({printer.doprint(test)})")
+        rejections += [f"not {written(left)} {test} {written(right)}" for left, test, right in required]
+        body = [
+            *(["let", str(symbol), parse(value)] for symbol, value in values.items()),
+            *(["reject", parse(test)] for test in rejections),
+            ["give", parse(listed(self._free()))],
+        ]
+        return SizeGuards(tuple(self._layouts), body)

@@ -106,7 +106,7 @@ def replay(traced, target, *args, **kwargs):
     ]
     with torch.autocast("cpu", enabled=False):
         outputs = interpret(traced.trace, inputs, values)
-    return traced.finish(tensors, outputs)
+    return traced.finish(tensors, outputs, values)
 
 
 def _outcome(run, module, args, kwargs):

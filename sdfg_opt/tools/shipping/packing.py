@@ -20,7 +20,7 @@ from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.autograd import Request
 from sdfg_opt.runtime.plan import CallStep
 from sdfg_opt.runtime.targets import Files
-from sdfg_opt.tools.shipping import guards, hardware, results
+from sdfg_opt.tools.shipping import hardware, results
 from sdfg_opt.tools.shipping.arguments import Arguments
 from sdfg_opt.tools.shipping.weights import Weights
 from sdfg_opt.tracing.fake_run import Invocation, run_fake
@@ -185,7 +185,7 @@ class _Packer:
             "names": _parameter_names(self._module, example_call),
             "arguments": arguments.form,
             "layouts": [[layouts[position - example_call.owned] for position in order] for layouts in known],  # type: ignore[index]
-            "guards": guards.program_of(run.read_sizes.lines, order) if traced.trace.symbols else [],  # type: ignore[attr-defined]
+            "guards": run.read_sizes.program(order) if traced.trace.symbols else [],
             "tensors": [
                 None
                 if at not in used

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.errors import DeviceError, FormatError, UnsupportedError
+from sdfg_opt.guards import size_guards
 from sdfg_opt.guards.overlap import writes_overlap
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
@@ -16,7 +17,7 @@ from sdfg_opt.runtime.libraries import convolutions
 from sdfg_opt.runtime.libraries.runners import LIBRARY_CALLS
 from sdfg_opt.runtime.plan import CallStep
 from sdfg_opt.runtime.targets import Files
-from sdfg_opt.tools.shipping import guards, hardware, results
+from sdfg_opt.tools.shipping import hardware, results
 from sdfg_opt.tools.shipping.arguments import described
 from sdfg_opt.variants import Runner
 
@@ -88,7 +89,7 @@ class SavedVariant:
         self._example = tuple((tuple(shape), tuple(strides)) for shape, strides in entry["layouts"][0])
         self._is_dynamic = bool(entry["guards"])
         remembering = functools.lru_cache(_REMEMBERED_SIZES)
-        self._symbols_for = remembering(functools.partial(guards.symbols_for, entry["guards"], entry["layouts"]))
+        self._symbols_for = remembering(functools.partial(size_guards.symbols_for, entry["guards"], entry["layouts"]))
         self._epilogue = remembering(
             lambda values, grad_enabled: results.decode(
                 entry["epilogue"], dict(zip(self._forward.plan.symbols, values, strict=True)), grad_enabled
@@ -142,7 +143,7 @@ class SavedVariant:
         return [source and (weights if source[0] else arguments)[source[1]] for source in self._sources]
 
     def symbols(
-        self, form: Any, layouts: guards.Layouts, training: list[bool], autocast: Any
+        self, form: Any, layouts: size_guards.Layouts, training: list[bool], autocast: Any
     ) -> tuple[int, ...] | None:
         """Check the guards, and return the values of the symbolic sizes. None if it does not serve the call."""
         if form != self._form or training not in self._modes or autocast != self._autocast:

@@ -9,8 +9,10 @@ from torch import nn
 
 import sdfg_opt
 from sdfg_opt import DeviceError, FormatError, UnsupportedError
+from sdfg_opt.guards import size_guards
+from sdfg_opt.guards.size_guards import parse
 from sdfg_opt.toolchain import cpu
-from sdfg_opt.tools.shipping import container, guards
+from sdfg_opt.tools.shipping import container
 from tests.support.harness import Function, optimized
 
 
@@ -138,11 +140,13 @@ def test_a_branch_on_a_size_stays_guarded(round_trip):
     ],
 )
 def test_guards_mean_what_their_source_means(test):
-    program = guards.program_of(["n = tensors[4].shape[0]", f"if not ({test}): return None", "return (n, )"], {4: 0})
+    program = size_guards.SizeGuards(
+        (4,), [["let", "n", parse("shape4[0]")], ["reject", parse(f"not ({test})")], ["give", parse("(n,)")]]
+    ).program({4: 0})
     program = json.loads(json.dumps(program))
     for n in range(12):
         holds = eval(test, {"math": math, "torch": torch, "n": n})
-        assert guards.symbols_for(program, [], (((n,), (1,)),)) == ((n,) if holds else None)
+        assert size_guards.symbols_for(program, [], (((n,), (1,)),)) == ((n,) if holds else None)
 
 
 class Box:

@@ -1,20 +1,30 @@
-"""The sizes and strides that a variant serves, as plain data.
+"""The sizes and strides that a variant serves, as plain data that a running module and a saved one both use.
 
 A program is a list of `["let", name, expression]`, `["reject", expression]` and a final `["give", expression]`. An
 expression is a number, a name, or a list of an operation and its operands. It is interpreted here, never evaluated.
 """
 
 import ast
+import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.tracing.symbols import strides_differ
 
 Layouts = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 """The shape and the strides of each tensor among the arguments."""
+
+Program = Sequence[list[Any]]
+
+
+def strides_differ(shape: Sequence[int], left: Sequence[int], right: Sequence[int]) -> bool:
+    """Whether two sets of strides put some element of this shape in different places."""
+    return 0 not in shape and any(extent != 1 and a != b for extent, a, b in zip(shape, left, right, strict=True))
+
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "neg")},
@@ -32,19 +42,20 @@ _BY_SYNTAX: dict[type, str] = {
 }
 
 
-def _expression(node: ast.expr, order: Mapping[int, int]) -> Any:
+def parse(text: str) -> Any:
+    """Convert an expression in Python's syntax, as PyTorch prints its guards, to data."""
+    return _expression(ast.parse(text, mode="eval").body)
+
+
+def _expression(node: ast.expr) -> Any:
     def operation(name: str, *operands: ast.expr) -> list[Any]:
-        return [name, *(_expression(operand, order) for operand in operands)]
+        return [name, *(_expression(operand) for operand in operands)]
 
     match node:
         case ast.Constant(value=int() | float() as number):
             return number
         case ast.Name(id=name):
             return name
-        case ast.Attribute(value=ast.Subscript(slice=ast.Constant(value=int(position))), attr="shape"):
-            return ["getitem", ["getitem", "layouts", order[position]], 0]
-        case ast.Call(func=ast.Attribute(value=ast.Subscript(slice=ast.Constant(value=int(position))), attr="stride")):
-            return ["getitem", ["getitem", "layouts", order[position]], 1]
         case ast.Subscript(value=whole, slice=index):
             return operation("getitem", whole, index)
         case ast.Tuple(elts=items):
@@ -60,28 +71,7 @@ def _expression(node: ast.expr, order: Mapping[int, int]) -> Any:
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=operands, keywords=[]):
             if (name := name.lstrip("_").removeprefix("sym_")) in _OPERATIONS:
                 return operation(name, *operands)
-    raise UnsupportedError(
-        f"its sizes must satisfy `{ast.unparse(node)}`, which a file cannot hold. Use dynamic=False."
-    )
-
-
-def _statements(node: ast.stmt, order: Mapping[int, int]) -> Iterator[list[Any]]:
-    match node:
-        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
-            yield from (["let", ast.unparse(n), _expression(v, order)] for n, v in zip(names, values, strict=True))
-        case ast.Assign(targets=[ast.Name(id=name)], value=value):
-            yield ["let", name, _expression(value, order)]
-        case ast.If(test=test, body=[ast.Return(value=ast.Constant(value=None))], orelse=[]):
-            yield ["reject", _expression(test, order)]
-        case ast.Return(value=ast.Tuple() as symbols):
-            yield ["give", _expression(symbols, order)]
-        case _:
-            raise UnsupportedError(f"it has the guard `{ast.unparse(node)}`, which a file cannot hold.")
-
-
-def program_of(lines: Sequence[str], order: Mapping[int, int]) -> list[list[Any]]:
-    """From the source of a `SizeReader`. `order` says which argument the tensor at each position is."""
-    return [statement for node in ast.parse("\n".join(lines)).body for statement in _statements(node, order)]
+    raise UnsupportedError(f"The sizes must satisfy `{ast.unparse(node)}`, which no guard can express.")
 
 
 def _value(expression: Any, names: dict[str, Any]) -> Any:
@@ -93,7 +83,7 @@ def _value(expression: Any, names: dict[str, Any]) -> Any:
     return _OPERATIONS[expression[0]](*operands)
 
 
-def _run(program: Sequence[list[Any]], layouts: Layouts, guarded: bool) -> tuple[int, ...] | None:
+def _run(program: Program, layouts: Layouts, guarded: bool) -> tuple[int, ...] | None:
     names = {"layouts": layouts, "guarded": guarded}
     try:
         for kind, *target, expression in program:
@@ -109,7 +99,7 @@ def _run(program: Sequence[list[Any]], layouts: Layouts, guarded: bool) -> tuple
     return ()
 
 
-def symbols_for(program: Sequence[list[Any]], known: Sequence[Any], layouts: Layouts) -> tuple[int, ...] | None:
+def symbols_for(program: Program, known: Sequence[Any], layouts: Layouts) -> tuple[int, ...] | None:
     """None if these layouts are not served. Those that are `known` need not pass the program's inequalities."""
     listed = any(
         all(
@@ -119,3 +109,29 @@ def symbols_for(program: Sequence[list[Any]], known: Sequence[Any], layouts: Lay
         for entry in known
     )
     return _run(program, layouts, not listed) if program or listed else None
+
+
+@dataclasses.dataclass(frozen=True)
+class SizeGuards:
+    """The guards of one trace, on the tensors at `positions` of a call. `body` calls them `shape3` and `strides3`."""
+
+    positions: tuple[int, ...]
+    body: Program
+
+    def program(self, order: Mapping[int, int]) -> Program:
+        """The whole program, for layouts in which the tensor at each position has the place that `order` gives."""
+        bindings = (
+            ["let", f"{name}{at}", ["getitem", ["getitem", "layouts", order[at]], part]]
+            for at in self.positions
+            for part, name in enumerate(("shape", "strides"))
+        )
+        return [*bindings, *self.body]
+
+    def __call__(self, tensors: Sequence[Tensor], guarded: bool) -> tuple[int, ...] | None:
+        """The values of the symbols, or None if the tensors do not have the traced layouts.
+
+        If `guarded`, it is also None where an inequality that the trace assumed does not hold. Equalities always have
+        to: sizes that were equal may otherwise broadcast, which the same operators express but the same kernels do not.
+        """
+        layouts = tuple((tuple(tensors[at].shape), tensors[at].stride()) for at in self.positions)
+        return _run(self.program({at: place for place, at in enumerate(self.positions)}), layouts, guarded)
