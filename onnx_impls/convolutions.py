@@ -12,6 +12,7 @@ from typing import Any
 from sdfg_opt import settings
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Arrays, Call, param
@@ -210,8 +211,8 @@ def _recomputation(call: Call, arrays: Arrays) -> float:
     return 1.6 + sizes.product(map(typical, weights.shape[1:])) / 128
 
 
-def _runs_as(method: str, **_: Any) -> str:
-    return {"library": "allocating", "product": "library"}.get(method, "kernels")
+def _runs_as(method: str, **_: Any) -> CallKind:
+    return {"library": CallKind.ALLOCATING, "product": CallKind.LIBRARY}.get(method, CallKind.KERNELS)
 
 
 for _name, _gradient in (
@@ -248,4 +249,4 @@ def FoldedWeights(
         weights[:, :, row, column] = point
 
 
-LIBRARY["FoldedWeights"] = Library(lambda *_, **__: (), lambda *_: float("inf"), runs_as=lambda **_: "kept")
+LIBRARY["FoldedWeights"] = Library(lambda *_, **__: (), lambda *_: float("inf"), runs_as=lambda **_: CallKind.KEPT)

@@ -8,6 +8,7 @@ from typing import Any
 
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.operations import param
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Shape
@@ -243,5 +244,5 @@ def _transposed_by(name: str) -> Callable[..., tuple[Tensor, ...]]:
 
 for _pair in (("PickTap", "PlaceTap"), ("WindowSum", "WindowSpread")):
     for _name, _other in (_pair, _pair[::-1]):
-        LIBRARY[_name] = Library(_transposed_by(_other), lambda *_: 2.0, runs_as=lambda **_: "kernels")
-LIBRARY["WinningTap"] = Library(lambda *_, **__: (), lambda *_: 2.0, runs_as=lambda **_: "kernels")
+        LIBRARY[_name] = Library(_transposed_by(_other), lambda *_: 2.0, runs_as=lambda **_: CallKind.KERNELS)
+LIBRARY["WinningTap"] = Library(lambda *_, **__: (), lambda *_: 2.0, runs_as=lambda **_: CallKind.KERNELS)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from sdfg_opt import settings
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import sizes
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.labels import gradient_label
 from sdfg_opt.ir.operations import Arrays, Call, Operation, Operator
 from sdfg_opt.onnx_impls.language import user_operands
@@ -26,7 +27,7 @@ class Library:
     recomputation: Callable[[Call, Arrays], float]
     is_generated: Callable[[Call, Arrays], bool] = lambda call, arrays: False
     """Whether the pure implementation takes the library's place for this call."""
-    runs_as: Callable[..., str] = lambda **attributes: "library"
+    runs_as: Callable[..., CallKind] = lambda **attributes: CallKind.LIBRARY
     """Takes the attributes. See `Operator.runs_as`."""
     needs_strides: bool = False
 
@@ -94,13 +95,13 @@ class OnnxOperator(Operator):
         return self.name in LIBRARY and self.name not in REGISTERED
 
     def is_generated(self, call: Call, arrays: Arrays) -> bool:
-        if self.is_library_call and self.runs_as == "kernels":
+        if self.is_library_call and self.runs_as is CallKind.KERNELS:
             return settings.current().differentiated
         return not self.is_library_call or LIBRARY[self.name].is_generated(call, arrays)
 
     @property
-    def runs_as(self) -> str:
-        return LIBRARY[self.name].runs_as(**self.attributes) if self.is_library_call else "kernels"
+    def runs_as(self) -> CallKind:
+        return LIBRARY[self.name].runs_as(**self.attributes) if self.is_library_call else CallKind.KERNELS
 
     @property
     def needs_strides(self) -> bool:

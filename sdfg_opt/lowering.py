@@ -11,6 +11,7 @@ import onnx
 from sdfg_opt.dace_bridge import tasklet_code
 from sdfg_opt.export.model import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
 from sdfg_opt.ir import expr, sizes
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.labels import gradient_label, labelled, origins_of
 from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Operator, dense_like
@@ -21,8 +22,8 @@ class TorchOperator(Operator):
     """One of PyTorch's own operators, or with `reversals` a gradient of it. `runtime.torch_calls` runs it."""
 
     @property
-    def runs_as(self) -> str:
-        return "torch"
+    def runs_as(self) -> CallKind:
+        return CallKind.TORCH
 
     @property
     def is_random(self) -> bool:

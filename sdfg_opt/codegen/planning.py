@@ -16,6 +16,7 @@ from sdfg_opt.dace_bridge.graph import Graph, OperatorNode
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import (
@@ -57,7 +58,7 @@ def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
     awaited = {other for others in before.values() for other in others}
     ends = sorted((operation for operation in operations if operation not in awaited), key=depth.__getitem__)
     # These hold their results anyway, and further on each would interrupt a stretch of native steps.
-    kept = [op for op in operations if isinstance(op, Call) and op.operator.runs_as == "kept"]
+    kept = [op for op in operations if isinstance(op, Call) and op.operator.runs_as is CallKind.KEPT]
     return postorder([*kept, *ends], lambda operation: sorted(before[operation], key=lambda other: -depth[other]))
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr, constant, read, rewrite, substitution, walk
@@ -241,14 +242,13 @@ class Operator:
         return True
 
     @property
-    def runs_as(self) -> str:
-        """The kind of step in the launch plan, or `kernels` if maps take its place once autodiff is done."""
-        return "library"
+    def runs_as(self) -> CallKind:
+        return CallKind.LIBRARY
 
     @property
     def needs_strides(self) -> bool:
         """Whether its operands and results must keep the layouts that they have."""
-        return self.runs_as not in ("library", "kernels")
+        return self.runs_as not in (CallKind.LIBRARY, CallKind.KERNELS)
 
     @property
     def is_random(self) -> bool:

@@ -15,8 +15,7 @@ from sdfg_opt import watching
 from sdfg_opt.ir import sizes
 from sdfg_opt.runtime import memory, native
 from sdfg_opt.runtime.layouts import Layout as Layout
-from sdfg_opt.runtime.libraries import convolutions, folded_weights, products, torch_calls
-from sdfg_opt.runtime.libraries.runners import LIBRARY_CALLS
+from sdfg_opt.runtime.libraries.runners import RUNNERS, BoundCall
 from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan, Step
 from sdfg_opt.runtime.targets import Files, Grid, Launcher, Target
 
@@ -141,8 +140,9 @@ class Bound:
             return launch, places
         return lambda tensors: launch([tensors[slot].data_ptr() + offset for slot, offset in places])
 
-    def _viewer(self, name: str, layout: Layout | None = None) -> Callable[[list[Any]], Tensor]:
-        (owner, offset), seen = self._place[name], layout or self.layouts[name]
+    def _viewer(self, name: str, seen: Layout) -> Callable[[list[Any]], Tensor]:
+        """A function from a run's tensors to the buffer, in the layout `seen`."""
+        owner, offset = self._place[name]
         slot, start = self._slots[owner], offset // seen.dtype.itemsize
         if owner == name and seen == self.layouts[name]:
             return lambda tensors: tensors[slot]
@@ -152,13 +152,13 @@ class Bound:
             seen.shape, seen.strides, tensors[slot].storage_offset() + start
         )
 
-    def _isolated_viewer(self, name: str) -> Callable[[list[Any]], Tensor]:
+    def _isolated_viewer(self, name: str, layout: Layout) -> Callable[[list[Any]], Tensor]:
         """Like `_viewer`, but a buffer inside another gets a storage that is only its own bytes.
 
         An operator may look at its operand's whole storage: `slice_scatter` copies it, and `as_strided` counts from
         its start.
         """
-        (owner, offset), layout = self._place[name], self.layouts[name]
+        owner, offset = self._place[name]
         slot = self._slots[owner]
         if owner == name:
             return lambda tensors: tensors[slot]
@@ -170,34 +170,15 @@ class Bound:
 
         return view
 
-    def _library(self, step: CallStep, attributes: dict[str, Any]) -> Action | _Native:
-        name, operands = step.name, [(buffer, self.layouts[buffer]) for buffer in step.buffers]
-        if name in convolutions.MAKERS:
-            matrices = convolutions.as_product(name, *(layout for _, layout in operands))
-            name, attributes, operands = "MatMul", {}, [(step.buffers[at], layout) for at, layout in matrices]
-        on_cpu = name == "MatMul" and self._device.type == "cpu"
-        if on_cpu and (product := products.native_product(*(layout for _, layout in operands))):
-            return product, [self._address(buffer) for buffer, _ in operands]
-        views = list(itertools.starmap(self._viewer, operands))
-        library = functools.partial(LIBRARY_CALLS[name], **attributes)
-        return lambda tensors: library(*[view(tensors) for view in views])
-
     def _call(self, step: CallStep) -> Action | _Native:
         attributes = {name: value for name, value in json.loads(step.attributes).items() if name[0] != "_"}
-        if step.kind == "library":
-            return self._library(step, attributes)
-        viewer = self._isolated_viewer if step.kind == "torch" else self._viewer
-        sources, slots = list(map(viewer, step.inputs)), [self._slots[name] for name in step.outputs]
-        layouts = [self.layouts[name] for name in step.outputs]
-        if step.kind == "kept":
-            function = folded_weights.keeper(
-                [(name, self.layouts[name]) for name in step.inputs], layouts, **attributes
-            )
-        elif step.kind == "allocating":
-            function = convolutions.maker(step.name, layouts[0], attributes)
-        else:
-            function = torch_calls.function_for(step.name, attributes, self._symbols, self._device)
-            function = functools.partial(_in_own_memory, function, layouts)
+        inputs, outputs = ([(name, self.layouts[name]) for name in names] for names in (step.inputs, step.outputs))
+        runner = RUNNERS[step.kind](BoundCall(step.name, attributes, inputs, outputs, self._symbols, self._device))
+        function = runner.function
+        if isinstance(function, native.NativeStep):
+            return function, [self._address(name) for name, _ in runner.operands]
+        viewer = self._isolated_viewer if runner.needs_own_storages else self._viewer
+        sources, slots = list(itertools.starmap(viewer, runner.operands)), [self._slots[name] for name in step.made]
 
         def act(tensors: list[Any]) -> None:
             for slot, result in zip(slots, function([view(tensors) for view in sources]), strict=True):
@@ -222,16 +203,6 @@ class Bound:
             for action in actions:
                 action(tensors)
             yield step
-
-
-def _in_own_memory(function: torch_calls.Function, layouts: Sequence[Layout], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Calls the function, and copies each result that shares its storage, as a view of the workspace does."""
-    taken, results = {tensor.untyped_storage().data_ptr() for tensor in inputs}, []
-    for layout, result in zip(layouts, function(inputs), strict=True):
-        fresh = layout.is_all_of_storage(result) and result.untyped_storage().data_ptr() not in taken
-        results.append(result.detach() if fresh else layout.copy_of(result.detach()))
-        taken.add(results[-1].untyped_storage().data_ptr())
-    return results
 
 
 def _put(slot: int, allocate: Callable[[], Tensor], tensors: list[Any]) -> None:

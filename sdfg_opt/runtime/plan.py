@@ -4,6 +4,9 @@ import dataclasses
 import json
 from typing import Any
 
+from sdfg_opt.errors import FormatError
+from sdfg_opt.ir.calls import CallKind
+
 FAULTS = ("check_index", "check_divisor")
 """A CPU kernel returns 0, or one more than the position here of a check that failed."""
 
@@ -49,10 +52,7 @@ class KernelStep:
 
 @dataclasses.dataclass(frozen=True)
 class CallStep:
-    kind: str
-    """`library` writes into planned buffers. The others make their own results: `allocating` is a library call too,
-    `kept` computes from weights alone and only when those have changed, and `torch` is one of PyTorch's operators.
-    """
+    kind: CallKind
     name: str
     attributes: str
     inputs: tuple[str, ...]
@@ -64,12 +64,13 @@ class CallStep:
 
     @property
     def made(self) -> tuple[str, ...]:
-        return () if self.kind == "library" else self.outputs
+        """The buffers that the call allocates itself."""
+        return () if self.kind is CallKind.LIBRARY else self.outputs
 
     @property
     def is_frozen(self) -> bool:
         """Whether it keeps its results without reading its inputs, so that it costs next to nothing in most calls."""
-        return self.kind == "kept" and json.loads(self.attributes).get("frozen", False)
+        return self.kind is CallKind.KEPT and json.loads(self.attributes).get("frozen", False)
 
 
 Step = KernelStep | CallStep
@@ -90,8 +91,16 @@ class Plan:
     def from_json(cls, text: str | bytes) -> "Plan":
         fields = _frozen(json.loads(text))
         fields["buffers"] = tuple(Buffer(**buffer) for buffer in fields["buffers"])
-        fields["steps"] = tuple((KernelStep if "kernel" in step else CallStep)(**step) for step in fields["steps"])
+        fields["steps"] = tuple(map(_step, fields["steps"]))
         return cls(**fields)
+
+
+def _step(fields: dict[str, Any]) -> Step:
+    if "kernel" in fields:
+        return KernelStep(**fields)
+    if fields["kind"] not in list(CallKind):
+        raise FormatError(f"The launch plan has a call of the unknown kind `{fields['kind']}`. Upgrade sdfg-opt.")
+    return CallStep(**fields | {"kind": CallKind(fields["kind"])})
 
 
 def _frozen(value: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards.keys import dtype_name
 from sdfg_opt.ir import expr, primitives
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Alias, Arrays, Call, Foreign, Loop, Operation, Rows, by_array, loops_in
@@ -83,7 +84,7 @@ def _flops(operation: Operation, arrays: Arrays) -> int:
 def _kind(steps: Sequence[Step]) -> str:
     if not isinstance(steps[0], CallStep):
         return "generated"
-    return "pytorch" if steps[0].kind == "torch" else "library"
+    return "pytorch" if steps[0].kind is CallKind.TORCH else "library"
 
 
 def _is_assembled(writer: Operation, array: str) -> bool:
@@ -99,7 +100,7 @@ def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], note
     """
     for operation in (writer, reader):
         if isinstance(operation, Call):
-            kind = "PyTorch's own operator" if operation.operator.runs_as == "torch" else "a library call"
+            kind = "PyTorch's own operator" if operation.operator.runs_as is CallKind.TORCH else "a library call"
             return f"{operation.label} is {kind}"
         if isinstance(operation, Foreign):
             return f"a hook has left {operation.label} in a form that is compiled as it stands: {operation.reason}"

@@ -11,6 +11,7 @@ from torch import Tensor
 from sdfg_opt.errors import DeviceError, FormatError, UnsupportedError
 from sdfg_opt.guards import size_guards
 from sdfg_opt.guards.overlap import writes_overlap
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
 from sdfg_opt.runtime.libraries import convolutions
@@ -27,13 +28,14 @@ _REMEMBERED_SIZES = 256
 def _check_calls(artifact: Artifact) -> None:
     """Raise if a plan calls a library routine or an operator that this process lacks."""
     for step in (step for step in artifact.plan.steps if isinstance(step, CallStep)):
-        if step.kind in ("library", "allocating") and step.name not in {*LIBRARY_CALLS, *convolutions.MAKERS}:
+        is_routine = step.kind in (CallKind.LIBRARY, CallKind.ALLOCATING)
+        if is_routine and step.name not in {*LIBRARY_CALLS, *convolutions.MAKERS}:
             raise FormatError(
                 f"The module calls the library routine `{step.name}`, which is unknown. Upgrade sdfg-opt."
             )
         if step.name.startswith("sdfg_opt.onnxruntime."):
             importlib.import_module("sdfg_opt.onnx_files.fallback")
-        if step.kind == "torch" and results.operator_named(step.name) is None:
+        if step.kind is CallKind.TORCH and results.operator_named(step.name) is None:
             raise UnsupportedError(
                 f"The module calls the operator `{step.name}`, which PyTorch does not know here. Import what "
                 "registers it before loading."

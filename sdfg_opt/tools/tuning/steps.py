@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.ir import sizes
+from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.profiling import time_funcs
 from sdfg_opt.runtime.executor import Bound, binder
 from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan
@@ -137,7 +138,7 @@ def _with_copies(plan: Plan, position: int, bound: Bound, values: tuple[int, ...
         length = max(layout.bytes // layout.dtype.itemsize - skipped, 0)
         flat = Buffer(f"copy {at}", str(layout.dtype).removeprefix("torch."), (str(length),), ("1",), None, None)
         buffers += [flat, dataclasses.replace(flat, name=f"view {at}", inside=(name, start if length else "0"))]
-        copies.append(CallStep("torch", "aten.clone.default", _CLONE, (f"view {at}",), (flat.name,)))
+        copies.append(CallStep(CallKind.TORCH, "aten.clone.default", _CLONE, (f"view {at}",), (flat.name,)))
     return dataclasses.replace(
         plan,
         outputs=(*plan.outputs, *(copy.outputs[0] for copy in copies)),
