@@ -10,7 +10,7 @@ BIN := .venv/bin
 # Named after what it was installed from, so that a change to either installs again.
 INSTALLED := .venv/installed-$(firstword $(shell { cat pyproject.toml; echo '$(TORCH)'; } | cksum))
 
-.PHONY: demo test lint format sweep onnx-tests bench wheels gpu mock-gpu venv
+.PHONY: demo test lint format sweep arm-tests onnx-tests bench wheels gpu mock-gpu venv
 
 demo: venv
 	$(BIN)/python examples/mish.py $(ARGS)
@@ -32,6 +32,11 @@ format: venv
 # The tests that take too long for CI.
 sweep: venv
 	$(BIN)/python -m pytest -n $(WORKERS) -m sweep $(ARGS)
+
+# The vector headers for 64-bit Arm, under emulation. Debian has the tools in g++-aarch64-linux-gnu and qemu-user.
+arm-tests: venv
+	aarch64-linux-gnu-g++ --version && qemu-aarch64 --version
+	$(BIN)/python -m pytest -n $(WORKERS) tests/include/cpu -m '' -k neon $(ARGS)
 
 # Runs all of ONNX's node tests, and writes docs/onnx_operators.md.
 onnx-tests: venv

@@ -7,8 +7,21 @@
 
 namespace so {
 
+// Keeps LLVM's OpenMP threads from spinning after the parallel loops in this scope. Clang's code runs on them, in a
+// second pool beside PyTorch's, from which they would take the cores for 200 ms after each kernel.
+class NoSpinning {
+#ifdef KMP_VERSION_MAJOR
+   public:
+    NoSpinning() : previous_(kmp_get_blocktime()) { kmp_set_blocktime(0); }
+    ~NoSpinning() { kmp_set_blocktime(previous_); }
+
+   private:
+    int previous_;
+#endif
+};
+
 // Sets the calling thread's OpenMP thread count until the end of the scope. PyTorch shares that setting with us.
-class Threads {
+class Threads : NoSpinning {
    public:
 #ifdef _OPENMP
     explicit Threads(int count) : previous_(omp_get_max_threads()) { omp_set_num_threads(count < 1 ? 1 : count); }

@@ -39,7 +39,8 @@ class Target:
     x86_features: tuple[str, ...] = ()
 
     def skip_unless_available(self) -> None:
-        for program in (self.command[0], *self.emulator):
+        # Clang takes its libraries for Arm from GCC's cross compiler.
+        for program in (self.command[0], *self.emulator, *(["aarch64-linux-gnu-g++"] if self.emulator else [])):
             if shutil.which(program) is None:
                 pytest.skip(f"{program} is not installed")
         cpuinfo = Path("/proc/cpuinfo")
@@ -57,6 +58,7 @@ TARGETS = {
     "avx": Target(("g++", "-march=sandybridge"), x86_features=("avx",)),
     "sse4": Target(("g++", "-march=nehalem"), x86_features=("sse4_2",)),
     "clang": Target(("clang++", "-march=native")),
+    "clang_neon": Target(("clang++", "--target=aarch64-linux-gnu", "-static"), emulator=("qemu-aarch64",)),
     "clang_avx2": Target(("clang++", "-march=haswell"), x86_features=("avx2", "fma", "f16c", "bmi2")),
 }
 MAIN_TARGETS = ["native", "avx2", "sse2", "neon"]
