@@ -21,7 +21,7 @@ _BYTES_PER_NODE = 2**13
 """A function's constants are copied for each call, so their bytes count as nodes too."""
 _COMMENTS = ("doc_string", "metadata_props", "producer_name", "producer_version", "value_info")
 _REMEDY = "Export the model again."
-_ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError)
+ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError)
 
 
 def ill_formed(node: NodeProto, problem: str, remedy: str = _REMEDY) -> FormatError:
@@ -81,6 +81,29 @@ def check_size(model: ModelProto) -> None:
         return count, height
 
     measure(model.graph.node, 0)
+
+
+def check_sparse_tensors(model: ModelProto) -> None:
+    """Check how many elements the sparse tensors have together, before any is made dense."""
+    nodes = list(all_nodes(itertools.chain(model.graph.node, *(function.node for function in model.functions))))
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    attributes = [
+        *(attribute for node in nodes for attribute in node.attribute),
+        *(attribute for function in model.functions for attribute in function.attribute_proto),
+    ]
+    tensors = [
+        *(tensor for graph in graphs for tensor in graph.sparse_initializer),
+        *(attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor")),
+        *(tensor for attribute in attributes for tensor in attribute.sparse_tensors),
+    ]
+    # One that is too large by itself gets a message with its name.
+    dense = sum(min(abs(math.prod(tensor.dims)), limits.MOST_TABLE_ELEMENTS) for tensor in tensors)
+    stored = sum(tensor.values.ByteSize() for tensor in tensors)
+    if dense > (most := limits.most_elements(stored)):
+        raise FormatError(
+            f"The ONNX model is too large: its sparse tensors have {dense:,} elements, and the limit is {most:,}. "
+            "Store them as dense tensors."
+        )
 
 
 def check_text(message: Message, node: NodeProto | None = None) -> None:
@@ -181,7 +204,7 @@ def normalize(model: ModelProto) -> ModelProto:
         _pass_defaults(model)
         try:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
-        except _ONNX_ERRORS as error:
+        except ONNX_ERRORS as error:
             raise FormatError(f"The ONNX model has an ill-formed function: {_printable(error)}. {_REMEDY}") from None
     _check_opsets(model)
     _sort(model.graph, collections.ChainMap())
@@ -192,8 +215,8 @@ def _printable(error: object) -> str:
     return "".join(c if c.isprintable() else "?" for c in str(error).strip().partition("\n")[0][:500])
 
 
-def _check_nodes(model: ModelProto) -> None:
-    """Inputs, outputs and attributes, against the operator's schema."""
+def check_nodes(model: ModelProto) -> None:
+    """Check the inputs, outputs and attributes of each node against the operator's schema."""
     context, opsets = onnx.checker.C.CheckerContext(), opsets_of(model.opset_import)
     context.ir_version, context.opset_imports = onnx.IR_VERSION, opsets
     for node in all_nodes(model.graph.node):
@@ -201,13 +224,12 @@ def _check_nodes(model: ModelProto) -> None:
         if schema and not schema.deprecated and not any(subgraphs(node)):
             try:
                 onnx.checker.check_node(node, context)
-            except _ONNX_ERRORS as error:
+            except ONNX_ERRORS as error:
                 raise ill_formed(node, _printable(error)) from None
 
 
 def check_types(model: ModelProto) -> None:
     """Infers all types and shapes from those of the inputs."""
-    _check_nodes(model)
     copy = ModelProto()
     copy.CopyFrom(model)
     del copy.opset_import[:]
@@ -229,7 +251,7 @@ def check_types(model: ModelProto) -> None:
         node.name = f"<node {position}>"
     try:
         inferred = onnx.shape_inference.infer_shapes(copy, check_type=True, strict_mode=True)
-    except _ONNX_ERRORS as error:
+    except ONNX_ERRORS as error:
         _, found, rest = str(error).strip().partition("\n")[0].rpartition("<node ")
         number, _, problem = rest.partition(">):")
         if found and number.isdecimal() and int(number) < len(originals):

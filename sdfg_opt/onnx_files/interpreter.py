@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.errors import FormatError, SdfgOptError, UnsupportedError
-from sdfg_opt.onnx_files import fallback, folding, limits
+from sdfg_opt.onnx_files import costs, fallback, folding, limits
 from sdfg_opt.onnx_files.checks import too_large
 from sdfg_opt.onnx_files.functions import body_of
 from sdfg_opt.onnx_files.graph import Node, OnnxGraph
@@ -60,8 +61,13 @@ class UntraceableError(Refusal):
 class Interpreter:
     """For one call."""
 
-    def __init__(self, weights: Callable[[str], Tensor], strict: bool, fold_sizes: bool) -> None:
-        """Without `fold_sizes`, a tensor whose shape follows from sizes is left to the kernels, however small."""
+    def __init__(self, weights: Callable[[str], Tensor], strict: bool, fold_sizes: bool, largest: int | None) -> None:
+        """Without `fold_sizes`, a tensor whose shape follows from sizes is left to the kernels, however small.
+
+        `largest` counts the elements of the largest argument or weight. It is None in a trace with symbolic sizes,
+        where checking the limits would add guards, and which follows one with fixed sizes.
+        """
+        self._largest, self._nesting = largest, limits.Nesting()
         self._weights, self._strict = weights, strict
         self.tracing = is_recording()
         self._fold_sizes = fold_sizes or not self.tracing
@@ -124,6 +130,8 @@ class Interpreter:
 
     def _apply(self, node: Node, inputs: list[Value], scope: Scope, inlined: bool) -> list[Value]:
         """The outputs that are used."""
+        if self._largest is not None:
+            costs.check_call(node, inputs, self._largest)
         operator = node.operator
         require(operator, f"it needs {node.proto.op_type}" if inlined else NO_IMPLEMENTATION)
         assert operator is not None
@@ -131,7 +139,7 @@ class Interpreter:
             return self.run(body_of(node, inputs), inputs, scope, inlined=True)
         while inputs and inputs[-1] is None and not operator.raw:
             inputs = inputs[:-1]
-        arguments = [_argument(operator, position, value) for position, value in enumerate(inputs)]
+        arguments = [_argument(node, position, value) for position, value in enumerate(inputs)]
         keywords = self._keywords(node, operator, inputs, scope, inlined)
         try:
             operator.signature.bind(*arguments, **keywords)
@@ -156,6 +164,7 @@ class Interpreter:
             "opset": node.opsets[""],
             "types": [getattr(value, "dtype", None) for value in inputs],
             "used": node.used,
+            "nesting": self._nesting,
             "run": functools.partial(self._enter, scope, inlined),
         }
         return node.attributes | {
@@ -170,10 +179,13 @@ class Interpreter:
         return self.run(graph, inputs, scope, inlined)
 
 
-def _argument(operator: Operator, position: int, value: Value) -> Any:
-    if value is None:
-        return None
+def _argument(node: Node, position: int, value: Value) -> Any:
+    operator = node.operator
+    if value is None or operator is None:
+        return value
     if position in operator.by_value:
+        if isinstance(length := math.prod(value.shape), int):
+            limits.check_list(node.op, length)
         return value_of(value, f"the input `{list(operator.signature.parameters)[position]}`")
     if position in operator.scalars and isinstance(value, Known) and value.dtype and not value.shape:
         return value.tolist()

@@ -144,18 +144,21 @@ class OnnxModule(nn.Module):
         device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
         with device or contextlib.nullcontext():
             try:
-                results = self._interpret(values, fold_sizes=False)
+                results = self._interpret(values, tensors, fold_sizes=False)
             except UntraceableError as error:
                 if not error.needs_value:
                     raise
-                results = self._interpret(values, fold_sizes=True)
+                results = self._interpret(values, tensors, fold_sizes=True)
             taken = set(map(_memory, tensors))
             outputs = [_result(result, taken) for result in results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _interpret(self, inputs: list[Value], fold_sizes: bool) -> list[Value]:
+    def _interpret(self, inputs: list[Value], tensors: list[Tensor], fold_sizes: bool) -> list[Value]:
         options, program = getattr(self, "_sdfg_opt_options", None), self._program
-        interpreter = Interpreter(functools.partial(getattr, self), bool(options and options.strict), fold_sizes)
+        is_symbolic = any(isinstance(extent, torch.SymInt) for tensor in tensors for extent in tensor.shape)
+        largest = None if is_symbolic else max((tensor.numel() for tensor in tensors), default=0)
+        strict = bool(options and options.strict)
+        interpreter = Interpreter(functools.partial(getattr, self), strict, fold_sizes, largest)
         results = interpreter.run(program.graph, inputs)
         # An eager run has had its warning from the dispatcher.
         if interpreter.tracing and not program.fallbacks:

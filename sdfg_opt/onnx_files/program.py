@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sdfg_opt.errors import FormatError
 from sdfg_opt.guards.structure import Leaf
-from sdfg_opt.onnx_files import arrays, checks
+from sdfg_opt.onnx_files import arrays, checks, costs
 from sdfg_opt.onnx_files.graph import OnnxGraph, Parser
 from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
 from sdfg_opt.onnx_files.protos import all_nodes, label, quoted, subgraphs
@@ -162,12 +162,15 @@ def load(source: Any) -> tuple[Program, dict[str, Tensor]]:
         )
     checks.check_size(model)
     checks.check_text(model)
+    checks.check_sparse_tensors(model)
     stored = _take_tensors(model, folders)
     if model.functions:
         # Their constants may have come from other files.
         checks.check_size(model)
     # The first copy holds on to the memory of the weights.
     model = checks.normalize(ModelProto.FromString(model.SerializeToString()))
+    checks.check_nodes(model)
+    costs.check_model(model)
     checks.check_types(model)
     graph = Parser(checks.opsets_of(model.opset_import), stored).graph(model.graph)
     del stored

@@ -4,6 +4,7 @@ import collections
 import types
 
 import pytest
+import torch
 
 from scripts import onnx_node_tests
 from sdfg_opt import onnx_backend
@@ -45,7 +46,9 @@ def test_a_sample_passes_on_our_kernels():
     assert verdicts == dict.fromkeys(SAMPLE, (node_cases.PASSED, ""))
 
 
-def test_the_interpreter_gets_no_node_test_wrong():
+def test_the_interpreter_gets_no_node_test_wrong(monkeypatch):
+    # With AVX-512, oneDNN's GELU of -4 is off by more than ONNX allows. PyTorch's own is not.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     # Eager PyTorch rounds half precision after each operator, which the tests' tolerances do not allow for.
     cases = {
         name: case

@@ -117,6 +117,8 @@ def others():
         yield case("Pad", (4, 6), pads, mode=mode)
         yield case("Pad", (4, 6), opset=7, pads=pads, mode=mode, value=1.5)
     yield case("Clip", (9,), opset=7, min=-0.5)
+    for bounds in ({}, {"min": -1.0}, {"max": 1.0}, {"min": -np.inf, "max": np.inf}):
+        yield case("Clip", floats(np.inf, -np.inf, 2), opset=10, **bounds)
     yield case("Clip", (9,), None, np.float32(0.3))
     yield case("Squeeze", (1, 3, 1), opset=9, axes=[2])
     yield case("Unsqueeze", (3,), opset=9, axes=[2, 0])
@@ -171,6 +173,26 @@ def test_the_interpreter_matches_onnxruntime(family):
         except Exception as error:
             failures.append(f"{entry}: {' '.join(str(error).split())[:300]}")
     assert not failures, "\n".join(failures)
+
+
+def test_clip_before_opset_11_has_finite_bounds_in_kernels():
+    proto, _ = build(*case("Clip", (4,), opset=10, min=0.0))
+    x = torch.tensor([np.inf, -np.inf, 1e30, 1])
+    assert from_onnx(proto, strict=True)(x).tolist() == reference(proto, x)[0].tolist() != x.relu().tolist()
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_with_a_stride_above_the_kernel_crops_nothing(auto_pad):
+    """The formula gives a padding of -3 here, which ONNX Runtime and ONNX's reference each split in several ways."""
+    x, ones = torch.arange(1.0, 11).reshape(1, 1, 10), np.ones((1, 1, 2), "f")
+    for op, operands, expected in [
+        ("Conv", [ones], [1 + 2, 6 + 7]),
+        ("MaxPool", [], [2, 7]),
+        ("AveragePool", [], [1.5, 6.5]),
+        ("ConvTranspose", [ones], [value for element in range(1, 11) for value in (element, element, 0, 0, 0)]),
+    ]:
+        proto, _ = build(*case(op, (1, 1, 10), *operands, kernel_shape=[2], strides=[5], auto_pad=auto_pad))
+        assert eagerly(from_onnx(proto, strict=True), x).flatten().tolist() == expected
 
 
 def _gradients(results, inputs):

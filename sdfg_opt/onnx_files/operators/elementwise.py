@@ -103,9 +103,13 @@ def power(x: Tensor, exponent: Any) -> Tensor:
 
 
 @operator("Clip", scalars="min max", fixed="min max")
-def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
+    if opset < 11:
+        # The bounds are attributes, and by default the extremes of float32.
+        widest = torch.finfo(torch.float32).max
+        min, max = -widest if min is None else min, widest if max is None else max
     if x.dtype is torch.float16 and max is not None and not isinstance(max, Tensor) and abs(max) > 65504:
-        # Before opset 11 the bounds are float32 attributes.
+        # `clamp` refuses a number beyond the type's range.
         max = torch.tensor(max, dtype=x.dtype)
     if x.dtype is torch.float16 and min is not None and not isinstance(min, Tensor) and abs(min) > 65504:
         min = torch.tensor(min, dtype=x.dtype)

@@ -33,6 +33,8 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @operator("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    if batch_dims + indices.shape[-1] > x.ndim:
+        raise ValueError(f"it indexes {batch_dims + indices.shape[-1]} dimensions of {x.ndim}")
     batches = [torch.arange(x.shape[axis]).reshape(along(axis, indices.ndim - 1)) for axis in range(batch_dims)]
     return torch.ops.aten.index.Tensor(x, [*batches, *indices.long().unbind(-1)])
 

@@ -32,8 +32,9 @@ def operator(
 ) -> Callable[[Function], Function]:
     """Register a function that takes a node's inputs in order, and its attributes by keyword.
 
-    An attribute that became an input in a later opset is one parameter. Four keywords are not attributes: `opset`,
-    `types` with the type of each input, `used` with a flag for each output, and `run`, which runs a subgraph.
+    An attribute that became an input in a later opset is one parameter. Five keywords are not attributes: `opset`,
+    `types` with the type of each input, `used` with a flag for each output, `run`, which runs a subgraph, and
+    `nesting`, which counts the trips of loops.
 
     Args:
         by_value: The inputs that must be known while tracing. They arrive as Python numbers and lists.

@@ -182,6 +182,8 @@ def grid_sample(
     if mode not in ("nearest", "linear", "cubic") or padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"there is no mode {mode!r} with the padding {padding_mode!r}")
     require(x.is_floating_point() and len(extents) <= 3, "it samples integers, or in more than three dimensions")
+    if grid.shape[-1] != len(extents):
+        raise ValueError(f"its grid has {grid.shape[-1]} coordinates for {len(extents)} dimensions")
     # The grid lists the coordinates from the last axis to the first.
     points = grid.to(torch.promote_types(grid.dtype, torch.float32)).flatten(1, -2).unsqueeze(1).unbind(-1)[::-1]
     axes = [_neighbours(at, n, mode, padding_mode, align_corners) for at, n in zip(points, extents, strict=True)]
