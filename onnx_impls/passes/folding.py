@@ -40,7 +40,9 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
     shape = (*shape[:2], 4, 4) if geometry.method == "winograd" else shape
     prepared = [arrays.declare("folded", geometry.weight_type(arrays[weights].dtype, shape))]
     statistics: Sequence[str] = ()
-    details = {"packed": vars(geometry), "example": list(map(typical, arrays[source].shape))} if packed else {}
+    details: dict[str, Any] = {}
+    if packed:
+        details = {"packed": vars(geometry), "example": list(map(typical, arrays[source].shape))}
     if normalization:
         statistics = normalization.inputs[1:]
         prepared.append(arrays.declare("folded", dense_like(arrays[statistics[0]])))

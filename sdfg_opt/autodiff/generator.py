@@ -34,7 +34,7 @@ class Reversal(Operator):
 
 
 @dace.registry.autoregister_params(node_type=OperatorNode, name="sdfg_opt")
-class OperatorNodeGradient(engine.BackwardImplementation):  # type: ignore[name-defined]
+class OperatorNodeGradient(engine.BackwardImplementation):
     @staticmethod
     def backward(forward_node: Node, context: Any, given_gradients: list[str], required_gradients: list[str]) -> Any:
         state = context.forward_state

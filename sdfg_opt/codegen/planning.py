@@ -8,9 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt import settings, watching
-from sdfg_opt.codegen import choices, kernels, regions, sources, workspace
+from sdfg_opt.codegen import choices, regions, workspace
+from sdfg_opt.codegen.backends import BACKENDS, Backend
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
-from sdfg_opt.codegen.tiling import Tiling, tile
+from sdfg_opt.codegen.schedule import Kernel, Partial
+from sdfg_opt.codegen.tiling import Tiling
 from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.graph import Graph, OperatorNode
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
@@ -34,18 +36,21 @@ from sdfg_opt.ir.operations import (
     store_counts,
 )
 from sdfg_opt.ir.rows import separate
-from sdfg_opt.runtime.plan import NARROW_REACH, THREADED_FROM, CallStep, KernelStep, Plan, Step
+from sdfg_opt.runtime.plan import THREADED_FROM, CallStep, KernelStep, Plan, Step
 from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.vectorization import vectorized
 
+_LONGEST_FINISH = 1 << 14
+"""One kernel sums so many partial results along the vectors, which is accurate at any length."""
+
 
 @functools.lru_cache(maxsize=1024)
-def _generated(nest: Nest, tiling: Tiling, device: str) -> tuple[sources.Kernel, list[kernels.Partial]]:
-    return kernels.generate(nest, tiling, device)
+def _generated(nest: Nest, tiling: Tiling, backend: Backend) -> tuple[Kernel, list[Partial]]:
+    return backend.generate(nest, tiling)
 
 
 def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
-    """Each operation as late as it can be, so that what it makes is short-lived, and random draws in their order."""
+    """Order the operations: each as late as it can be, so that its results are short-lived, and draws as traced."""
     writers = by_array(operations, "outputs")
     before = {op: [w for name in op.inputs for w in writers.get(name, ()) if w is not op] for op in operations}
     draws = [op for op in operations if isinstance(op, Call) and op.operator.is_random]
@@ -63,39 +68,36 @@ def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
 
 
 def _is_last_stage(finisher: Nest, level: int) -> bool:
-    """With fixed sizes the partial results run out by themselves. A sum along the vectors is accurate at any length."""
-    (along, length), (store,) = finisher.columns[-1], finisher.stores
-    if along not in store.target.symbols and typical(length) <= 1 << 14:
+    """Whether this kernel must finish the reduction. With fixed sizes, stages go on until one value is left."""
+    (vector_axis, length), (store,) = finisher.columns[-1], finisher.stores
+    if vector_axis not in store.target.symbols and typical(length) <= _LONGEST_FINISH:
         return True
     return level > 1 and bool(finisher.symbols)
 
 
 class Planner:
+    """Collects the steps of a plan and the source of their kernels."""
+
     def __init__(self, arrays: Arrays, device: str) -> None:
-        self.arrays, self.device = arrays, device
+        self.arrays, self.backend = arrays, BACKENDS[device]
         self.steps: list[Step] = []
         self.sharing = workspace.Sharing()
         self.results_of_calls: list[str] = []
         self.entries: dict[str, str] = {}
-        self._names: dict[sources.Kernel, str] = {}
+        self._names: dict[Kernel, str] = {}
         self._filled: set[str] = set()
 
-    def launch(self, kernel: sources.Kernel, label: str, arguments: Arguments, group: str = "") -> None:
+    def launch(self, kernel: Kernel, label: str, arguments: Arguments, group: str = "") -> None:
         name = self._names.setdefault(kernel, f"kernel_{len(self._names)}")
         places = [arguments[array] for array, _ in kernel.arrays]
         reach = dict.fromkeys(
             [*kernel.reach, *map(sizes.symbol, kernel.symbols), *(self.arrays[array].span for array, _ in places)]
         )
-        if self.device == "cpu":
-            self.entries[name] = sources.cpu_entry(kernel, name)
-        else:
-            fixed = all(isinstance(size, int) for size in reach)
-            for bits in [32 if max(reach) < NARROW_REACH else 64] if fixed else [32, 64]:
-                self.entries[f"{name}_{bits}"] = sources.cuda_entry(kernel, f"{name}_{bits}", bits)
+        self.entries.update(self.backend.entries(kernel, name, reach))
         buffers, starts = tuple(array for array, _ in places), tuple(sizes.to_text(start) for _, start in places)
-        work, blocks = sizes.to_text(kernel.work), sizes.to_text(kernel.blocks)
+        work, blocks = sizes.to_text(kernel.work), sizes.to_text(kernel.code.blocks)
         bounds = tuple(map(sizes.to_text, reach))
-        threshold = choices.threaded_from(kernel.work, self.device) if group else THREADED_FROM
+        threshold = self.backend.threaded_from(kernel.work) if group else THREADED_FROM
         self.steps.append(
             KernelStep(
                 name, label, buffers, starts, kernel.symbols, work, blocks, bounds, kernel.block, threshold, group
@@ -103,16 +105,16 @@ class Planner:
         )
 
     def group(self, nest: Nest, label: str, arguments: Arguments, signature: str) -> None:
-        """The kernel for a nest, with the choices that have been tuned for its signature."""
+        """Add the kernel for a nest, with the choices that have been tuned for its signature."""
         spans = {name: sizes.normal(self.arrays[array].span - start) for name, (array, start) in arguments.items()}
         settings.current().survey.groups.setdefault(signature, choices.Group(nest, label, spans))
         with settings.about(signature):
-            self.nest(*choices.scheduled(nest, self.device), label, arguments, group=signature)
+            self.nest(*self.backend.tuned(nest), label, arguments, group=signature)
 
     def nest(
         self, nest: Nest, tiling: Tiling, label: str, arguments: Arguments, level: int = 0, group: str = ""
     ) -> None:
-        kernel, partials = _generated(nest, tiling, self.device)
+        kernel, partials = _generated(nest, tiling, self.backend)
         scratch = {}
         for partial in partials:
             tensor = TensorType(dict(nest.dtypes)[partial.array], (partial.elements,), (1,))
@@ -121,7 +123,7 @@ class Planner:
         for partial in partials:
             self.nest(
                 partial.finisher,
-                tile(partial.finisher, self.device, last=_is_last_stage(partial.finisher, level + 1)),
+                self.backend.tile(partial.finisher, last=_is_last_stage(partial.finisher, level + 1)),
                 f"{label}_total",
                 {"a0": scratch[partial.array], "a1": arguments[partial.array]},
                 level + 1,
@@ -186,7 +188,7 @@ class Planner:
             if name in names:
                 self.fill(name, combine)
         written = {node.data for state in region.states() for node in state.data_nodes() if state.in_degree(node)}
-        self.launch(regions.generate(region, label, names, written, self.device), label, {n: (n, 0) for n in names})
+        self.launch(self.backend.generate_region(region, label, names, written), label, {n: (n, 0) for n in names})
 
 
 def plan(
@@ -217,4 +219,4 @@ def plan(
     own = dict.fromkeys((*inputs, *outputs, *planner.results_of_calls))
     buffers = workspace.place(planner.steps, planner.arrays, planner.sharing, own)
     result = Plan(tuple(symbols), tuple(inputs), tuple(outputs), tuple(buffers), tuple(planner.steps))
-    return result, sources.source_file(planner.entries.values(), device) if planner.entries else ""
+    return result, planner.backend.source_file(planner.entries.values()) if planner.entries else ""

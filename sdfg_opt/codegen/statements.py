@@ -1,7 +1,8 @@
-"""The C++ inside one tasklet. The same text serves the CPU and CUDA, whose headers define the same functions."""
+"""The C++ inside one tasklet. Nearly all of it serves both targets, whose headers define the same functions."""
 
+import abc
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from sdfg_opt.ir import dtypes, expr, sizes
 from sdfg_opt.ir.expr import Access, Expr
@@ -20,7 +21,7 @@ def ctype(dtype: str) -> str:
 
 
 def size_code(size: Size) -> str:
-    """A `Quotient` never has a negative dividend, so C's division is right."""
+    """The size in C++. A `Quotient` never has a negative dividend, so C's division is right."""
     return sizes.to_text(size).replace("//", "/")
 
 
@@ -46,18 +47,14 @@ def neutral(store: Store) -> str:
     return literal(identity_of(store.combine, store.value.dtype))
 
 
-def _is_not_positive(node: Expr) -> bool:
-    size = node.args[0] if node.op == "neg" else None
-    return size is not None and (size.op == "abs" or (size.op == "mul" and size.args[0] is size.args[1]))
+class Statements(abc.ABC):
+    """Lines that handle `width` iterations of the vector axis at once.
 
-
-class Statements:
-    """Lines that handle `width` iterations of `along` at once. All reads come before all writes, so that an output may
-    take the place of an input.
+    All reads come before all writes, so that an output may take the place of an input.
     """
 
-    def __init__(self, device: str, along: Size | None = None, width: int = 1, registers: Collection[str] = ()) -> None:
-        self.device, self.along, self.width = device, along, width
+    def __init__(self, vector_axis: Size | None = None, width: int = 1, registers: Collection[str] = ()) -> None:
+        self.vector_axis, self.width = vector_axis, width
         self.pointers: dict[Access, str] = {}
         """Each is a connector of the tasklet."""
         self.given: dict[Expr, str] = {}
@@ -70,7 +67,7 @@ class Statements:
         self._names: dict[tuple[Expr, int], str] = {}
 
     def pointer(self, access: Access) -> str:
-        """Elements at fixed distances from each other, such as a window's, share a connector."""
+        """The code for an element's address. Those at fixed distances, such as a window's, share a connector."""
         for known, name in self.pointers.items():
             distance = sizes.normal(access.index[0] - known.index[0]) if known.array == access.array else None
             if distance == 0 or (
@@ -80,10 +77,10 @@ class Statements:
         return self.pointers.setdefault(Access(access.array, access.index[:1]), f"p{len(self.pointers)}")
 
     def stride(self, access: Access) -> Size:
-        return 0 if self.width == 1 else sizes.slope(access.index[0], self.along)
+        return 0 if self.width == 1 else sizes.slope(access.index[0], self.vector_axis)
 
     def _varies(self, node: Expr) -> bool:
-        return self.width > 1 and self.along in expr.symbols_used([node])[node]
+        return self.width > 1 and self.vector_axis in expr.symbols_used([node])[node]
 
     def value(self, root: Expr, width: int | None = None) -> str:
         """The name of a vector that holds `root`."""
@@ -93,7 +90,7 @@ class Statements:
         single: set[Expr] = set()
         for node in used if width > 1 else ():
             wide = node.dtype == "int64" and node.op not in ("constant", "index")
-            if self.along not in used[node] and (wide or not single.isdisjoint(node.args)):
+            if self.vector_axis not in used[node] and (wide or not single.isdisjoint(node.args)):
                 single.add(node)
         leaves = single.union(self.given if width == self.width else ())
         for node in expr.walk([root], lambda node: () if node in leaves or node.op == "read" else node.args):
@@ -116,7 +113,7 @@ class Statements:
         if node.op == "constant":
             return f"so::splat<{kind}, {width}>({literal(node)})"
         if node.op == "index":
-            step = sizes.slope(node.detail, self.along) if width > 1 else 0
+            step = sizes.slope(node.detail, self.vector_axis) if width > 1 else 0
             first = size_code(node.detail)
             return (
                 f"so::iota<{kind}, {width}>({first}, {size_code(step)})"
@@ -129,23 +126,27 @@ class Statements:
         if node.op in FAULTS:
             self._check(node.op, args[0], width)
             return args[1]
-        if node.op == "exp" and self.device == "cpu" and _is_not_positive(node.args[0]):
-            return f"so::exp({args[0]}, so::NotPositive{{}})"
-        if node.op == "neg" and node.args[0].op == "abs" and node.dtype in dtypes.FLOATS and self.device == "cpu":
-            return f"so::minus_abs({self.value(node.args[0].args[0], width)})"
+        return self.primitive(node, args, width)
+
+    def primitive(self, node: Expr, args: list[str], width: int) -> str:
+        """The code that applies a primitive to the vectors named `args`."""
         if node.op == "cast":
-            return f"so::cast<{kind}>({args[0]})"
+            return f"so::cast<{ctype(node.dtype)}>({args[0]})"
         if node.op.startswith("round_"):
             return f"so::round_to<{ctype(node.op.removeprefix('round_'))}>({args[0]})"
         return f"so::{node.op}({', '.join(args)})"
 
+    @abc.abstractmethod
+    def on_fault(self, fault: str) -> str:
+        """The statement that runs if a check fails, or nothing where the target lets it pass."""
+
+    @abc.abstractmethod
+    def is_plain(self, remaining: Size | None) -> bool:
+        """Whether the lines can stand as they are, without `so::lanes` choosing a variant of them."""
+
     def _check(self, fault: str, condition: str, width: int) -> None:
-        failed = f"if (!so::holds_in_all<{width}>({condition}, {self._count(width)}))"
-        if self.device == "cpu":
-            self._reads.append(f"{failed} so::fail({FAULT_ADDRESS}, {FAULTS.index(fault) + 1});")
-        elif fault == "check_index":
-            # As in PyTorch, a GPU stops at a bad index and lets a division by zero pass.
-            self._reads.append(f"{failed} __trap();")
+        if reaction := self.on_fault(fault):
+            self._reads.append(f"if (!so::holds_in_all<{width}>({condition}, {self._count(width)})) {reaction}")
 
     def _offsets(self, positions: Iterable[Expr]) -> tuple[int, str]:
         (offset,) = positions or [expr.constant(0, "int64")]
@@ -182,7 +183,7 @@ class Statements:
         self.write(f"if ({condition}) {line}" if condition else line)
 
     def combine_anywhere(self, store: Store, shared: bool) -> None:
-        """For a store that other iterations may make to the same element; with `shared`, from other threads too."""
+        """Combine into an element that other iterations may reach too; with `shared`, from other threads."""
         value, (count, offsets) = self.value(store.value), self._offsets(store.positions)
         function = f"so::put<{combiner(store)}, {str(shared).lower()}, {self.width}, {count}>"
         self.write(
@@ -190,9 +191,9 @@ class Statements:
         )
 
     def code(self, remaining: Size | None = None) -> str:
-        """`remaining` is how many iterations are left, or None if there is always a whole vector's worth."""
+        """All lines. `remaining` is how many iterations are left, or None if there is always a whole vector."""
         lines = [*self._reads, *self._writes]
-        if self.width == 1 or (remaining is None and self.device == "cpu"):
+        if self.is_plain(remaining):
             return "\n".join(["[[maybe_unused]] const so::Full n{};", *lines])
         opening = f"so::lanes<{self.width}>({size_code(self.width if remaining is None else remaining)}, [&](auto n) {{"
         return "\n".join([opening, *lines, "".join(["}", *(f", {name}" for name in self._contiguous), ");"])])
@@ -200,8 +201,3 @@ class Statements:
 
 def vector_type(dtype: str, width: int) -> str:
     return f"so::Vec<{ctype(dtypes.computed_in(dtype))}, {width}>"
-
-
-def signature(arrays: Mapping[str, str], written: Collection[str], restrict: bool) -> list[str]:
-    qualifier = " __restrict__" if restrict else ""
-    return [f"{'' if name in written else 'const '}{ctype(dtype)}*{qualifier} {name}" for name, dtype in arrays.items()]

@@ -100,7 +100,8 @@ def _step(fields: dict[str, Any]) -> Step:
         return KernelStep(**fields)
     if fields["kind"] not in list(CallKind):
         raise FormatError(f"The launch plan has a call of the unknown kind `{fields['kind']}`. Upgrade sdfg-opt.")
-    return CallStep(**fields | {"kind": CallKind(fields["kind"])})
+    fields["kind"] = CallKind(fields["kind"])
+    return CallStep(**fields)
 
 
 def _frozen(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from sdfg_opt import settings
-from sdfg_opt.codegen import sources, workspace
+from sdfg_opt.codegen import workspace
 from sdfg_opt.codegen.planning import Planner
 from sdfg_opt.dace_bridge.workarounds import configured
 from sdfg_opt.errors import BuildError
@@ -89,7 +89,7 @@ class GroupTuner:
         target = self._compiler.target
         entries = {name: entry for candidate in candidates for name, entry in candidate.entries.items()}
         try:
-            return [target.compile(sources.source_file(entries.values(), target.kind))] * len(candidates)
+            return [target.compile(self._planner.backend.source_file(entries.values()))] * len(candidates)
         except BuildError:
             if len(candidates) > 1:
                 return [code for candidate in candidates for code in self._compile([candidate])]

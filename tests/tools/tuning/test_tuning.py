@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import sdfg_opt
 from sdfg_opt import FormatError
-from sdfg_opt.codegen import sources
+from sdfg_opt.codegen.cpu import sources
 from sdfg_opt.toolchain import cpu
 from sdfg_opt.tools.tuning import kernels
 from sdfg_opt.transformations import Vectorization
@@ -110,8 +110,8 @@ def test_a_candidate_with_wrong_values_never_wins(clock, monkeypatch):
         code = entry(kernel, name)
         return code.replace("so::cos(", "so::sin(") if f"load<{WIDE}>" in code else code
 
-    entry, clock.faster = sources.cpu_entry, {"vector_width": WIDE}
-    monkeypatch.setattr(sources, "cpu_entry", miscompile)
+    entry, clock.faster = sources._entry, {"vector_width": WIDE}
+    monkeypatch.setattr(sources, "_entry", miscompile)
     found = tune(optimized(torch.cos), [torch.randn(WIDE + 3)])
     assert not found.choices and f"vector_width={WIDE} gives other values" in str(found)
 

@@ -2,16 +2,13 @@
 
 import dataclasses
 
+from sdfg_opt.codegen.cpu.constants import CPU
 from sdfg_opt.codegen.nests import Nest, Pass
 from sdfg_opt.codegen.statements import Statements, ctype, size_code
 from sdfg_opt.ir import dtypes, expr, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.sizes import Size
-
-_COSTLY = 12
-_MOST_BYTES = 256 << 10
-"""What stays in the second-level cache beside the row itself."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +33,9 @@ class Stash:
             used = expr.symbols_used(roots)
             shared += [n for n in nodes if n in first and n.dtype in dtypes.FLOATS and names[-1] in used[n]]
             first.update({node: step for node in used if node not in first})
-        costly = sorted(
-            (node for node in dict.fromkeys(shared) if p.cost([node]) >= _COSTLY), key=lambda n: -p.cost([n])
-        )
-        room, makers = _MOST_BYTES, {}
-        for node in costly:
+        costly = [node for node in dict.fromkeys(shared) if p.cost([node]) >= CPU.stash_from_cost]
+        room, makers = CPU.stash_bytes, {}
+        for node in sorted(costly, key=lambda node: -p.cost([node])):
             if (room := room - sizes.product(shape) * dtypes.itemsize(node.dtype)) >= 0:
                 makers[node] = first[node]
         return cls(makers, sizes.product(shape), sizes.dot(names, sizes.dense_strides(shape))) if makers else None
@@ -49,6 +44,7 @@ class Stash:
         return {f"stash{at}": f"so::Stash<{ctype(node.dtype)}, {self.elements}>" for at, node in enumerate(self.makers)}
 
     def serve(self, statements: Statements, step: Pass) -> None:
+        """Have a pass store the values that it computes first, and load the others."""
         places = {node: f"stash{at}.values + {size_code(self.offset)}" for at, node in enumerate(self.makers)}
         for node in (node for node, maker in self.makers.items() if maker is not step):
             statements.given[node] = f"so::load<{statements.width}>({places[node]}, so::Full{{}})"

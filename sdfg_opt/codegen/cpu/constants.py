@@ -1,0 +1,52 @@
+"""The numbers that steer CPU schedules. They change speed and the order of sums, never what is computed."""
+
+import dataclasses
+
+from sdfg_opt.runtime.plan import THREADED_FROM
+from sdfg_opt.transformations.vectorization import WIDEST
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuConstants:
+    widest_vector: int = WIDEST["cpu"]
+    """In lanes. A tile's columns are a multiple of it, so that only a row's last vector is partial."""
+
+    # Tiles in general.
+    tile_columns: int = 1 << 14
+    tile_elements: int = 1 << 13
+    """Short rows are grouped into tiles of this size."""
+    transposed_rows: int = 32
+    transposed_columns: int = 128
+    """A tile of a transposed operand stays in the first-level cache."""
+    rows_for_whole_sums: int = 32
+    """From this many rows on there is work for all threads, so the sum of a row is not split."""
+
+    # Tiles that sum columns.
+    summed_columns: int = 2048
+    """The running totals of so many columns stay in the first-level cache."""
+    short_run: int = 64
+    long_run: int = 256
+    """How many terms a tile adds to one running total. The long run is for sums over several dimensions."""
+    terms_for_long_runs: int = 4096
+    most_taps: int = 64
+    """A tile takes all taps of a window up to this size, since they read the same elements."""
+    fewest_tiles: int = 8
+    row_kernel_tiles: int = 16
+    """A row kernel that also sums columns is cut into at least so many tiles."""
+
+    # Memory.
+    streaming_bytes: int = 12 << 20
+    """An output of this size would not stay in the cache for its reader, so it bypasses the cache."""
+    stash_bytes: int = 256 << 10
+    """What stays in the second-level cache beside the row itself."""
+    stash_from_cost: int = 12
+    """A value that costs this much is kept for a row's later passes."""
+
+    # Threads, and the alternatives that `tune` tries.
+    threaded_from: int = THREADED_FROM
+    threshold_factor: int = 16
+    tile_factor: int = 4
+    unroll_factors: tuple[int, ...] = (2, 4)
+
+
+CPU = CpuConstants()

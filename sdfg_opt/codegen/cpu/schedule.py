@@ -1,0 +1,76 @@
+"""A nest as loops on the CPU. One thread takes a tile, a row at a time."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from sdfg_opt.codegen import regions
+from sdfg_opt.codegen.cpu.stash import Stash
+from sdfg_opt.codegen.cpu.statements import CpuStatements
+from sdfg_opt.codegen.nests import Nest, Pass
+from sdfg_opt.codegen.schedule import ROW_TILE, Code, Kernel, Partial, Schedule
+from sdfg_opt.codegen.statements import Statements, size_code
+from sdfg_opt.codegen.tiling import Tiling
+from sdfg_opt.dace_bridge.generated_code import cpu_function
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.sizes import Size
+
+
+class CpuSchedule(Schedule):
+    statements, storage = CpuStatements, "CPU_Heap"
+
+    def __init__(self, nest: Nest, tiling: Tiling) -> None:
+        super().__init__(nest, tiling)
+        self.stash = Stash.of(nest)
+
+    @contextlib.contextmanager
+    def over_rows(self, start: Size, stop: Size) -> Iterator[None]:
+        with self.build.scope({self.tiling.tile_axis: (start, stop, 1)}):
+            yield
+
+    def declare_row(self) -> None:
+        super().declare_row()
+        for name, kind in self.stash.declarations().items() if self.stash else ():
+            self.build.register(name, kind)
+
+    def element_statements(self, step: Pass) -> Statements:
+        statements = self.vectors()
+        if self.stash:
+            self.stash.serve(statements, step)
+        self.add_stores(statements, step, shared=False)
+        if self.nest.rows and step is self._longest_pass:
+            self._fetch_next_row(statements)
+        return statements
+
+    @property
+    def _longest_pass(self) -> Pass:
+        candidates = [step for step in self.nest.passes if step.per_element]
+        return max(reversed(candidates), key=lambda step: p.cost(store.value for store in step.stores))
+
+    def _fetch_next_row(self, statements: Statements) -> None:
+        """Prefetch the next row's inputs. Otherwise the first pass waits for memory, which idles during the others."""
+        reads = (node for step in self.nest.passes if step.per_element for node in step.reads if not node.args)
+        for access in dict.fromkeys(node.detail for node in reads if node.detail.array not in self.written):
+            step = sizes.slope(access.index[0], self.tiling.tile_axis)
+            if step and statements.stride(access) == 1:
+                statements.write(f"__builtin_prefetch({statements.pointer(access)} + {size_code(step)}, 0, 2);")
+
+    def code(self) -> Code:
+        ranges = {name: (0, count, 1) for name, count in self.tiles.items() if count != 1}
+        # Scattered stores on one thread need no atomics, and add up in the same order every time.
+        parallel = ranges and not self.nest.scattered
+        with self.build.scope(ranges or {ROW_TILE: (0, 1, 1)}, "CPU_Multicore" if parallel else "Sequential"):
+            self.tile()
+            if self.tiling.streamed:
+                self.build.tasklet("so::stream_fence();")
+        return Code(*cpu_function(self.build.sdfg))
+
+
+def generate(nest: Nest, tiling: Tiling) -> tuple[Kernel, list[Partial]]:
+    schedule = CpuSchedule(nest, tiling)
+    return schedule.kernel(), schedule.partials
+
+
+def generate_region(region: Any, label: str, arguments: Collection[str], written: Collection[str]) -> Kernel:
+    return regions.generate(region, arguments, written, CpuSchedule, lambda: Code(*cpu_function(region)))

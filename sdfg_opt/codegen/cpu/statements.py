@@ -1,0 +1,27 @@
+"""What only the CPU's statements do: cheaper special cases of primitives, and faults as return values."""
+
+from sdfg_opt.codegen.statements import FAULT_ADDRESS, Statements
+from sdfg_opt.ir import dtypes
+from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.sizes import Size
+from sdfg_opt.runtime.plan import FAULTS
+
+
+def _is_not_positive(node: Expr) -> bool:
+    size = node.args[0] if node.op == "neg" else None
+    return size is not None and (size.op == "abs" or (size.op == "mul" and size.args[0] is size.args[1]))
+
+
+class CpuStatements(Statements):
+    def primitive(self, node: Expr, args: list[str], width: int) -> str:
+        if node.op == "exp" and _is_not_positive(node.args[0]):
+            return f"so::exp({args[0]}, so::NotPositive{{}})"
+        if node.op == "neg" and node.args[0].op == "abs" and node.dtype in dtypes.FLOATS:
+            return f"so::minus_abs({self.value(node.args[0].args[0], width)})"
+        return super().primitive(node, args, width)
+
+    def on_fault(self, fault: str) -> str:
+        return f"so::fail({FAULT_ADDRESS}, {FAULTS.index(fault) + 1});"
+
+    def is_plain(self, remaining: Size | None) -> bool:
+        return self.width == 1 or remaining is None
