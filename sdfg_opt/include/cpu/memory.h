@@ -93,7 +93,7 @@ constexpr bool has_masked_access =
 #endif
 
 template <class V>
-SO_INLINE V masked_read(AnyPointer p, int n) {
+SO_INLINE V masked_read([[maybe_unused]] AnyPointer p, [[maybe_unused]] int n) {
 #if defined(SO_AVX512)
     using Bytes = Raw<char, (sizeof(V) < 16 ? 16 : sizeof(V))>;
     const uint64_t mask = ~uint64_t(0) >> (64 - n * sizeof(Lane<V>));
@@ -113,7 +113,7 @@ SO_INLINE V masked_read(AnyPointer p, int n) {
 }
 
 template <class V>
-SO_INLINE void masked_write(AnyPointer p, V v, int n) {
+SO_INLINE void masked_write([[maybe_unused]] AnyPointer p, [[maybe_unused]] V v, [[maybe_unused]] int n) {
 #if defined(SO_AVX512)
     using Bytes = Raw<char, (sizeof(V) < 16 ? 16 : sizeof(V))>;
     const uint64_t mask = ~uint64_t(0) >> (64 - n * sizeof(Lane<V>));
