@@ -34,7 +34,7 @@ FLAGS = (
     "-Wno-psabi",
     "-shared",
     "-fPIC",
-    # A second OpenMP runtime beside PyTorch's would abort on macOS. On Linux the loader finds PyTorch's own.
+    # A second OpenMP runtime beside PyTorch's would abort on macOS. On Linux, GCC's code shares PyTorch's.
     *(() if sys.platform == "darwin" else ("-fopenmp",)),
 )
 
