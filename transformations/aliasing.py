@@ -73,7 +73,7 @@ class _Aliaser:
         return store.combine is None and store not in self.aliases
 
     def write_in_place(self, loop: Loop) -> None:
-        """Where a temporary is only copied into a result or a piece of an array, its writer can put it there."""
+        """Have a temporary that is only copied into a result, or a piece of an array, written straight there."""
         for store in loop.stores:
             movable = store.array not in self.external and self.counts[store.array] == 1
             if self._is_plain(store) and store.value.op == "read" and not movable:
@@ -88,6 +88,7 @@ class _Aliaser:
         return shared and (first.index, self.arrays[first.array]) == (second.index, self.arrays[second.array])
 
     def view_sources(self, operation: Operation) -> None:
+        """Make an array that is only a copy of another, or of a value stored beside it, a view of that."""
         reread = {name for loop in loops_in(operation) for name in loop.inputs}
         for loop in loops_in(operation):
             extents = {**operation.extents, **loop.extents} if isinstance(operation, Rows) else loop.extents
@@ -109,7 +110,7 @@ class _Aliaser:
 
 @editing
 def alias_copies(graph: Graph) -> list[Operation]:
-    """Autodiff has no rule for an alias, so this belongs after it."""
+    """Replace copies by aliases. Autodiff has no rule for an alias, so this belongs after it."""
     aliaser = _Aliaser(graph)
     for operation in graph.operations:
         if isinstance(operation, Loop):

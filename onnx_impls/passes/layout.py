@@ -11,7 +11,7 @@ _REARRANGING = ("Reshape", "Flatten", "Transpose")
 
 @editing
 def choose_layout(graph: Graph) -> list[Operation]:
-    """Results of convolutions get that layout, and so does all that is computed from them with as many dimensions.
+    """Put the channels innermost in convolutions' results, and in all of their rank that is computed from them.
 
     Inputs and outputs keep PyTorch's, as do the operands of its own operators. So a single convolution would pay for
     two conversions, and is left as it is.

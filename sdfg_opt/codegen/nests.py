@@ -30,7 +30,13 @@ class Pass:
 
 @dataclasses.dataclass(frozen=True)
 class Nest:
-    """Arrays are flat and named `a0`, `a1`, ... An access has an offset, and perhaps a second one that is computed and
+    """The loops of one kernel::
+
+        for rows:
+            for each pass:
+                for columns, if the pass is per element: its stores
+
+    Arrays are flat and named `a0`, `a1`, ... An access has an offset, and perhaps a second one that is computed and
     negative where it is out of bounds.
     """
 
@@ -110,7 +116,10 @@ def _offsets(loops: Collection[Loop]) -> Iterator[Size]:
 def nest_of(
     operation: Loop | Rows, arrays: Arrays, counts: Mapping[str, int], needed: Collection[str]
 ) -> tuple[Nest, Arguments]:
-    """`counts` gives each array's writers in the whole graph, and `needed` the arrays that are used elsewhere."""
+    """An operation as a nest, and the arrays that its kernel takes.
+
+    `counts` gives each array's writers in the whole graph, and `needed` the arrays that are used elsewhere.
+    """
     loops = loops_in(operation)
     widest = max(loops, key=lambda loop: len(loop.extents))
     row_extents = operation.extents if isinstance(operation, Rows) else {}

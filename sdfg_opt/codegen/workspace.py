@@ -76,7 +76,7 @@ def _stacked(lifetimes: Mapping[str, tuple[int, int]], arrays: Arrays) -> dict[s
 
 
 def place(steps: Sequence[Step], arrays: Arrays, sharing: Sharing, own_tensor: Collection[str]) -> list[Buffer]:
-    """`own_tensor` names the inputs, the outputs and what PyTorch's operators return."""
+    """Give each array its place. `own_tensor` names the inputs, the outputs and what calls allocate themselves."""
     lifetimes = _lifetimes(steps, sharing)
     _reuse_dead_inputs(sharing, lifetimes, arrays, own_tensor)
     below = _stacked({name: span for name, span in lifetimes.items() if name not in own_tensor}, arrays)

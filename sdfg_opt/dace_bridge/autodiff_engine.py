@@ -15,7 +15,7 @@ engine = autodiff()
 
 
 class _LiveView(dace.sdfg.state.StateSubgraphView):
-    """The engine reverses every edge between the nodes of a view. This one shows only some."""
+    """A view of a state that shows only some edges. The engine reverses every edge between the nodes of a view."""
 
     def __init__(self, state: Any, edges: Collection[Edge]) -> None:
         self._live, self._members = edges, dict.fromkeys(node for edge in edges for node in (edge.src, edge.dst))
@@ -70,18 +70,18 @@ class Engine(engine.BackwardPassGenerator, abc.ABC):  # type: ignore[name-define
         """Adds the tasklet's gradient to `backward_state`, and returns that node and its `BackwardResult`."""
 
     def _create_stateviews_mapping(self) -> None:
-        """The engine's own view holds all that feeds an output, whether or not a gradient flows there."""
+        """Use the live edges. The engine's own view holds all that feeds an output, with a gradient or not."""
         self.states_view_map[self._forward_state] = self.view
 
     def _get_node_state(self, node: Node) -> Any:
         return self._forward_state
 
     def _conditional_tasklet(self, tasklet_node: Node) -> bool:
-        """The engine takes any code with the letters "if" for a masked assignment. `where` is a primitive of ours."""
+        """No tasklet is a masked assignment. The engine would take any code with the letters "if" for one."""
         return False
 
     def _zero_out_gradient(self, *_: Any, **__: Any) -> None:
-        """Nothing is ever overwritten."""
+        """Do nothing, since no array is ever overwritten."""
 
     def array_grad_name(self, forward_name: str) -> str:
         if forward_name not in self.array_grad_map:
@@ -90,7 +90,7 @@ class Engine(engine.BackwardPassGenerator, abc.ABC):  # type: ignore[name-define
         return self.array_grad_map[forward_name]
 
     def _add_gradient_data_descriptor(self, data_name: str) -> None:
-        """The engine would copy the strides, under which the elements of an expanded input overlap."""
+        """Declare a dense gradient. The engine would copy the strides, under which an expanded input overlaps."""
         name = self.array_grad_name(data_name)
         self.backward_sdfg.arrays[name] = scopes.descriptor(self.arrays[name], transient=True)
 
@@ -104,7 +104,7 @@ class Engine(engine.BackwardPassGenerator, abc.ABC):  # type: ignore[name-define
     def _connect_forward_inputs(
         self, state: Any, backward_state: Any, forward_node: Node, backward_node: Node, required_inputs: Collection[str]
     ) -> None:
-        """Each value comes from the array that the forward tasklet read. What is really saved is decided later."""
+        """Feed a gradient tasklet from the arrays that the forward one read. What is saved is decided later."""
         if not isinstance(forward_node, dace.nodes.Tasklet):
             return
         for leaf in (edge for edge in state.in_edges(forward_node) if edge.dst_conn in required_inputs):
@@ -136,6 +136,6 @@ class Engine(engine.BackwardPassGenerator, abc.ABC):  # type: ignore[name-define
 
 
 def _unused_connectors(state: Any, entry: Node) -> Iterator[str]:
-    """The engine makes one for each result of a map, also for those that get no gradient."""
+    """A map's connectors without an edge. The engine makes one for each result, with a gradient or not."""
     used: Sequence[str] = [edge.dst_conn for edge in state.in_edges(entry)]
     return (name[3:] for name in entry.in_connectors if name not in used)

@@ -312,7 +312,7 @@ _unwritten: contextvars.ContextVar[dict[int, Graph] | None] = contextvars.Contex
 
 @contextlib.contextmanager
 def writing_once() -> Iterator[None]:
-    """For a run of `editing` functions with nobody looking in between. Writing a graph costs more than editing it."""
+    """Defer the writes of `editing` functions to the end of the block. Writing a graph costs more than editing it."""
     graphs: dict[int, Graph] = {}
     token = _unwritten.set(graphs)
     try:

@@ -80,7 +80,7 @@ def whole_memlet(array: str, arrays: Arrays, combine: str | None = None, row: Ac
 
 @functools.lru_cache(maxsize=1 << 12)
 def _last_lane(lanes: Lanes) -> Size:
-    """SymPy takes long over a minimum, so there is none where every vector is whole."""
+    """The position of a vector's last lane. SymPy is slow with a minimum, so whole vectors get none."""
     whole = isinstance(lanes.stop, int) and lanes.stop > 0 and lanes.stop % lanes.width == 0
     return (lanes.param + lanes.width if whole else sizes.minimum(lanes.param + lanes.width, _extent(lanes.stop))) - 1
 

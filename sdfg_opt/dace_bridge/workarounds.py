@@ -1,4 +1,8 @@
-"""Every place where we steer around DaCe. `tests/dace_bridge/test_workarounds.py` says when each can go."""
+"""DaCe's import and configuration, and the small places where we steer around it.
+
+The larger ones are `autodiff_engine`, `generated_code` and `echoes`. `tests/dace_bridge/test_workarounds.py` says when
+a workaround can go.
+"""
 
 import contextlib
 import functools
@@ -41,7 +45,7 @@ _CONFIGURATION = {
 
 @contextlib.contextmanager
 def configured() -> Iterator[None]:
-    """DaCe's configuration belongs to the thread, and backward variants are built on autograd's threads."""
+    """Apply our settings of DaCe for a while. They belong to the thread, and autograd's threads build too."""
     with contextlib.ExitStack() as stack:
         for path, value in _CONFIGURATION.items():
             stack.enter_context(dace.config.set_temporary(*path, value=value))
@@ -49,7 +53,7 @@ def configured() -> Iterator[None]:
 
 
 def autodiff() -> Any:
-    """DaCe's engine, which takes a second to import."""
+    """Import DaCe's autodiff engine, which takes a second."""
     return importlib.import_module("dace.autodiff")
 
 
@@ -59,8 +63,7 @@ def _save_unless_dump(sdfg: Any, filename: str, *args: Any, **kwargs: Any) -> An
 
 @contextlib.contextmanager
 def leaving_no_files(*sdfgs: Any) -> Iterator[None]:
-    """DaCe saves a graph that fails validation under `_dacegraphs` in the working directory."""
-
+    """Keep DaCe from saving these graphs under `_dacegraphs` in the working directory if they fail validation."""
     for sdfg in sdfgs:
         sdfg.save = functools.partial(_save_unless_dump, sdfg)
     try:
@@ -99,7 +102,7 @@ _viewer_shown = False
 
 
 def draw(sdfg: dace.SDFG) -> str:
-    """HTML that needs no network. The 7 MB viewer is part of the first drawing in a notebook, not of each."""
+    """The graph as HTML that needs no network. In a notebook only the first drawing holds the 7 MB viewer."""
     global _viewer_shown
     script = ""
     if not (_viewer_shown and dace.jupyter.isnotebook()):

@@ -105,7 +105,7 @@ def _load(cubin: bytes, index: int) -> Any:
 
 @contextmanager
 def _made_current(context: Any) -> Iterator[None]:
-    """A new thread has no context, and the caller's may be another device's, which must be current again after."""
+    """Make a context current for a while. A new thread has none, and the caller's may be another device's."""
     _check(_driver().cuCtxPushCurrent(context), "Entering the device's context")
     try:
         yield
@@ -115,7 +115,7 @@ def _made_current(context: Any) -> Iterator[None]:
 
 @contextmanager
 def _outside_capture() -> Iterator[None]:
-    """Loading code allocates, which a graph capture forbids unless the thread says that it needs no replay."""
+    """Relax this thread's graph capture for a while. Loading code allocates, which a capture otherwise forbids."""
     exchange = _driver().cuThreadExchangeStreamCaptureMode
     relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     (previous,) = _check(exchange(relaxed), "Relaxing the capture mode")
@@ -126,7 +126,7 @@ def _outside_capture() -> Iterator[None]:
 
 
 def _check(result: tuple[Any, ...], action: str) -> tuple[Any, ...]:
-    """Every call of the bindings returns a status, which is 0 for success, and then its outputs."""
+    """The outputs of a call of the bindings. They follow its status, which raises unless it is 0."""
     if status := result[0]:
         raise DeviceError(f"{action} failed with {status.name}. {_REMEDIES.get(status.name, _GENERAL_REMEDY)}")
     return result[1:]

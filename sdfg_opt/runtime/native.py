@@ -19,7 +19,7 @@ Place = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class NativeStep:
-    """The function takes an array of 64-bit integers: the number of threads, the pointers and the constants."""
+    """A C function of an array of 64-bit integers: the number of threads, the pointers and the constants."""
 
     library: ctypes.CDLL
     function: str
@@ -61,8 +61,10 @@ class Stretch:
     def as_whole_plan(
         self, allocators: Sequence[Callable[[], Tensor]], results: Sequence[int]
     ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        """In one Python frame, which for small tensors costs more than a kernel. The addresses are those of the inputs
-        and then of what is allocated.
+        """A function that allocates, runs the steps and returns the results, for a plan that has no other steps.
+
+        It is one Python frame, since for small tensors a frame costs more than a kernel. The addresses are those of
+        the inputs and then of what is allocated.
         """
         run, pack, threads, call, address = self._run, self._pack, torch.get_num_threads, operator.call, Tensor.data_ptr
 

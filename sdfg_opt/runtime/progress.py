@@ -46,7 +46,7 @@ def _imports_running(frame: FrameType | None) -> int:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Ctrl-C waits for an import to end, since a package that is left half imported cannot be imported again."""
+    """Let Ctrl-C stop a build, but only between imports: a half-imported package cannot be imported again."""
     is_main = threading.current_thread() is threading.main_thread()
     if (
         not (is_main and hasattr(signal, "pthread_kill"))
@@ -83,7 +83,7 @@ def _interruptible() -> Iterator[None]:
 
 @contextlib.contextmanager
 def building(name: str, first_stage: str) -> Iterator[None]:
-    """On a terminal, a line says what is going on. It is gone afterwards."""
+    """Mark a build. On a terminal a line shows its stage while it lasts."""
     if _current.words is not None:
         yield
         return

@@ -26,7 +26,7 @@ def folder() -> Path:
 
 
 def digest(*ingredients: object) -> str:
-    """Unlike a key of the cache, it outlives a new version of this package."""
+    """A name for a record. Unlike a key of the cache, it outlives a new version of this package."""
     return hashlib.sha256(repr(ingredients).encode()).hexdigest()[:24]
 
 
@@ -42,7 +42,7 @@ class Records:
         self.folder = folder() / digest(self._hardware)
 
     def read(self, name: str) -> Record | None:
-        """None if it is missing or damaged, so that it is measured again."""
+        """The record, or None if it is missing or damaged, so that it is measured again."""
         path = self.folder / f"{name}.json"
         try:
             record = json.loads(path.read_bytes())
@@ -59,7 +59,7 @@ class Records:
         return None
 
     def choices(self, name: str) -> dict[str, Choices]:
-        """For a build, which no record may stop."""
+        """A record's choices, or none if it cannot be read, since no record may stop a build."""
         try:
             record = self.read(name)
         except FormatError as error:

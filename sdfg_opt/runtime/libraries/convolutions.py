@@ -14,7 +14,7 @@ _aten = torch.ops.aten
 
 
 def _planar(build: Callable[..., Maker]) -> Callable[..., Maker]:
-    """PyTorch knows no channels-last layout in one dimension, so that runs as a single row."""
+    """Run one dimension as a single row of two, since PyTorch knows no channels-last layout in one."""
 
     def prepare(result: Layout, strides: list[int], pads: list[int], dilations: list[int], **rest: Any) -> Maker:
         if len(strides) > 1:
@@ -76,7 +76,7 @@ def maker(name: str, result: Layout, attributes: dict[str, Any]) -> Callable[[Se
 
 
 def _matrix(activation: Layout) -> Layout:
-    """A row for each position. The channels are innermost."""
+    """An activation whose channels are innermost, as a matrix with a row for each position."""
     batch, channels, *_ = activation.shape
     rows = batch * torch.Size(activation.shape[2:]).numel()
     return Layout(activation.dtype, (rows, channels), (channels, 1))

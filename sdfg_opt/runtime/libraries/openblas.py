@@ -71,7 +71,7 @@ def splitter_code() -> bytes:
 
 @functools.cache
 def load() -> Libraries | None:
-    """None if the wheel is not installed or the splitter cannot be built."""
+    """OpenBLAS and our splitter, or None if the wheel is not installed or the splitter cannot be built."""
     # Importing the package would make its symbols global, and SciPy would then run on our single-threaded copy.
     package = importlib.util.find_spec("scipy_openblas32")
     if package is None or package.origin is None:

@@ -27,12 +27,12 @@ _prepared: dict[tuple[Any, ...], Product] = {}
 
 @functools.cache
 def prefers_openblas() -> bool:
-    """MKL, which PyTorch calls on x86, keeps its best kernels for Intel's processors. Only AMD's have SSE4a."""
+    """Whether PyTorch would call MKL on an AMD processor, the only kind with SSE4a. MKL is slower there."""
     return torch.backends.mkl.is_available() and "sse4a" in cpu.features()
 
 
 def matrix_product(left: Tensor, right: Tensor, result: Tensor) -> None:
-    """All three have the same type, device and batch dimensions, and any strides."""
+    """Multiply into `result` through PyTorch. All three share type, device and batch, and have any strides."""
     key = (left.shape, right.shape, left.stride(), right.stride(), result.stride(), result.dtype, result.is_cpu)
     if (product := _prepared.get(key)) is None:
         if len(_prepared) >= _REMEMBERED:
@@ -60,18 +60,18 @@ def native_product(left: Layout, right: Layout, result: Layout) -> NativeStep | 
 
 
 def _suits_openblas(left: Tensor | Layout, result: Tensor | Layout) -> bool:
-    """It packs its operands in a buffer taken under a lock, which thin and tiny matrices do not repay."""
+    """Whether the matrices are large enough to repay OpenBLAS's packing, in a buffer that it takes under a lock."""
     sides = (*result.shape[-2:], left.shape[-1])
     return min(sides) >= _THINNEST and math.prod(sides) >= _SMALLEST
 
 
 def _on_the_host(left: Tensor, right: Tensor, result: Tensor) -> None:
-    """cuBLAS has no product of integers, which ONNX files and `cuda=True` can ask for."""
+    """Multiply a GPU's integers on the CPU. cuBLAS cannot, but ONNX files and `cuda=True` can ask for it."""
     result.copy_(left.cpu() @ right.cpu())
 
 
 def _first_along(dimension: int, left: Tensor, right: Tensor, result: Tensor) -> None:
-    """A result that is broadcast along a dimension has one value there, and nobody may write it twice."""
+    """Compute only the first position along a dimension of a broadcast result, which may not be written twice."""
     matrix_product(
         left if dimension == -1 else left.narrow(dimension, 0, 1),
         right if dimension == -2 else right.narrow(dimension, 0, 1),
@@ -95,7 +95,7 @@ def _merged_batch(*tensors: Tensor) -> list[int]:
 
 
 def through_torch(left: Tensor, right: Tensor, result: Tensor) -> Product:
-    """MKL or the platform's BLAS on the CPU, and cuBLAS on a GPU. `mm` and `bmm` take transposes as they lie."""
+    """The product by `mm` or `bmm`, which take transposes as they lie: the platform's BLAS, or on a GPU cuBLAS."""
     if result.ndim <= 3:
         multiply = torch.mm if result.ndim == 2 else torch.bmm
 
