@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from sdfg_opt.runtime.layouts import Layout
 from sdfg_opt.runtime.libraries import openblas, products
 from sdfg_opt.runtime.libraries.runners import LIBRARY_CALLS
 from tests.support.processes import python
@@ -146,7 +147,8 @@ def test_results_repeat_bit_for_bit():
 def test_without_a_compiler_torch_multiplies(empty_cache_folder, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(openblas, "load", openblas.load.__wrapped__)
-    monkeypatch.setattr(products, "_prepared", {})
+    monkeypatch.setattr(products, "prefers_openblas", lambda: True)
+    assert products.native_product(*[Layout(torch.float32, (64, 64), (64, 1))] * 3) is None
     assert openblas.load() is None
     check(LIBRARY_CALLS["MatMul"], (50, 60, 70))
 
@@ -154,7 +156,7 @@ def test_without_a_compiler_torch_multiplies(empty_cache_folder, monkeypatch):
 def test_loading_starts_no_threads_and_leaves_the_environment(with_openblas):
     script = """
 import os
-from sdfg_opt.runtime import openblas
+from sdfg_opt.runtime.libraries import openblas
 def state(): return dict(os.environ), os.listdir("/proc/self/task")
 before = state()
 assert openblas.load() and state() == before

@@ -47,8 +47,6 @@ def _prepare(left: Tensor, right: Tensor, result: Tensor) -> Product:
         return functools.partial(_first_along, repeated[0] - result.ndim)
     if not result.is_cpu and not result.is_floating_point():
         return _on_the_host
-    if result.is_cpu and prefers_openblas() and _suits_openblas(left, result):
-        return openblas.prepare(left, right, result) or through_torch(left, right, result)
     return through_torch(left, right, result)
 
 
@@ -59,7 +57,7 @@ def native_product(left: Layout, right: Layout, result: Layout) -> NativeStep | 
     return openblas.native(left, right, result) if suits else None
 
 
-def _suits_openblas(left: Tensor | Layout, result: Tensor | Layout) -> bool:
+def _suits_openblas(left: Layout, result: Layout) -> bool:
     """Whether the matrices are large enough to repay OpenBLAS's packing, in a buffer that it takes under a lock."""
     sides = (*result.shape[-2:], left.shape[-1])
     return min(sides) >= _THINNEST and math.prod(sides) >= _SMALLEST
