@@ -56,8 +56,12 @@ class Geometry:
     def window(self, weights: Shape) -> Window:
         return Window(weights[2:], self.strides, self.dilations)
 
-    def suited_to(self, weights: Shape, source: TensorType, result: TensorType) -> "Geometry":
-        """With the layout of the neighbours, and the fastest method."""
+    def suited_to(self, weights: Shape, source: TensorType, result: TensorType, computed: bool = False) -> "Geometry":
+        """This geometry with the layout of the neighbours, and the fastest method.
+
+        `computed` weights may be masked, and never take Winograd's method: there, what meets a zero tap cancels only
+        up to rounding, so an output would depend on an input that the mask hides.
+        """
         plain = activation_type(source.dtype, source.shape, False)
         channels_last = is_channels_last(result) or (is_channels_last(source) and not source.lies_as(plain))
         pointwise = (*weights[2:], *self.strides, self.group).count(1) == 2 * len(self.pads) + 1 and not any(self.pads)
@@ -68,7 +72,7 @@ class Geometry:
             method = "sums"
         elif pointwise and channels_last and settings.current().device == "cpu":
             method = settings.choose("pointwise_convolutions", "product", ["library"])
-        elif channels_last and self._suits_winograd(weights, result):
+        elif channels_last and not computed and self._suits_winograd(weights, result):
             method = settings.choose("dense_convolutions", "winograd", ["library"])
         return dataclasses.replace(self, channels_last=channels_last, method=method)
 
@@ -105,13 +109,18 @@ class Geometry:
         return self._call("ConvolutionToWeights", [x, y], shape, 2)
 
 
+def _geometry(X: Tensor, W: Tensor, Y: Output, attributes: dict[str, Any]) -> Geometry:
+    computed = X.builder.name_of(W) not in settings.current().inputs
+    return Geometry.of(X.ndim - 2, **attributes).suited_to(W.shape, X.builder.type_of(X), Y.type, computed)
+
+
 def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.reshape((*bias.shape, *[1] * (y.ndim - 2)))
 
 
 @operator
 def Conv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, **attributes: Any) -> None:
-    geometry = Geometry.of(X.ndim - 2, **attributes).suited_to(W.shape, X.builder.type_of(X), Y.type)
+    geometry = _geometry(X, W, Y, attributes)
     Y[:] = _with_bias(geometry.convolve(X, W, Y.shape), B)
 
 
@@ -125,7 +134,7 @@ def FoldedConv(X: Tensor, W: Tensor, B: Tensor | None, Y: Output, *, packed: boo
 def ConvTranspose(
     X: Tensor, W: Tensor, B: Tensor | None, Y: Output, *, output_padding: Sequence[int] = (), **attributes: Any
 ) -> None:
-    geometry = Geometry.of(X.ndim - 2, **attributes).suited_to(W.shape, X.builder.type_of(X), Y.type)
+    geometry = _geometry(X, W, Y, attributes)
     # An output that is longer by a whole stride belongs to a longer input.
     more = [extra // stride for extra, stride in zip(output_padding, geometry.strides, strict=False)]
     Y[:] = _with_bias(geometry.to_input(padded(X, [0] * len(more), more), W, Y.shape), B)

@@ -191,7 +191,11 @@ class _Compilation:
     def settings(self, context: Settings) -> Settings:
         """The caller's settings, with what the transformations may know about this model."""
         return dataclasses.replace(
-            context, parameters=frozenset(self.parameters), outputs=frozenset(self.outputs), infers=not self.trains
+            context,
+            inputs=frozenset(self.inputs),
+            parameters=frozenset(self.parameters),
+            outputs=frozenset(self.outputs),
+            infers=not self.trains,
         )
 
     def _pair(self) -> list[Any]:

@@ -38,6 +38,8 @@ class Settings:
     memory_budget: float = 1.0
     examples: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """A typical value for each symbolic size."""
+    inputs: frozenset[str] = frozenset()
+    """The arrays that the caller provides, parameters included."""
     parameters: frozenset[str] = frozenset()
     """The input arrays that stay in memory whether they are saved or not."""
     outputs: frozenset[str] = frozenset()

@@ -48,6 +48,41 @@ def test_winograd_is_as_accurate_as_eager(shape):
     assert (module(x) - exact).abs().max() <= 2 * (layer(x) - exact).abs().max()
 
 
+class Causal(nn.Conv2d):
+    """Sees only the pixels before the middle one."""
+
+    def __init__(self, masking):
+        super().__init__(48, 48, 3, padding=1)
+        self.masking = masking
+        self.register_buffer("mask", (torch.arange(9) < 4).view(3, 3).float())
+        self.weight.data *= self.mask
+
+    def forward(self, x):
+        return F.conv2d(x, self.masking(self.weight, self.mask), self.bias, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("masking", "removed"),
+    [
+        (torch.mul, None),
+        (lambda weight, mask: weight, "default_layout"),
+        pytest.param(lambda weight, mask: weight.masked_fill(mask == 0, 0), None, marks=pytest.mark.sweep),
+    ],
+    ids=["product", "stored zeros", "masked_fill"],
+)
+def test_nothing_leaks_through_a_masked_convolution(masking, removed):
+    module, x = optimized(nn.Sequential(nn.Conv2d(3, 48, 1), Causal(masking))), leaf(1, 3, 12, 12)
+    if removed:
+        module.remove_hook(removed)
+    result, later = module(x), x.detach().clone()
+    (gradient,) = torch.autograd.grad(result[0, :, 6, 6].sum(), x)
+    assert gradient[0].ne(0).any(0).nonzero().tolist() == [[5, 5], [5, 6], [5, 7], [6, 5]]
+    later.flatten(2)[..., 6 * 12 + 6 :] = 1e4
+    assert torch.equal(
+        module(later.requires_grad_()).flatten(2)[..., : 6 * 12 + 7], result.flatten(2)[..., : 6 * 12 + 7]
+    )
+
+
 def _random_convolution(draw):
     rank, kind = draw.choice([1, 2, 2, 3]), draw.choice(["depthwise", "depthwise", "dense", "grouped", "pointwise"])
     groups = {"depthwise": draw.choice([3, 8, 19]), "grouped": 2}.get(kind, 1)
