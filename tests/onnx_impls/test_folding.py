@@ -94,6 +94,16 @@ def test_folded_weights_follow_each_change_and_are_otherwise_kept(change, freeze
 
 
 @torch.no_grad()
+def test_a_filter_pruned_through_data_in_a_single_convolution():
+    plain, x = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16)).eval(), torch.randn(1, 16, 8, 8)
+    module = optimized(copy.deepcopy(plain))
+    module(x)
+    for each in (plain, module):
+        each[0].weight.data[7] = 0
+    assert_close(module(x), plain(x))
+
+
+@torch.no_grad()
 def test_large_weights_are_compared_bit_by_bit(monkeypatch):
     monkeypatch.setattr(folded_weights, "_WORTH_THREADS", 1024)
     folds, fold = [], folded_weights._fold

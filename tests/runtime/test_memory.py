@@ -74,6 +74,14 @@ def test_a_result_inherits_nothing_from_the_last_user_of_its_memory(dynamic):
         del storage
 
 
+def test_a_shorter_result_carries_nothing_of_an_earlier_one():
+    negate = optimized(torch.neg, dynamic=True)
+    negate(torch.full((LARGE,), -1234.0)).numpy()
+    result = negate(torch.zeros(123_000))
+    assert not torch.empty(0).set_(result.untyped_storage()).any()
+    assert len(result.resize_(200_000)) == 200_000
+
+
 def test_results_of_varying_sizes_have_exact_storages_and_do_not_pile_up():
     sdfg_opt.empty_cache()
     negate = optimized(torch.neg, dynamic=True)
