@@ -124,4 +124,5 @@ def BinaryCrossEntropy(X: Tensor, target: Tensor, Y: Output) -> None:
     steep = least > X * (1 - X)
     at_the_edge = apply(p.stop_gradient, where(steep, X, 0.5))
     tangent = apply(p.stop_gradient, (X - target) / least) * X + loss(at_the_edge, None)
-    Y[:] = apply(p.with_gradient, loss(X, -100), where(steep, tangent, loss(where(steep, 0.5, X), None)))
+    checked = apply(p.check_probability, (X >= 0) & (X <= 1) & (target >= 0) & (target <= 1), loss(X, -100))
+    Y[:] = apply(p.with_gradient, checked, where(steep, tangent, loss(where(steep, 0.5, X), None)))

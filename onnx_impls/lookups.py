@@ -27,6 +27,12 @@ def NonNegativeIndex(indices: Tensor, Y: Output) -> None:
 
 
 @operator
+def IndexInRange(indices: Tensor, extent: Tensor, Y: Output) -> None:
+    """The indices, checked to lie from zero to below `extent`."""
+    Y[:] = apply(p.check_index, (indices >= 0) & (indices < extent), indices)
+
+
+@operator
 def Gather(X: Tensor, indices: Tensor, Y: Output, *, axis: int = 0) -> None:
     axis %= X.ndim
     index = list(whole_index(Y.shape))

@@ -1,15 +1,19 @@
 """The table of operators, and the library node that stands for one of them."""
 
 import dataclasses
+import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
+
+import torch
 
 from sdfg_opt import settings
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.calls import CallKind
-from sdfg_opt.ir.labels import gradient_label
+from sdfg_opt.ir.labels import gradient_label, labelled, origins_of
 from sdfg_opt.ir.operations import Arrays, Call, Operation, Operator
 from sdfg_opt.onnx_impls.language import user_operands
 from sdfg_opt.onnx_impls.language.tensors import Builder, Output, Tensor
@@ -35,6 +39,7 @@ class Library:
 BUILT_IN: dict[str, Body] = {}
 LIBRARY: dict[str, Library] = {}
 REGISTERED: dict[str, Body] = {}
+"""Users' bodies, by the function's name or by `library::name`."""
 
 
 def operator(body: AnyBody) -> AnyBody:
@@ -42,23 +47,47 @@ def operator(body: AnyBody) -> AnyBody:
     return body
 
 
-def python_pure_op_implementation(body: AnyBody) -> AnyBody:
-    """Register the operator that has this function's name, in place of ours or PyTorch's.
+@overload
+def python_pure_op_implementation(body: AnyBody, *, op: str | None = None) -> AnyBody: ...
+@overload
+def python_pure_op_implementation(*, op: str | None = None) -> Callable[[AnyBody], AnyBody]: ...
+def python_pure_op_implementation(body: Any = None, *, op: str | None = None) -> Any:
+    """Register a function as the body of an operator, in place of ours or PyTorch's.
 
     The function takes the operator's inputs, then its outputs, then its attributes by keyword, and assigns each
     output in NumPy's style::
 
-        @python_pure_op_implementation
-        def Softsign(X, Y):
-            Y[:] = X / (1 + np.abs(X))
+        @python_pure_op_implementation(op="my_library::soft_cap")
+        def soft_cap(X, Y, *, limit):
+            Y[:] = limit * np.tanh(X / limit)
 
-    It serves the ONNX operator of that name, and any PyTorch operator whose name is the same but for case and
-    underscores. It runs while compiling, on stand-ins for the tensors. Fusion and gradients follow from it.
+    Without `op` it serves the ONNX operator that has the function's name, and the PyTorch operator whose name is the
+    same but for case and underscores. It is an error if two libraries have such an operator.
+
+    The body runs while compiling, on symbolic tensors. Fusion follows from it, and so does the gradient, unless the
+    operator has one from `register_autograd`.
     """
-    if not inspect.isfunction(body) or not body.__name__.isidentifier():
-        raise TypeError(f"python_pure_op_implementation takes a function named after an operator, not {body!r}.")
-    REGISTERED[body.__name__] = body
+    if op is not None:
+        _check_operator_name(op)
+    if body is None:
+        return functools.partial(python_pure_op_implementation, op=op)
+    if not inspect.isfunction(body) or not (op or body.__name__.isidentifier()):
+        raise TypeError(
+            f"python_pure_op_implementation takes a function named after an operator, not {body!r}. "
+            'To give the name apart from it, use op="library::name".'
+        )
+    REGISTERED[op or body.__name__] = body
     return body
+
+
+def _check_operator_name(op: object) -> None:
+    if not isinstance(op, str):
+        raise TypeError(f'`op` must be a string such as "library::name", not {op!r}.')
+    if not re.fullmatch(r"\w+::\w+", op):
+        raise ValueError(f'`op` must have the form "library::name", without an overload, not {op!r}.')
+    library, name = op.split("::")
+    if not hasattr(getattr(torch.ops, library), name):
+        raise ValueError(f"PyTorch has no operator {op}. Check the spelling, and define it before its body.")
 
 
 class OnnxOperator(Operator):
@@ -123,7 +152,7 @@ class OnnxOperator(Operator):
         if self.is_library_call and self.attributes.get("packed"):
             # Only the library knows how these weights lie.
             return None
-        builder = Builder(self.name, arrays, OnnxOperator)
+        builder = Builder(labelled(self.name.rpartition("::")[2], origins_of(self.name)), arrays, OnnxOperator)
         inputs, attributes = self._arguments(call, builder)
         positions = self.attributes.get("_outputs", range(len(call.outputs)))
         named = dict(zip(positions, call.outputs, strict=True))

@@ -23,6 +23,7 @@ from sdfg_opt.errors import (
     SdfgOptError,
     UnsupportedError,
 )
+from sdfg_opt.export import fallbacks
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
 from sdfg_opt.guards import first_calls, recompiles
@@ -368,12 +369,8 @@ class Dispatcher:
     def _compile(
         self, module: nn.Module, model: Any, traced: GuardedTrace, target: targets.Target
     ) -> tuple[Compiler, Build]:
-        listed = "".join(f"\n  {name} at {location}" for name, location in model.fallbacks)
-        remedy = "Register them with python_pure_op_implementation, or write them with other operators"
         if model.fallbacks and self.options.strict:
-            raise UnsupportedError(
-                f"{model.name} uses operators that have no implementation:{listed}\n{remedy}, or drop strict=True."
-            )
+            raise UnsupportedError(fallbacks.error(model))
 
         @contextlib.contextmanager
         def show(sdfg: Any) -> Iterator[nn.Module]:
@@ -388,9 +385,8 @@ class Dispatcher:
         progress.stage("preparing")
         compiler = Compiler(model, traced.examples, self.options, self.hooks, target)
         built = compiler.build(show)
-        # `from_onnx` gives the warning for ONNX Runtime, with the nodes' names.
-        if any(not name.startswith("sdfg_opt.onnxruntime") for name, _ in model.fallbacks):
-            self._warn(listed, f"{model.name} runs these operators as PyTorch's own, unfused:{listed}\n{remedy}.")
+        if message := fallbacks.warning(model):
+            self._warn(message, message)
         if torch.are_deterministic_algorithms_enabled() and _sums_in_any_order(built):
             self._warn(
                 "atomics",

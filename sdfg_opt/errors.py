@@ -9,6 +9,10 @@ class UnsupportedError(SdfgOptError):
     """The module does something that we cannot compile, and falling back to PyTorch is not allowed."""
 
 
+class AmbiguousOperatorError(SdfgOptError, ValueError):
+    """A body that is registered by its function's name would serve operators of several libraries."""
+
+
 class HookError(SdfgOptError):
     """A hook raised, or left a graph that cannot be compiled."""
 

@@ -3,51 +3,18 @@
 import collections
 import dataclasses
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import onnx
 
 from sdfg_opt.dace_bridge import tasklet_code
 from sdfg_opt.export.model import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
-from sdfg_opt.ir import expr, sizes
-from sdfg_opt.ir.calls import CallKind
+from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
-from sdfg_opt.ir.labels import gradient_label, labelled, origins_of
+from sdfg_opt.ir.labels import labelled
 from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Operator, dense_like
 from sdfg_opt.onnx_impls.registry import REGISTERED, OnnxOperator
-
-
-class TorchOperator(Operator):
-    """One of PyTorch's own operators, or with `reversals` a gradient of it. `runtime.torch_calls` runs it."""
-
-    @property
-    def runs_as(self) -> CallKind:
-        return CallKind.TORCH
-
-    @property
-    def is_random(self) -> bool:
-        return "draw" in self.attributes
-
-    def reverse(
-        self, call: Call, cotangents: Mapping[int, str], needs_gradient: Mapping[int, str], arrays: Arrays
-    ) -> list[Operation]:
-        if self.is_random:
-            # Export lets a random operator through only if its gradient is zero.
-            return [
-                arrays.assignment("zero", name, expr.constant(0, arrays[name].dtype))
-                for name in needs_gradient.values()
-            ]
-        attributes = self.attributes
-        attributes["reversals"] = [
-            *attributes.get("reversals", ()),
-            [len(call.inputs), list(cotangents), list(needs_gradient)],
-        ]
-        operator = self.of(labelled(self.name, origins_of(gradient_label(self.name))), **attributes)
-        return [Call(operator, (*call.inputs, *cotangents.values()), tuple(needs_gradient.values()))]
-
-    def recomputation(self, call: Call, arrays: Arrays) -> float:
-        return float("inf") if self.is_random or not self.name.startswith("aten.") else 100.0
+from sdfg_opt.onnx_impls.torch_operator import TorchOperator
 
 
 @dataclasses.dataclass(frozen=True)

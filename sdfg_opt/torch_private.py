@@ -93,6 +93,10 @@ schema_of = _getter(_ADD.Tensor, "_schema")
 qualified_name = _getter(_ADD, "_qualified_op_name")
 # Which overload a call of a packet means.
 resolve_overload = _bind("torch._C:_jit_resolve_packet")
+# Which libraries have an operator of some name, and whether one has a gradient formula of its own.
+operator_names = _bind("torch._C:_dispatch_get_all_op_names")
+_has_kernel = _bind("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_definition_of = _bind("torch._library.custom_ops:_maybe_get_opdef")
 # In inference mode nothing takes a composite operator apart for us.
 COMPOSITE = _bind("torch._C:DispatchKey.CompositeImplicitAutograd")
 kernel_by_key = _getter(_ADD.Tensor, "_op_dk")
@@ -167,6 +171,13 @@ def in_forward_ad() -> bool:
 def in_fake_mode() -> bool:
     """Whether new tensors are fake. The public test needs a tensor."""
     return _dispatch_mode_of(_FAKE_MODE) is not None
+
+
+def has_autograd_formula(operator: Any) -> bool:
+    """Whether a gradient is registered for the operator. `custom_op` gives it an autograd kernel in either case."""
+    if definition := _definition_of(operator):
+        return definition._backward_fn is not None
+    return any(_has_kernel(operator.name(), key) for key in ("Autograd", "AutogradCPU", "AutogradCUDA"))
 
 
 def mark_as_parameter(fake: Tensor) -> None:

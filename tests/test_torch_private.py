@@ -63,6 +63,14 @@ def names_that_work():
     yield "schema_of qualified_name", private.schema_of(add).name == private.qualified_name(aten.add) == "aten::add"
     yield "resolve_overload", private.resolve_overload("aten::add", x, x) == "Tensor"
     yield "COMPOSITE kernel_by_key", private.kernel_by_key(aten.matmul.default)(private.COMPOSITE, x, x).sum() == 8
+    yield "operator_names", "aten::add.Tensor" in private.operator_names()
+    copied = torch.library.custom_op(
+        "sdfg_opt_tests::copied", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    lacked = not private.has_autograd_formula(torch.ops.sdfg_opt_tests.copied.default)
+    copied.register_autograd(lambda ctx, gradient: gradient)
+    found = map(private.has_autograd_formula, (add, torch.ops.sdfg_opt_tests.copied.default))
+    yield "has_autograd_formula", lacked and all(found)
     yield "operator_functions", private.operator_functions.tanh is torch.tanh
     yield "to_copy", private.to_copy(x, dtype=torch.int8).dtype == torch.int8
     yield "assert_tensor_metadata", private.assert_tensor_metadata(x, dtype=x.dtype) is None

@@ -125,6 +125,6 @@ def alias_copies(graph: Graph) -> list[Operation]:
     for operation in (map_loops(operation, without_copies) for operation in graph.operations):
         if isinstance(operation, Rows) and not all(loop.stores for loop in operation.passes):
             operation = dataclasses.replace(operation, passes=tuple(loop for loop in operation.passes if loop.stores))
-        if operation.outputs:
+        if operation.outputs or isinstance(operation, Call):
             operations.append(operation)
     return [*operations, *aliaser.aliases.values()]

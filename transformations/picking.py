@@ -25,7 +25,7 @@ def _only_term(value: Expr, name: Size, extent: Size) -> Expr | None:
         return None
     (position, chosen), term, used = value.args[0].args, value.args[1], expr.symbols_used([value])
     # A check would fail on the zeros that are read where no term is chosen.
-    kinds = ("read", "index", "check_index", "check_divisor")
+    kinds = ("read", "index", *p.CHECKS)
     leaves = (node for node in expr.walk([term]) if node.op in kinds and name in used[node])
     if (
         (position.op, position.detail) != ("index", name)

@@ -8,6 +8,7 @@ from typing import Any
 from sdfg_opt.autodiff.accumulation import Accumulator
 from sdfg_opt.autodiff.activity import Activity
 from sdfg_opt.autodiff.generator import Generator
+from sdfg_opt.autodiff.omitted_gradients import omitting_steps
 from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.graph import Graph, new_sdfg, plain_loops
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
@@ -85,7 +86,10 @@ class Differentiator:
             graph = _sharing(Graph(sdfg), arrays)
         separated = plain_loops(graph.operations)
         operations = expanded(accumulator.finish([accumulator.redirect(op) for op in separated], seeds), arrays)
-        results = tuple(gradients[name] for name in needs_gradient if name in gradients)
+        wanted = {name: gradients[name] for name in needs_gradient if name in gradients}
+        for name, step in omitting_steps(self.activity, cotangents, wanted, operations, arrays).items():
+            operations, gradients[name] = [*operations, step], step.outputs[0]
+        results = tuple(gradients[name] for name in wanted)
         operations = needed_for(operations, results)
         if saved is not None:
             operations = needed_for(recomputing(self.plain.operations, operations, saved, arrays), results)

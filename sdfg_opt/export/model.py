@@ -49,6 +49,8 @@ class Model:
     """The outputs that carry one."""
     fallbacks: tuple[tuple[str, str], ...] = dataclasses.field(repr=False)
     """The operators that we lack, each with the line that uses it."""
+    declined: dict[tuple[str, str], str] = dataclasses.field(default_factory=dict, repr=False)
+    """For those that we lack only with these arguments, the reason."""
 
     def __repr__(self) -> str:
         """The fields under their first released names, since a digest of this text names a tuning record."""

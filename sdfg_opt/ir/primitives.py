@@ -47,7 +47,8 @@ class Primitive:
 
 
 PRIMITIVES: dict[str, Primitive] = {}
-_CONDITIONAL = ("where", "check_index", "check_divisor")
+CHECKS = ("check_index", "check_divisor", "check_probability")
+_CONDITIONAL = ("where", *CHECKS)
 _NUMBERS = (*dtypes.INTEGERS, *dtypes.FLOATS)
 _BITS = ("bool", *dtypes.INTEGERS)
 
@@ -106,7 +107,7 @@ def folded(node: Expr) -> Expr:
             # The other branch stays if it carries a gradient: PyTorch sends it zeros, which is not nothing.
             taken, other = args[1:] if args[0].detail else args[:0:-1]
             return taken if other.op == "constant" or node.dtype not in dtypes.FLOATS else node
-        case "check_index" | "check_divisor" | "bit_and" if args[0].dtype == "bool" and args[0].is_constant(True):
+        case op if op in (*CHECKS, "bit_and") and args[0].dtype == "bool" and args[0].is_constant(True):
             return args[1]
         case "mul" | "div" | "pow" if args[1].is_constant(1):
             return args[0]
@@ -282,6 +283,7 @@ with_gradient = _define("with_gradient", None, _same, cost=0, lowering=lambda va
 # The second argument. The call fails, as it would in PyTorch, where the first is false.
 check_index = _define("check_index", None, _same, kinds=dtypes.ALL)
 check_divisor = _define("check_divisor", None, _same, kinds=dtypes.ALL)
+check_probability = _define("check_probability", None, _same)
 
 
 def _constant_power(base: Expr, exponent: float) -> Expr | None:

@@ -15,6 +15,7 @@ from sdfg_opt.errors import SdfgOptError
 from sdfg_opt.runtime import memory, progress
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Bound, Layout, binder
+from sdfg_opt.runtime.libraries import tapes
 from sdfg_opt.runtime.targets import Target
 
 _WORTH_A_VARIANT = 1 << 18
@@ -59,7 +60,8 @@ class Stage:
         self._shielded_inputs = [position for position in shielded if position < len(plan.inputs)]
         self._shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
         words = {buffer.name for buffer in plan.buffers if (buffer.dtype, buffer.shape) in _SEED_TYPES}
-        self.seeds = [at for at, name in enumerate(interface.saved) if name in words and name not in plan.inputs]
+        given = set() if interface.gradient_of else set(plan.inputs)
+        self.seeds = [at for at, name in enumerate(interface.saved) if name in words - given]
         """Which saved tensors are seeds. They bypass pack hooks, which may round eager's masks without harm."""
         self.is_backward = bool(interface.gradient_of)
         self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
@@ -239,7 +241,7 @@ class _Function(torch.autograd.Function):
             saved.append(tensor.clone() if tensor.is_inference() else tensor)
         ctx.to_save = tuple(saved)
         if stage.seeds:
-            ctx.seeds = [saved[position] for position in stage.seeds]
+            ctx.seeds = [saved[position] for position in stage.seeds] if tapes.saved_tensors_may_be_copied() else ()
         if stage.constant:
             ctx.mark_non_differentiable(*[outputs[position] for position in stage.constant])
         ctx.materialize_grads = False
@@ -264,7 +266,7 @@ torch_private.bind_backward(_Function)
 def _saved_and(ctx: Any, gradients: Sequence[Any]) -> list[Any]:
     tensors = [*ctx.saved_tensors, *gradients]
     if ctx.stage.seeds:
-        for position, seed in zip(ctx.stage.seeds, ctx.seeds, strict=True):
+        for position, seed in zip(ctx.stage.seeds, ctx.seeds, strict=False):
             tensors[position] = seed
     return tensors
 
@@ -274,13 +276,15 @@ def _any_backward(ctx: Any, gradients: Sequence[Any], tensors: list[Any] | None)
     plan, bound, visible = stage.artifact.plan, sized.bound, stage.artifact.interface.visible
     orders = tuple([stage.order_of(name, g, bound) for name, g in zip(plan.outputs, gradients, strict=True)])
     results: list[Tensor | None] = [None] * len(plan.inputs)
+    needed = list(ctx.needs_input_grad[2:])
     if orders.count(False) < len(orders):
         backward = stage.backward(orders, ctx.needs_input_grad)
         taker, tensors = backward.stage.bind(sized.values), tensors or _saved_and(ctx, gradients)
         inputs = [_as_expected(tensors[position], taker.layouts[name]) for name, position in backward.sources]
         if torch.is_grad_enabled():
             outputs = backward.stage(sized.values, inputs)
-            outputs = outputs if anchor is None else [output - anchor.to(output.dtype) for output in outputs]
+            if anchor is not None:
+                outputs = [None if output is None else output - anchor.to(output.dtype) for output in outputs]
         else:
             outputs = taker.run(inputs)
             if all(
@@ -288,9 +292,10 @@ def _any_backward(ctx: Any, gradients: Sequence[Any], tensors: list[Any] | None)
             ):
                 sized.shortcut = _Shortcut(backward, taker, tensors, ctx.needs_input_grad)
         for position, output in zip(backward.destinations, outputs, strict=True):
-            results[position] = output
+            # A None here is the word of an operator's own formula.
+            results[position], needed[position] = output, False
     if ctx.in_second_order and (stage.is_backward or orders[:visible].count(False) == visible):
-        _fill_with_zeros(results, ctx.needs_input_grad[2:], stage, bound)
+        _fill_with_zeros(results, needed, stage, bound)
     ctx.in_second_order |= torch.is_grad_enabled()
     return results
 

@@ -179,6 +179,8 @@ class Bound:
             return function, [self._address(name) for name, _ in runner.operands]
         viewer = self._isolated_viewer if runner.needs_own_storages else self._viewer
         sources, slots = list(itertools.starmap(viewer, runner.operands)), [self._slots[name] for name in step.made]
+        for at in (at for at in runner.held if self._place[runner.operands[at][0]][0] == _WORKSPACE):
+            sources[at] = functools.partial(_cloned, sources[at])
 
         def act(tensors: list[Any]) -> None:
             for slot, result in zip(slots, function([view(tensors) for view in sources]), strict=True):
@@ -203,6 +205,10 @@ class Bound:
             for action in actions:
                 action(tensors)
             yield step
+
+
+def _cloned(view: Callable[[list[Any]], Tensor], tensors: list[Any]) -> Tensor:
+    return view(tensors).clone()
 
 
 def _put(slot: int, allocate: Callable[[], Tensor], tensors: list[Any]) -> None:

@@ -52,6 +52,11 @@ class Stretch:
         label = self._steps[failure // 256][0].label
         if FAULTS[failure % 256 - 1] == "check_index":
             return OutOfRangeError(f"An index is out of range in `{label}`. Check the indices against the size.")
+        if FAULTS[failure % 256 - 1] == "check_probability":
+            return SdfgOptError(
+                f"All inputs and targets of a binary cross entropy should be between 0 and 1, but in `{label}` one is "
+                "not. For scores, use binary_cross_entropy_with_logits."
+            )
         return SdfgOptError(f"ZeroDivisionError: `{label}` divides an integer by zero. Check the divisor.")
 
     def __call__(self, addresses: Iterable[int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from sdfg_opt.errors import FormatError
 from sdfg_opt.ir.calls import CallKind
 
-FAULTS = ("check_index", "check_divisor")
+FAULTS = ("check_index", "check_divisor", "check_probability")
 """A CPU kernel returns 0, or one more than the position here of a check that failed."""
 
 BLOCK = 256

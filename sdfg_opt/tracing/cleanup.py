@@ -7,6 +7,7 @@ import keyword
 import re
 from collections.abc import Iterable, Sequence
 
+from sdfg_opt.tracing.operand_checks import may_raise
 from sdfg_opt.tracing.trace import Call, Value
 from sdfg_opt.tracing.traversal import values_in
 
@@ -14,11 +15,11 @@ DROPOUT = "torch.dropout"
 
 
 def live_calls(calls: Sequence[Call], outputs: Iterable[Value]) -> list[Call]:
-    """Those that the outputs need, and all that draw, since later draws depend on them."""
+    """The calls that the outputs need, those that may raise, and those that draw, since later draws depend on them."""
     needed = {value.name for value in outputs}
     kept = []
     for call in reversed(calls):
-        if call.random or any(value.name in needed for value in values_in(call.results)):
+        if call.random or may_raise(call) or any(value.name in needed for value in values_in(call.results)):
             needed.update(value.name for value in values_in(call.arguments))
             kept.append(call)
     return kept[::-1]

@@ -13,7 +13,7 @@ from sdfg_opt.guards import structure
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.torch_private import FakeTensor, OpOverload, TorchDispatchMode, enable_python_dispatcher
-from sdfg_opt.tracing import functionalization, operand_checks, refusals, schemas
+from sdfg_opt.tracing import functionalization, operand_checks, refusals, schemas, trial_calls
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias, View
 from sdfg_opt.tracing.refusals import Refusal
@@ -176,6 +176,8 @@ class DispatchMode(TorchDispatchMode):
             random = self._draws(target, arguments)
             if not mutates and not torch_private.schema_of(target).returns:
                 raise Refusal(f"{target} runs only for its side effect")
+            if schemas.returns_unknown_numbers(target):
+                raise Refusal(f"{target} returns a Python value, which may differ in each call", "Return a tensor.")
         operands = self._operands(arguments)
         written = [arguments[name] for name in mutates]
         if not all(isinstance(tensor, Tensor) for tensor in written):
@@ -183,7 +185,7 @@ class DispatchMode(TorchDispatchMode):
         result = run()
         returned = [] if result is None else list(schemas.tensors_in(result))
         if isinstance(target, OpOverload) and returned and returned[0] is not None:
-            operand_checks.check(schemas.name_of(target), arguments, returned[0])
+            operand_checks.check(target, arguments, returned[0])
         returned = [None if any(tensor is other for other in written) else tensor for tensor in returned]
         self._check_fresh(target, arguments, returned)
         if any(type_of(arguments[name]).shape != operands[name].type.shape for name in mutates):
@@ -256,10 +258,11 @@ class DispatchMode(TorchDispatchMode):
         destinations = [arguments[name] for name in schemas.declared_writes(operator)]
         if not all(isinstance(tensor, Tensor) for tensor in destinations):
             raise Refusal(f"{operator} writes to a list of tensors", _OUT_OF_PLACE)
+        trial_calls.try_overlap(operator, arguments)
         arguments = {parameter.name: arguments[parameter.name] for parameter in torch_private.schema_of(twin).arguments}
         operands = self._operands(arguments)
         computed = [tensor for tensor in schemas.tensors_in(schemas.invoke(twin, arguments)) if tensor is not None]
-        operand_checks.check(schemas.name_of(twin), arguments, computed[0])
+        operand_checks.check(twin, arguments, computed[0])
         types = list(map(type_of, computed))
         if twin is aten.copy.default:
             types = [self._stored_type(destinations[0])]

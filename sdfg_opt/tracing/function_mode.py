@@ -48,6 +48,8 @@ _CAUSES: dict[str, tuple[Any, ...]] = {
 }
 _REFUSED = {function: cause for cause, functions in _CAUSES.items() for function in functions}
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_ONE_HOT = (F.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
+_SELF = {"input": "self"}
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 
 
@@ -91,6 +93,12 @@ class FunctionMode(TorchFunctionMode):
         operand_checks.check_function(function, args, kwargs)
         if function is torch.cosine_similarity:
             return _cosine_similarity(*args, **kwargs)
+        if function in _ONE_HOT:
+            # On fake tensors PyTorch compares with a range, and leaves out the check of the labels.
+            arguments = schemas.bind(_ONE_HOT[-1], args, {_SELF.get(key, key): v for key, v in kwargs.items()})
+            return self._dispatch_mode.record_whole(
+                _ONE_HOT[-1], arguments, lambda: function(*args, **kwargs).contiguous()
+            )
         if function is F.softsign:
             (operand,) = (*args, *kwargs.values())
             return self._dispatch_mode.record_whole(SOFTSIGN, {"self": operand}, lambda: function(operand))

@@ -9,9 +9,16 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from sdfg_opt.torch_private import OpOverload
+from sdfg_opt.tracing import schemas, trial_calls
+from sdfg_opt.tracing.trace import Call
+
 AnyCheck = TypeVar("AnyCheck", bound=Callable[..., Any])
 _BY_OPERATOR: dict[str, Callable[..., bool]] = {}
 _BY_FUNCTION: dict[Any, Callable[..., None]] = {}
+_ON_CONTENTS: dict[str, Callable[..., bool]] = {}
+TRIED: set[str] = set()
+"""The ATen operators whose real kernels are tried while tracing, since ours take their place."""
 
 
 def checks(names: str) -> Callable[[AnyCheck], AnyCheck]:
@@ -34,11 +41,30 @@ def checks_function(function: Callable[..., Any]) -> Callable[[AnyCheck], AnyChe
     return register
 
 
-def check(name: str, arguments: dict[str, Any], result: Tensor) -> None:
-    """Raises if the operands of an ATen operator do not fit. `result` is the first that its fake kernel returned."""
+def checks_contents(names: str) -> Callable[[AnyCheck], AnyCheck]:
+    """Registers a predicate on a trace's arguments: whether a call of these ATen operators may refuse its data."""
+
+    def register(predicate: AnyCheck) -> AnyCheck:
+        _ON_CONTENTS.update({f"aten.{name}": predicate for name in names.split()})
+        return predicate
+
+    return register
+
+
+def may_raise(call: Call) -> bool:
+    """Whether a call checks its operands' contents, and so must run even if nothing uses its result."""
+    predicate = _ON_CONTENTS.get(call.target.rpartition(".")[0])
+    return predicate is not None and predicate(**call.arguments)
+
+
+def check(operator: OpOverload, arguments: dict[str, Any], result: Tensor) -> None:
+    """Raises if the operands of an operator do not fit. `result` is the first that its fake kernel returned."""
+    name = schemas.name_of(operator)
     if name in _BY_OPERATOR and not _BY_OPERATOR[name](result, **arguments):
         shapes = (f"{key} {tuple(value.shape)}" for key, value in arguments.items() if isinstance(value, Tensor))
         raise RuntimeError(f"the operands of {name} do not fit together: {', '.join(shapes)}")
+    if name in TRIED:
+        trial_calls.try_kernel(operator, arguments, result)
 
 
 def check_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ _ENUMERATIONS: dict[str, dict[int, Any]] = {
     "Layout": {0: torch.strided},
 }
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+_RRELU = "rrelu_with_noise"
 _UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes")
 _FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint")
 
@@ -63,11 +64,16 @@ def tensors_in(value: Any) -> Iterator[Tensor | None]:
 
 @functools.cache
 def declared_writes(operator: OpOverload) -> tuple[str, ...]:
+    """The arguments that the operator writes to, and whose version it bumps."""
     parameters = torch_private.schema_of(operator).arguments
-    return tuple(parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write)
+    written = (parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write)
+    return tuple(name for name in written if (name_of(operator).rstrip("_"), name) != (_RRELU, "noise"))
 
 
 def undeclared_writes(operator: OpOverload, arguments: dict[str, Any]) -> tuple[str, ...]:
+    """The arguments that a call writes to without autograd's noticing."""
+    if name_of(operator) == _RRELU and arguments["training"]:
+        return ("noise",)
     if name_of(operator) in _BATCH_NORMS and arguments.get("training", True):
         return tuple(name for name in ("running_mean", "running_var") if arguments[name] is not None)
     return ()
@@ -89,10 +95,19 @@ def is_factory(operator: OpOverload) -> bool:
 
 
 def draws(operator: OpOverload, arguments: dict[str, Any]) -> bool:
+    """Whether the call may draw random numbers or touch other state. Any operator from outside ATen may."""
+    if operator.namespace != "aten":
+        return operator.namespace != "onnx_symbolic"
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
-    switches = ("dropout_p", "train", "training") if operator.namespace == "aten" else ()
+    switches = ("dropout_p", "train", "training")
     return all(arguments.get(switch) is None or arguments[switch] for switch in switches)
+
+
+def returns_unknown_numbers(operator: OpOverload) -> bool:
+    """Whether an operator from outside ATen returns other things than tensors. A trace would freeze its fake's."""
+    returns = torch_private.schema_of(operator).returns
+    return operator.namespace != "aten" and any("Tensor" not in str(formal.type) for formal in returns)
 
 
 def _parameters(operator: OpOverload) -> list[tuple[str, str]]:

@@ -12,7 +12,13 @@ from sdfg_opt.export.translate import (
     reductions,
 )
 from sdfg_opt.export.translate.driver import translate
+from sdfg_opt.export.translate.emitter import RULES
+from sdfg_opt.tracing import operand_checks
 
 __all__ = ["translate"]
 
 _FAMILIES = (activations, arithmetic, convolutions, images, layers, lookups, losses, movement, reductions)
+
+# cuDNN has no CPU kernel to try. The fused attention kernels trust their sizes, and PyTorch checks before it picks one.
+_NAMES = (name.removeprefix("aten.") for name in RULES if name.startswith("aten."))
+operand_checks.TRIED.update(name for name in _NAMES if "attention" not in name and "cudnn" not in name)

@@ -41,6 +41,12 @@ def elu(g: Emitter, self: Ref, alpha: float, scale: float, input_scale: float) -
     return g.op("ScaledElu", g.convert(self), alpha=number(alpha), scale=number(scale), input_scale=number(input_scale))
 
 
+@rule("rrelu_with_noise")
+def rrelu(g: Emitter, self: Ref, noise: Ref, lower: float, upper: float, training: bool, generator: None) -> Ref:
+    require(not training, "in training its slopes are random, and there is no kernel that draws them")
+    return g.op("LeakyRelu", g.convert(self), alpha=(number(lower) + number(upper)) / 2)
+
+
 @rule("hardtanh")
 def hardtanh(g: Emitter, self: Ref, min_val: Any, max_val: Any) -> Ref:
     return g.op("Clamp", g.convert(self), g.convert(min_val), g.convert(max_val), tie=0.0)
@@ -64,7 +70,7 @@ def softplus(g: Emitter, self: Ref, beta: Any, threshold: Any) -> Ref:
 
 @rule("logit")
 def logit(g: Emitter, self: Ref, eps: float | None) -> Ref:
-    require(eps is not None and 0 < eps < 0.5)
+    require(eps is not None and 0 < eps < 0.5, "there is a kernel only for an `eps` between 0 and 0.5")
     x = g.op("Clip", g.convert(self), g.convert(eps), 1 - g.convert(eps))
     return g.op("Log", x / (1 - x))
 

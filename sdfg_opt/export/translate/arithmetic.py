@@ -10,7 +10,8 @@ from torch import Tensor
 
 from sdfg_opt.export.translate.emitter import RULES, Emitter, Ref, require, rule
 from sdfg_opt.ir import dtypes, sizes
-from sdfg_opt.tracing.operand_checks import checks
+from sdfg_opt.tracing.operand_checks import checks, checks_contents
+from sdfg_opt.tracing.trace import Value
 
 _UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Erfc Exp Exp2 Expm1 Log Log10 Log1p Log2 Neg Reciprocal Rsqrt "
@@ -74,6 +75,17 @@ def sub(g: Emitter, self: Any, other: Any, alpha: Any) -> Ref:
 @rule("rsub")
 def rsub(g: Emitter, self: Any, other: Any, alpha: Any) -> Ref:
     return sub(g, other, self, alpha)
+
+
+@checks_contents("floor_divide fmod remainder")
+def _may_divide_integers_by_zero(self: Any, other: Any) -> bool:
+    floats = (x.type.dtype in dtypes.FLOATS if isinstance(x, Value) else isinstance(x, float) for x in (self, other))
+    return not any(floats) and (isinstance(other, Value) or other == 0)
+
+
+@checks_contents("div")
+def _may_round_a_quotient_by_zero(self: Any, other: Any, rounding_mode: str | None = None) -> bool:
+    return rounding_mode is not None and _may_divide_integers_by_zero(self, other)
 
 
 @rule("div")

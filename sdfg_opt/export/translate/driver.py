@@ -1,27 +1,21 @@
 """Walks a trace, and applies a rule to each call."""
 
+import collections
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.model import Model, Node
-from sdfg_opt.export.translate import opaque
-from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, Rule
+from sdfg_opt.export.translate import data_checks, opaque, user_bodies
+from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, Rule, require
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.operations import dense_like
-from sdfg_opt.onnx_impls.registry import BUILT_IN
-from sdfg_opt.tracing.trace import Call, Trace, Value
-
-
-def _values(argument: Any) -> Iterator[Value]:
-    if isinstance(argument, tuple):
-        for item in argument:
-            yield from _values(item)
-    elif isinstance(argument, Value):
-        yield argument
+from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED
+from sdfg_opt.tracing import operand_checks, schemas
+from sdfg_opt.tracing.trace import STOP_GRADIENT, Call, Trace, Value
+from sdfg_opt.tracing.traversal import values_in
 
 
 @functools.cache
@@ -33,12 +27,33 @@ def _takes(function: Rule, names: tuple[str, ...]) -> bool:
     return True
 
 
+def _serving_a_result(trace: Trace) -> set[int]:
+    """The identities of the calls that a result or a draw needs. The others are there only for their checks."""
+    needed, found = {value.name for value in trace.outputs}, set()
+    for call in reversed(trace.calls):
+        if call.random or any(value.name in needed for value in values_in(call.results)):
+            needed.update(value.name for value in values_in(call.arguments))
+            found.add(id(call))
+    return found
+
+
 class _Translation:
+    """The ONNX nodes for the calls so far, and what has been noted about them."""
+
     def __init__(self, trace: Trace) -> None:
         self.g = Emitter()
         self.refs: dict[str, Ref] = {}
-        self.fallbacks: dict[tuple[str, str], None] = {}
-        self.used = {value.name for call in trace.calls for value in _values(tuple(call.arguments.values()))}
+        self.fallbacks: dict[tuple[str, str], str] = {}
+        """By operator and line. The text is the reason, if a rule or a body has declined."""
+        self.checked: list[tuple[Ref, str]] = []
+        """The results of the calls that check their operands' contents, each with its line."""
+        self.served: dict[str, set[str]] = collections.defaultdict(set)
+        """For each body of a user's, the operators that it has served."""
+        self._serving_a_result = _serving_a_result(trace)
+        self.used = {value.name for call in trace.calls for value in values_in(call.arguments)}
+        self.used.update(
+            call.results[0].name for call in filter(operand_checks.may_raise, trace.calls) if call.results[0]
+        )
         self.used.update(value.name for value in trace.outputs)
         for value in (*trace.inputs, *(result for call in trace.calls for result in call.results if result)):
             if value.type.dtype not in dtypes.ALL and value.name in self.used:
@@ -46,33 +61,47 @@ class _Translation:
         for value in trace.inputs:
             self.refs[value.name] = self.g.declare(value.type.dtype, value.type.shape, value.name)
             self.g.types[value.name].strides = value.type.strides
+        self.g.with_gradient.update(self.refs[name] for name in trace.differentiable & self.refs.keys())
 
     def _resolve(self, argument: Any) -> Any:
         if isinstance(argument, tuple):
             return tuple(map(self._resolve, argument))
         return self.refs[argument.name] if isinstance(argument, Value) else argument
 
-    def _apply(self, call: Call) -> list[Ref | None]:
-        g, arguments = self.g, {name: self._resolve(argument) for name, argument in call.arguments.items()}
-        function, undo = RULES.get(".".join(call.target.split(".")[:2])), g.checkpoint()
-        registered = opaque.registered_name(call.target)
+    def _translated(self, call: Call, arguments: dict[str, Any]) -> list[Ref | None] | None:
+        """The results by a user's body or by our rule, if there is either."""
+        g, name, first = self.g, user_bodies.qualified_name(call.target), len(self.g.nodes)
+        if call.target.startswith("onnx_symbolic."):
+            return user_bodies.call_symbolic(g, arguments)
+        function, body = RULES.get(".".join(call.target.split(".")[:2])), user_bodies.body_for(call.target)
+        has_rule = function is not None and _takes(function, tuple(arguments))
+        # A body that replaces an ONNX operator of ours is reached through the rule, with ONNX's signature.
+        if body and not (has_rule and body in BUILT_IN) and not (call.mutates and has_rule):
+            require(not call.mutates, "it writes to an argument, which a body cannot")
+            self.served[body].add(name)
+            return user_bodies.call_body(g, body, call.target, arguments, [v and v.type for v in call.results])
+        if function is None:
+            return None
+        require(has_rule)
+        results = function(g, **arguments)
+        results = list(results) if isinstance(results, tuple | list) else [results]
+        results += [None] * (len(call.results) - len(results))
+        is_complete = all(ref or not wanted for ref, wanted in zip(results, g.results, strict=True))
+        require(is_complete, "the generated kernels give only its main result")
+        for body in REGISTERED.keys() & {node.op for node in g.nodes[first:]}:
+            self.served[body].add(name)
+        return results
+
+    def _apply(self, call: Call, arguments: dict[str, Any]) -> list[Ref | None]:
+        g, undo, reason = self.g, self.g.checkpoint(), ""
         try:
-            if call.target.startswith("onnx_symbolic."):
-                return opaque.call_symbolic(g, arguments)
-            translated = function is not None and _takes(function, tuple(arguments))
-            # One that replaces an ONNX operator of ours is reached through the rule, with ONNX's signature.
-            if registered and not call.mutates and not (translated and registered in BUILT_IN):
-                return opaque.call_registered(g, registered, arguments)
-            if function is not None and translated:
-                results = function(g, **arguments)
-                results = list(results) if isinstance(results, tuple | list) else [results]
-                results += [None] * (len(call.results) - len(results))
-                if all(ref or not wanted for ref, wanted in zip(results, g.results, strict=True)):
-                    return results
-        except DeclinedError:
-            pass
+            if (found := self._translated(call, arguments)) is not None:
+                return found
+        except DeclinedError as declined:
+            reason = str(declined)
         undo()
-        self.fallbacks[call.target, call.location] = None
+        if id(call) in self._serving_a_result:
+            self.fallbacks[call.target, call.location] = reason
         # A draw that nothing uses still moves the generator on.
         results = g.results if any(g.results) else [value and value.type for value in call.results]
         return opaque.call_torch(g, call.target, arguments, results, call.mutates, call.random)
@@ -82,7 +111,10 @@ class _Translation:
         g.location, g.on_host = call.location, call.on_host
         g.results = [value.type if value and value.name in self.used else None for value in call.results]
         g.result = next(value.type for value in call.results if value)
-        for value, ref in zip(call.results, self._apply(call), strict=True):
+        arguments = {name: self._resolve(argument) for name, argument in call.arguments.items()}
+        passes_gradient = call.target != STOP_GRADIENT and not schemas.reads_only_type(call.target)
+        passes_gradient &= any(self.refs[value.name] in g.with_gradient for value in values_in(call.arguments))
+        for at, (value, ref) in enumerate(zip(call.results, self._apply(call, arguments), strict=True)):
             if value is None or ref is None or value.name not in self.used:
                 continue
             if ref.dtype not in (value.type.dtype, dtypes.computed_in(value.type.dtype)):
@@ -90,7 +122,11 @@ class _Translation:
             ref = ref.expand(value.type.shape)
             if ref.name.startswith("/") and int(ref.name[1:]) >= known:
                 g.types[ref.name].strides = value.type.strides
-            self.refs[value.name] = dataclasses.replace(ref, nominal=value.type.dtype)
+            ref = self.refs[value.name] = dataclasses.replace(ref, nominal=value.type.dtype)
+            if passes_gradient and ref.dtype in dtypes.FLOATS and at < len(call.results) - len(call.mutates):
+                g.with_gradient.add(ref)
+            if at == 0 and operand_checks.may_raise(call):
+                self.checked.append((ref, call.location))
 
     def output(self, value: Value, taken: list[str]) -> str:
         """The name of an array that holds only this output, with exactly the strides that PyTorch would give it."""
@@ -113,12 +149,16 @@ def _live(nodes: list[Node], outputs: list[str]) -> list[Node]:
 
 
 def translate(trace: Trace, name: str) -> Model:
+    """The ONNX model of a trace. Calls without a rule become calls of PyTorch's operators."""
     translation = _Translation(trace)
     for call in trace.calls:
         translation.add(call)
     outputs: list[str] = []
     for value in trace.outputs:
         outputs.append(translation.output(value, outputs))
+    for body, served in translation.served.items():
+        user_bodies.check_unambiguous(body, served)
+    data_checks.keep_checks(translation.g, _live(translation.g.nodes, outputs), outputs, translation.checked)
     nodes, inputs = _live(translation.g.nodes, outputs), tuple(value.name for value in trace.inputs)
     return Model(
         name=name,
@@ -133,4 +173,5 @@ def translate(trace: Trace, name: str) -> Model:
             n for n, value in zip(outputs, trace.outputs, strict=True) if value.name in trace.differentiable
         ),
         fallbacks=tuple(translation.fallbacks),
+        declined={place: reason for place, reason in translation.fallbacks.items() if reason},
     )

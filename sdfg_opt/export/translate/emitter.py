@@ -34,9 +34,10 @@ class DeclinedError(Exception):
     """Raised by a rule that does not cover its arguments, so that PyTorch's operator runs."""
 
 
-def require(condition: object) -> None:
+def require(condition: object, reason: str = "the generated kernels do not cover these arguments") -> None:
+    """Declines the call unless the condition holds. The user is told the `reason`."""
     if not condition:
-        raise DeclinedError
+        raise DeclinedError(reason)
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Ref", Any], "Ref"]:
@@ -120,6 +121,8 @@ class Emitter:
         self.result = TensorType("float32", (), ())
         """The type of its first result, used or not."""
         self.draws = 0
+        self.with_gradient: set[Ref] = set()
+        """The values of the trace from which a gradient could reach an input."""
         self._converted: dict[tuple[str, str], Ref] = {}
 
     @property

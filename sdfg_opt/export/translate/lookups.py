@@ -10,8 +10,12 @@ from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.translate.arithmetic import rounded, scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language import shapes
-from sdfg_opt.tracing.operand_checks import checks, expands
+from sdfg_opt.tracing.operand_checks import checks, checks_contents, expands
+from sdfg_opt.tracing.trace import Value
+
+_RANK_0 = "there is no kernel for a tensor of rank 0; give it a dimension with reshape(1)"
 
 
 def from_start(g: Emitter, index: Ref) -> Ref:
@@ -19,9 +23,32 @@ def from_start(g: Emitter, index: Ref) -> Ref:
     return g.op("NonNegativeIndex", g.convert(index, "int64"))
 
 
+checks_contents(
+    "embedding index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill one_hot "
+    # These have no rule, and run as PyTorch's own.
+    "take put index_reduce _embedding_bag _embedding_bag_forward_only max_unpool2d max_unpool3d"
+)(lambda **_: True)
+
+
+@checks_contents("index index_put")
+def _has_integer_indices(indices: Sequence[Value | None], **_: Any) -> bool:
+    return any(index and index.type.dtype in ("int32", "int64") for index in indices)
+
+
+@checks("one_hot")
+def _has_classes(result: Tensor, num_classes: int, **_: Any) -> bool:
+    return num_classes > 0
+
+
+@rule("one_hot")
+def one_hot(g: Emitter, self: Ref, num_classes: Size) -> Ref:
+    labels = g.op("IndexInRange", self, g.convert(num_classes, "int64"))
+    return labels.reshape([*self.shape, 1]).equals(g.positions(num_classes))
+
+
 @rule("embedding")
 def embedding(g: Emitter, weight: Ref, indices: Ref, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Ref:
-    require(not scale_grad_by_freq)
+    require(not scale_grad_by_freq, "there is a kernel only for scale_grad_by_freq=False")
     if sparse:
         raise UnsupportedError(f"The embedding at {g.location} has a sparse gradient. Use sparse=False.")
     rows = g.op("Gather", weight, from_start(g, indices), shape=g.result.shape, axis=0)
@@ -38,7 +65,7 @@ def _index_is_a_vector(result: Tensor, index: Tensor, **_: Any) -> bool:
 
 @rule("index_select")
 def index_select(g: Emitter, self: Ref, dim: int, index: Ref) -> Ref:
-    require(self.ndim)
+    require(self.ndim, _RANK_0)
     index = from_start(g, index.reshape(index.shape or [1]))
     return g.op("Gather", self, index, shape=g.result.shape, axis=dim % self.ndim)
 
@@ -50,7 +77,8 @@ def _has_elements_to_gather(result: Tensor, self: Tensor, index: Tensor, **_: An
 
 @rule("gather")
 def gather(g: Emitter, self: Ref, dim: int, index: Ref, sparse_grad: bool) -> Ref:
-    require(self.ndim and index.ndim == self.ndim and not sparse_grad)
+    require(self.ndim and index.ndim == self.ndim, _RANK_0)
+    require(not sparse_grad, "there is a kernel only for sparse_grad=False")
     return g.op("GatherElements", self, from_start(g, index), shape=index.shape, axis=dim % self.ndim)
 
 
@@ -78,7 +106,7 @@ def scatter_add(g: Emitter, self: Ref, dim: int, index: Ref, src: Any) -> Ref:
 
 @rule("scatter_reduce")
 def scatter_reduce(g: Emitter, self: Ref, dim: int, index: Ref, src: Ref, reduce: str, include_self: bool) -> Ref:
-    require(g.dtype != "bool" and reduce != "prod")
+    require(g.dtype != "bool" and reduce != "prod", 'there is no kernel for booleans, or for reduce="prod"')
     if reduce in ("amax", "amin"):
         combine = "maximum" if reduce == "amax" else "minimum"
         return _scattered(g, "ScatterExtreme", self, dim, index, src, combine=combine, include_self=int(include_self))
@@ -94,7 +122,10 @@ class _Indexing:
 
     def __init__(self, g: Emitter, self_: Ref, indices: Sequence[Ref | None]) -> None:
         present = [index for index in indices if index]
-        require(present and all(index.dtype in ("int32", "int64") for index in present))
+        require(
+            present and all(index.dtype in ("int32", "int64") for index in present),
+            "there is a kernel only for integer indices; for a mask, use torch.where",
+        )
         axes = [axis for axis, index in enumerate(indices) if index]
         self.order = [*axes, *(axis for axis in range(self_.ndim) if axis not in axes)]
         common = shapes.broadcast(*(index.shape for index in present))
@@ -148,7 +179,7 @@ def index_put(g: Emitter, self: Ref, indices: Sequence[Ref | None], values: Ref,
 
 
 def _along(g: Emitter, self: Ref, dim: int, index: Ref) -> list[Ref | None]:
-    require(self.ndim)
+    require(self.ndim, _RANK_0)
     return [*[None] * (dim % self.ndim), from_start(g, index.reshape(index.shape or [1]))]
 
 
@@ -173,7 +204,7 @@ def index_copy(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref) -> Ref:
 @rule("index_fill")
 def index_fill(g: Emitter, self: Ref, dim: int, index: Ref, value: Any) -> Ref:
     """Fills through a mask, so that a place that is named twice counts once in the value's gradient."""
-    require(self.ndim)
+    require(self.ndim, _RANK_0)
     index, extent = g.convert(index, "int64").reshape(index.shape or [1]), self.shape[dim]
     zeros, ones = g.convert(0, "int64").expand([extent]), g.convert(1, "int64").expand(index.shape)
     named = g.op("ScatterElements", zeros, index, ones, shape=[extent], axis=0, reduction="add") > 0

@@ -7,9 +7,15 @@ from torch import Tensor
 from sdfg_opt.export.translate.activations import number
 from sdfg_opt.export.translate.emitter import Emitter, Ref, rule
 from sdfg_opt.export.translate.lookups import from_start
-from sdfg_opt.tracing.operand_checks import checks, expands
+from sdfg_opt.tracing.operand_checks import checks, checks_contents, expands
 
 _NONE, _MEAN = 0, 1
+
+# The last three have no rule, and run as PyTorch's own.
+checks_contents(
+    "binary_cross_entropy nll_loss_forward nll_loss2d_forward "
+    "multi_margin_loss multilabel_margin_loss_forward _ctc_loss"
+)(lambda **_: True)
 
 
 def _reduced(losses: Ref, reduction: int) -> Ref:

@@ -102,7 +102,7 @@ def _slice_fits(result: Tensor, self: Tensor, src: Tensor, **bounds: Any) -> boo
 
 @rule("slice_scatter")
 def slice_scatter(g: Emitter, self: Ref, src: Ref, dim: int, start: Size | None, end: Size | None, step: Size) -> Ref:
-    require(step == 1)
+    require(step == 1, "there is no kernel that writes to a slice with a step; torch.stack and flatten can interleave")
     first = _position(start, self.shape[dim])
     stop = sizes.normal(first + src.shape[dim])
     self, src = _alike(g, [self, src])

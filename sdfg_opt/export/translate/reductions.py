@@ -128,7 +128,7 @@ def _norm(g: Emitter, x: Ref, order: float, dim: Dims) -> Ref:
     if order == 0:
         return g.convert(~x.equals(0)).reduce("ReduceSum", dim)
     # Below 1, PyTorch has special cases for the gradient at zeros.
-    require(order > 1)
+    require(order > 1, "there is no kernel for a finite order below 1, other than 0")
     total = g.op("Pow", abs(x), g.convert(order)).reduce("ReduceSum", dim)
     return g.where(total.equals(0), 0, g.op("Pow", g.where(total.equals(0), 1, total), g.convert(1 / order)))
 

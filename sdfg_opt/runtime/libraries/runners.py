@@ -40,6 +40,8 @@ class Runner:
     """A native step takes the operands' addresses. Any other takes them as tensors, and returns what it has made."""
     needs_own_storages: bool = False
     """Whether it may look at an operand's whole storage."""
+    held: Sequence[int] = ()
+    """The operands that it may hold on to after the call, whose memory must therefore not be used again."""
 
 
 def _scan(source: Tensor, result: Tensor, axis: int) -> None:
@@ -77,13 +79,17 @@ def _kept(call: BoundCall) -> Runner:
 
 def _torch(call: BoundCall) -> Runner:
     function = torch_calls.function_for(call.name, call.attributes, call.symbols, call.device)
-    return Runner(call.inputs, functools.partial(_in_own_memory, function, call.result_layouts), True)
+    held = torch_calls.held_inputs(call.name, call.attributes, len(call.inputs))
+    return Runner(call.inputs, functools.partial(_in_own_memory, function, call.result_layouts), True, held)
 
 
 def _in_own_memory(function: torch_calls.Function, layouts: Sequence[Layout], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Calls the function, and copies each result that shares its storage, as a view of the workspace does."""
     taken, results = {tensor.untyped_storage().data_ptr() for tensor in inputs}, []
     for layout, result in zip(layouts, function(inputs), strict=True):
+        if result is None:
+            # A gradient that an operator's formula has left out.
+            return [result]
         fresh = layout.is_all_of_storage(result) and result.untyped_storage().data_ptr() not in taken
         results.append(result.detach() if fresh else layout.copy_of(result.detach()))
         taken.add(results[-1].untyped_storage().data_ptr())

@@ -102,6 +102,7 @@ ACTIVATIONS = [
     # Eager's gradient rounds alpha to float32.
     Row("celu with alpha", lambda x: F.celu(x, 0.25), KINKS),
     Row("softplus with a threshold", lambda x: F.softplus(x, 2, 2), KINKS),
+    Row("rrelu in eval mode", lambda x: F.rrelu(x, 0.125, 0.375), STEPS),
     Row("leaky_relu with a negative slope", lambda x: F.leaky_relu(x, -0.3), STEPS),
     Row("threshold", lambda x: F.threshold(x, 1, 5), STEPS, dtypes=NUMBERS),
     Row("prelu", F.prelu, stepped("abc").shifted_in_second_order(), normal("b"), skip=("special",)),
