@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt import lowering, settings, watching
+from sdfg_opt.autodiff import regions
 from sdfg_opt.autodiff.backward import Backward, Differentiator
 from sdfg_opt.codegen import planning
 from sdfg_opt.dace_bridge import scopes, storage
@@ -160,11 +161,16 @@ def _types_in(plan: Plan) -> dict[str, TensorType]:
     }
 
 
-def _backward_artifact(parent: Artifact, backward: Backward, differentiable: str) -> Artifact:
-    """Generate a backward pass. It takes all that is saved, since its differentiable form may read more than it."""
-    types, results = _types_in(parent.plan), list(backward.results)
-    inputs = {name: types[name] for name in parent.interface.saved} | backward.seeds
-    interface = Interface(len(results), list(inputs), results, parent.interface.intermediates, backward.gradient_of)
+def _backward_artifact(parent: Artifact, backward: Backward, differentiable: str, uses: Iterable[str]) -> Artifact:
+    """Generate a backward pass. Its `differentiable` form `uses` arrays that the optimized one may not.
+
+    Of a pass with several results it takes only the saved arrays that it needs, since the others may be freed.
+    """
+    types, results, above = _types_in(parent.plan), list(backward.results), parent.interface
+    used = {*uses, *_Ends.of(backward.sdfg).read}
+    inputs = {name: types[name] for name in above.saved if name in used or not above.sources} | backward.seeds
+    vertices = [name for name in above.vertices if name in used]
+    interface = Interface(len(results), list(inputs), results, above.intermediates, backward.gradient_of, vertices)
     return _artifact(backward.sdfg, inputs, results, parent.plan.symbols, interface, {"differentiable": differentiable})
 
 
@@ -178,6 +184,7 @@ class _Compilation:
             for names in (model.inputs, model.outputs, model.parameters, model.needs_gradient, model.differentiable)
         )
         self.trains = with_backward and bool(self.differentiable)
+        self.vertices = [self.lowered.names.get(name, name) for name, _ in model.vertices] if self.trains else []
         self.post_onnx = [hook for hook in hooks if hook.stage == POST_ONNX]
         later = [hook for hook in hooks if hook.stage == POST_AUTODIFF]
         split = max((at + 1 for at, hook in enumerate(later) if hook.chooses_what_is_saved), default=0)
@@ -186,6 +193,7 @@ class _Compilation:
         self.forward, self.backward = new_sdfg(name, model.symbols), Backward(new_sdfg("no_backward"), {}, ())
         self.forward_graphs: dict[str, str] = {}
         self.backward_graph = ""
+        self.backward_arrays: list[str] = []
         self.interface = Interface(len(self.outputs), [], self.differentiable, [], {})
 
     def settings(self, context: Settings) -> Settings:
@@ -195,6 +203,7 @@ class _Compilation:
             inputs=frozenset(self.inputs),
             parameters=frozenset(self.parameters),
             outputs=frozenset(self.outputs),
+            vertices=frozenset(self.vertices),
             infers=not self.trains,
         )
 
@@ -218,7 +227,9 @@ class _Compilation:
         """Make the backward SDFG, which takes a cotangent for every differentiable output."""
         if self.trains:
             cotangents = {name: _cotangent_type(self.lowered.arrays[name], None) for name in self.differentiable}
-            self.backward = Differentiator(self.forward).reverse(cotangents, self.needs_gradient)
+            self.backward = Differentiator(self.forward).reverse(
+                cotangents, self.needs_gradient, vertices=self.vertices
+            )
         else:
             expand_default(self.forward)
         watching.current().passed("autodiff", *self._pair())
@@ -228,19 +239,47 @@ class _Compilation:
         _run_all(self.saving, self._pair(), self._pair)
         saved = [name for name in _Ends.of(self.backward.sdfg).read if name not in self.backward.gradient_of]
         hidden = [name for name in saved if name not in (*self.inputs, *self.outputs)]
-        differentiable = self.differentiable
-        if self.backward.results:
-            active = Differentiator(self.forward).activity.influenced_by(self.needs_gradient) if hidden else set()
-            differentiable = [*differentiable, *(name for name in hidden if name in active)]
-            self.forward_graphs["differentiable"], self.backward_graph = map(storage.dumps, self._pair())
-        self.interface = Interface(len(self.outputs), saved, differentiable, hidden, {})
+        self.interface = Interface(len(self.outputs), saved, self.differentiable, hidden, {})
+        if not self.backward.results:
+            return
+        is_divided = self.vertices or len(self.differentiable) > 1
+        if hidden or is_divided:
+            differentiator = Differentiator(self.forward)
+            active = differentiator.activity.influenced_by(self.needs_gradient)
+            differentiable = [*self.differentiable, *(name for name in hidden if name in active)]
+            self.interface = dataclasses.replace(self.interface, differentiable=differentiable)
+            if is_divided:
+                self.interface = self._divided(differentiator)
+        self.forward_graphs["differentiable"], self.backward_graph = map(storage.dumps, self._pair())
+        self.backward_arrays = list(self.backward.sdfg.arrays)
+
+    def _divided(self, differentiator: Differentiator) -> Interface:
+        """The interface, with what it takes to give each result a node of its own."""
+        links, ends = differentiator.activity.links(downstream=False), {*self.vertices, *self.needs_gradient}
+        names = list(dict.fromkeys([*self.differentiable, *self.vertices]))
+        reached = regions.sources(links, [*self.interface.differentiable, *self.vertices], ends)
+        # A result must require a gradient as it does in eager, even if none flows.
+        reached |= {name: frozenset(self.needs_gradient) for name in names if not reached[name]}
+        groups = regions.grouped(self.needs_gradient, {name: reached[name] for name in names})
+        first = {name: group[0] for group in groups for name in group}
+        saved = regions.SavedByRegion(differentiator.plain.operations, self.interface.saved)
+        shown = zip(self.vertices, self.model.vertices, strict=True)
+        return dataclasses.replace(
+            self.interface,
+            vertices=self.vertices,
+            sources={name: sorted({first.get(end, end) for end in found}) for name, found in reached.items()},
+            groups=groups,
+            vertex_of={self.outputs[position]: name for name, (_, position) in shown if position is not None},
+            needs={name: saved.needed_by(name, links, ends) for name in names},
+        )
 
     def optimize(self) -> None:
         """Run the remaining post-autodiff hooks, which need keep only values."""
         result_for = {self.backward.gradient_of[name]: name for name in self.backward.results}
         addends = (names for names in lowering.sharing_a_gradient(self.lowered) if result_for.keys() >= set(names))
         shared = frozenset(frozenset(result_for[name] for name in names) for names in addends)
-        with settings.using(dataclasses.replace(settings.current(), differentiated=True, shared_gradients=shared)):
+        context = dataclasses.replace(settings.current(), vertices=frozenset(), shared_gradients=shared)
+        with settings.using(dataclasses.replace(context, differentiated=True)):
             _run_all(self.optimizing, self._pair(), self._pair)
 
     def generate_code(self) -> dict[str, Artifact]:
@@ -250,7 +289,9 @@ class _Compilation:
         forward = _artifact(self.forward, inputs, outputs, self.model.symbols, self.interface, self.forward_graphs)
         artifacts = {"forward": forward}
         if self.backward.results:
-            artifacts["backward"] = _backward_artifact(forward, self.backward, self.backward_graph)
+            artifacts["backward"] = _backward_artifact(
+                forward, self.backward, self.backward_graph, self.backward_arrays
+            )
         watching.current().generated(artifacts)
         return artifacts
 
@@ -278,12 +319,13 @@ def compile_backward(parent: Artifact, request: Request, hooks: Sequence[Hook], 
         forward = storage.loads(parent.graphs["differentiable"])
         types = _types_in(parent.plan)
         cotangents = {name: _cotangent_type(types[name], order) for name, order in request.cotangents}
-        reverse = Differentiator(forward).reverse(cotangents, request.needs_gradient, parent.interface.saved)
-        differentiable = storage.dumps(reverse.sdfg)
+        saved, vertices = parent.interface.saved, () if parent.interface.gradient_of else parent.interface.vertices
+        reverse = Differentiator(forward).reverse(cotangents, request.needs_gradient, saved, request.cuts, vertices)
+        differentiable, arrays = storage.dumps(reverse.sdfg), list(reverse.sdfg.arrays)
         pair = [forward, reverse.sdfg]
         with settings.using(dataclasses.replace(context, differentiated=True)):
             later = [hook for hook in hooks if hook.stage == POST_AUTODIFF and not hook.chooses_what_is_saved]
             # The forward graph is only there for users' hooks to look at.
             arguments = pair[1:] if all(hook.is_built_in for hook in later) else pair
             _run_all(later, arguments, lambda: pair)
-        return _backward_artifact(parent, reverse, differentiable)
+        return _backward_artifact(parent, reverse, differentiable, arrays)

@@ -1,6 +1,6 @@
 """The context of the build in progress: its target, its options and its tuned choices.
 
-Hooks receive only SDFGs, so it travels beside them in a context variable. It steers speed and memory, never a result.
+Hooks receive only SDFGs, so it travels beside them in a context variable. It steers speed and memory, never a value.
 """
 
 import contextlib
@@ -44,6 +44,8 @@ class Settings:
     """The input arrays that stay in memory whether they are saved or not."""
     outputs: frozenset[str] = frozenset()
     """The arrays that the caller gets, as opposed to those that are only saved."""
+    vertices: frozenset[str] = frozenset()
+    """The arrays at which a backward pass may be cut. Until autodiff is done, their uses must go on reading them."""
     shared_gradients: frozenset[frozenset[str]] = frozenset()
     """The pairs of results that may be one tensor if their values are equal."""
     infers: bool = False

@@ -6,6 +6,7 @@ modules can run eagerly. `make lint` forbids private names everywhere else.
 
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -120,6 +121,13 @@ is_transform_wrapper = _bind("torch._C:_functorch.is_functorch_wrapped_tensor")
 saved_tensors_hooks = _bind("torch._C:_autograd._top_saved_tensors_default_hooks")
 graph_task = _bind("torch._C:_current_graph_task_id")
 
+# The run of autograd's engine that a node is part of: whether it retains the graph, whether it will come to another
+# node, and a way to be told of its end. Only the arguments of the call that started it show what it is asked for.
+keeps_graph = _bind("torch._C:_autograd._get_current_graph_task_keep_graph")
+will_run = _bind("torch._C:_will_engine_execute_node")
+queue_callback = _bind("torch.autograd:Variable._execution_engine.queue_callback")
+_ENGINE_CALL = _bind("torch.autograd.graph:_engine_run_backward.__code__")
+
 # Checks and allocation in C++. In Python each takes longer than a small kernel.
 TensorGuards = _bind("torch._C:_dynamo.guards.TensorGuards")
 GlobalStateGuard = _bind("torch._C:_dynamo.guards.GlobalStateGuard")
@@ -194,6 +202,20 @@ def bind_backward(function: Any) -> None:
     """Let autograd's engine call a function's `backward` directly, which it would look up anew in each pass."""
     if not MISSING:
         function._backward_cls.apply = function.backward
+
+
+def engine_inputs(all_threads: bool) -> list[Any] | None:
+    """The `inputs` of the calls of `autograd.grad` and `backward` in progress. None if no such call can be read."""
+    calls = []
+    for top in sys._current_frames().values() if all_threads else [sys._getframe(1)]:
+        frame: Any = top
+        while frame is not None:
+            if frame.f_code is _ENGINE_CALL:
+                calls.append(frame.f_locals.get("args", ()))
+            frame = frame.f_back
+    if not calls or any(len(arguments) < 4 or not isinstance(arguments[3], tuple) for arguments in calls):
+        return None
+    return [item for arguments in calls for item in arguments[3]]
 
 
 def symbol_source(name: str) -> Any:

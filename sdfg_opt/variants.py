@@ -23,6 +23,7 @@ from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, tuned
 from sdfg_opt.runtime.artifact import Artifact, folder
 from sdfg_opt.runtime.autograd import Request, Stage
+from sdfg_opt.runtime.results import Results
 from sdfg_opt.runtime.targets import Target
 from sdfg_opt.settings import Choices, Settings, Survey
 from sdfg_opt.toolchain import cpu
@@ -169,6 +170,7 @@ class Compiler:
     def _compile(self) -> None:
         key = cache.key(
             self.model,
+            self.model.vertices,
             self._registered_code(),
             [hook for hook in self.hooks if hook.is_built_in],
             self.options.backward,
@@ -224,7 +226,7 @@ class Compiler:
                 f"A gradient was asked of {self.model.name}, which was built with backward=False. "
                 "Use backward=True, or call it under torch.no_grad()."
             )
-        if parent is self.artifacts["forward"] and "backward" in self.artifacts:
+        if parent is self.artifacts["forward"] and "backward" in self.artifacts and not request.cuts:
             visible = parent.plan.outputs[: parent.interface.visible]
             if request.cotangents == tuple((name, None) for name in visible if name in parent.interface.differentiable):
                 return self.artifacts["backward"]
@@ -266,6 +268,9 @@ class Runner:
             layout = self.stage.bind(values).layouts[self.stage.artifact.plan.inputs[position]]
             inputs[position] = layout.copy_of(_moved(inputs[position], self.stage.device))
         outputs = self.stage(values, inputs)
+        if isinstance(outputs, Results):
+            outputs.home = self._home
+            return outputs
         return outputs if self._home is None else [output.to(self._home) for output in outputs]
 
 

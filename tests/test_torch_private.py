@@ -103,6 +103,18 @@ def names_that_work():
     yield "bind_backward graph_task", seen.pop() != -1 == private.graph_task()
     yield "function_of", private.function_of(result.grad_fn) is Identity
 
+    def look(_):
+        seen.append((private.keeps_graph(), private.will_run(first.grad_fn), private.will_run(result.grad_fn)))
+        seen.extend(map(private.engine_inputs, (False, True)))
+        private.queue_callback(lambda: seen.append("end"))
+
+    second = (first := x + 1) + result
+    second.register_hook(look)
+    torch.autograd.grad(second.sum(), first, retain_graph=True)
+    yield "queue_callback", seen.pop() == "end"
+    yield "engine_inputs", seen.pop()[0] is seen.pop()[0] is first and private.engine_inputs(False) is None
+    yield "keeps_graph will_run", seen.pop() == (True, True, False)
+
     check = private.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     yield "TensorGuards", check(x + 1) and not check(x.double()) and not check(x.t())
     state = private.GlobalStateGuard()

@@ -28,7 +28,7 @@ def clean(graph: Graph) -> list[Operation]:
     same: dict[str, str] = {}
 
     def note(name: str, definition: Hashable) -> None:
-        if writes[name] == 1:
+        if writes[name] == 1 and name not in settings.current().vertices:
             original = first.setdefault((definition, graph.arrays[name]), name)
             if original != name and name not in pinned:
                 same[name] = original

@@ -13,7 +13,7 @@ from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, by_array, store_counts
 from sdfg_opt.ir.rows import is_reduction, loop_order
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.transformations.inlining import MOST_ARRAYS, TOO_MANY_ARRAYS
+from sdfg_opt.transformations.inlining import IS_VERTEX, MOST_ARRAYS, TOO_MANY_ARRAYS
 
 _FEWEST_ROWS = {"cpu": 16, "cuda": 128}
 """The fewest rows of a large row kernel, whose rows are its only parallelism."""
@@ -103,6 +103,8 @@ def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int
     finished = set()
     for node in (node for loop in members for node in loop.reads if node.detail.array in stores):
         store = stores[node.detail.array]
+        if store.array in settings.current().vertices:
+            return IS_VERTEX
         if counts[store.array] > 1:
             return "an array that passes between them is written in pieces"
         if node.detail != store.target:

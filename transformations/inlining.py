@@ -26,6 +26,7 @@ _OFTEN = 8
 MOST_ARRAYS = 48
 """The most arrays that one kernel reads, which bounds its arguments and memory streams."""
 TOO_MANY_ARRAYS = f"one kernel would read more than {MOST_ARRAYS} arrays"
+IS_VERTEX = "a backward pass may have to be cut at a result that passes between them"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,6 +205,7 @@ def inline(operations: Sequence[Operation], arrays: Arrays, external: Iterable[s
             own = definitions_in(operation, arrays, counts)
             for name in (name for name in operation.outputs if volumes[name]):
                 reason = _why_stored(own.get(name), volumes[name], name in stored_anyway, arrays)
+                reason = reason or (IS_VERTEX if name in settings.current().vertices else "")
                 watching.current().not_inlined(name, reason)
                 if not reason:
                     definitions[name] = own[name]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sdfg_opt import watching
+from sdfg_opt import settings, watching
 from sdfg_opt.dace_bridge.graph import Graph
 from sdfg_opt.dace_bridge.scopes import local
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
@@ -52,7 +52,8 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
         # The maps differ in range or order, as around a view or a broadcast: compute the value where it is read.
         name = self.array.data
         definition = definitions_in(first, arrays, counts).get(name)
-        if definition is None or name in graph.external or any(name in operation.inputs for operation in others):
+        must_stay = name in graph.external or name in settings.current().vertices
+        if definition is None or must_stay or any(name in operation.inputs for operation in others):
             return None
         values = {node: definition.at(node, second.extents) for node in second.reads if node.detail.array == name}
         repeats = len(values) * second.typical_size > first.typical_size

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import expr, indexing
@@ -9,6 +10,9 @@ from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.operations import Arrays, Foreign, Loop, Operation, Rows, in_order, renamed
 from sdfg_opt.ir.rows import separate
+
+_DIFFERENTIATED_BY_RESULT = ("exp", "exp2", "rsqrt", "sigmoid", "sqrt", "tan", "tanh")
+"""The primitives whose derivative PyTorch, too, computes from the result and not from the operand."""
 
 
 def value_keys(loop: Loop) -> dict[Expr, Hashable]:
@@ -64,6 +68,23 @@ def _reading(loop: Loop, values: Mapping[Hashable, Expr]) -> Loop:
     for node in expr.walk(loop.roots, lambda node: () if node in loaded else node.args):
         new[node] = loaded[node] if node in loaded else node.with_args([new[arg] for arg in node.args])
     return loop.with_values(new)
+
+
+def reading_results(
+    forward: Sequence[Operation], backward: Sequence[Operation], names: Collection[str], arrays: Arrays
+) -> list[Operation]:
+    """Make each derivative that uses its primitive's result read it from the array in `names` that holds it.
+
+    A value that the forward graph also computes for another array is left, since its uses cannot be told apart.
+    """
+    held: Mapping[Any, Expr] = _saved_values(forward, names, arrays)
+    values = {key: load for key, load in held.items() if key[0].op in _DIFFERENTIATED_BY_RESULT}
+    loops = [operation for operation in forward if isinstance(operation, Loop) and values]
+    for single in (loop.with_stores([store]) for loop in loops for store in loop.stores):
+        for key in values.keys() & value_keys(single).values():
+            if values[key].detail.array not in single.outputs:
+                del values[key]
+    return [_reading(op, values) if values and isinstance(op, Loop) else op for op in backward]
 
 
 def recomputing(

@@ -52,20 +52,30 @@ class Activity:
                 raise UnreadableError("it reads several elements through one connector")
             self.sources[edge] = [source for source in entering if source.dst_conn in reached]
 
-    def _reachable(self, start: Iterable[str], downstream: bool) -> set[str]:
+    def links(self, downstream: bool) -> dict[str, list[str]]:
+        """For each array, those that a gradient comes from if `downstream`, and otherwise those that it goes to."""
         links: dict[str, list[str]] = {}
         for edge, sources in self.sources.items():
             for source in sources:
                 here, there = (source, edge) if downstream else (edge, source)
                 links.setdefault(here.data.data, []).append(there.data.data)
-        return set(postorder(list(start), lambda name: links.get(name, ())))
+        return links
+
+    def _reachable(self, start: Iterable[str], downstream: bool, ends: Collection[str] = ()) -> set[str]:
+        links = self.links(downstream)
+        return set(postorder(list(start), lambda name: () if name in ends else links.get(name, ())))
 
     def influenced_by(self, inputs: Collection[str]) -> set[str]:
         return self._reachable(inputs, downstream=True)
 
-    def live_edges(self, cotangents: Collection[str], needs_gradient: Collection[str]) -> dict[Edge, None]:
-        """All edges, through the maps too, from an array that needs a gradient to one that has a cotangent."""
-        active, useful = self.influenced_by(needs_gradient), self._reachable(cotangents, downstream=False)
+    def live_edges(
+        self, cotangents: Collection[str], needs_gradient: Collection[str], cuts: Collection[str]
+    ) -> dict[Edge, None]:
+        """All edges, through the maps too, from an array that needs a gradient to one that has a cotangent.
+
+        The arrays in `cuts` count as inputs.
+        """
+        active, useful = self.influenced_by(needs_gradient), self._reachable(cotangents, False, cuts) - set(cuts)
         live: dict[Edge, None] = {}
         for edge, sources in self.sources.items():
             sources = [source for source in sources if source.data.data in active]

@@ -18,7 +18,7 @@ from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.operations import Foreign, Operation, Rows, needed_for
 from sdfg_opt.ir.rows import separate
 from sdfg_opt.transformations.expansion import expanded
-from sdfg_opt.transformations.recomputation import recomputing
+from sdfg_opt.transformations.recomputation import reading_results, recomputing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,16 +60,20 @@ class Differentiator:
         cotangents: Mapping[str, TensorType],
         needs_gradient: Collection[str],
         saved: Collection[str] | None = None,
+        cuts: Collection[str] = (),
+        vertices: Collection[str] = (),
     ) -> Backward:
         """Make the backward graph. `cotangents` has the type in which each output's gradient arrives.
 
         The backward graph reads only the `saved` arrays. If that is None, the forward graph is made to return all that
-        the backward graph reads.
+        the backward graph reads. It stops at the arrays in `cuts`, and returns their gradients too. A derivative that
+        uses the value of one of the `vertices` reads that array, so that its own gradient flows there.
         """
+        needs_gradient = [*needs_gradient, *cuts]
         arrays = self.plain.arrays
         sdfg = dace.SDFG(f"{self.forward.sdfg.name}_backward")
         sdfg.symbols.update(self.forward.sdfg.symbols)
-        generator = Generator(self.activity, arrays, cotangents, needs_gradient, sdfg)
+        generator = Generator(self.activity, arrays, cotangents, needs_gradient, cuts, sdfg)
         generator.reverse()
         gradients = generator.array_grad_map
         if not gradients:
@@ -87,10 +91,10 @@ class Differentiator:
         separated = plain_loops(graph.operations)
         operations = expanded(accumulator.finish([accumulator.redirect(op) for op in separated], seeds), arrays)
         wanted = {name: gradients[name] for name in needs_gradient if name in gradients}
-        for name, step in omitting_steps(self.activity, cotangents, wanted, operations, arrays).items():
+        for name, step in omitting_steps(self.activity, cotangents, cuts, wanted, operations, arrays).items():
             operations, gradients[name] = [*operations, step], step.outputs[0]
         results = tuple(gradients[name] for name in wanted)
-        operations = needed_for(operations, results)
+        operations = reading_results(self.plain.operations, needed_for(operations, results), vertices, arrays)
         if saved is not None:
             operations = needed_for(recomputing(self.plain.operations, operations, saved, arrays), results)
         inputs = _inputs(operations)

@@ -64,12 +64,13 @@ class Generator(Engine):
         arrays: Arrays,
         cotangents: Collection[str],
         needs_gradient: Collection[str],
+        cuts: Collection[str],
         backward: Any,
     ) -> None:
         self.activity = activity
         super().__init__(
             activity.state,
-            activity.live_edges(cotangents, needs_gradient),
+            activity.live_edges(cotangents, needs_gradient, cuts),
             arrays,
             cotangents,
             needs_gradient,

@@ -19,6 +19,7 @@ def _if_omitting(operator: Operator) -> TorchOperator | None:
 def omitting_steps(
     activity: Activity,
     cotangents: Collection[str],
+    cuts: Collection[str],
     gradients: Mapping[str, str],
     backward: Sequence[Operation],
     arrays: Arrays,
@@ -30,6 +31,8 @@ def omitting_steps(
     links: dict[str, list[str]] = {}
     operands: dict[tuple[Call, int], str] = {}
     for edge, sources in activity.sources.items():
+        if edge.data.data in cuts:
+            continue
         operator = _if_omitting(edge.src.operator) if isinstance(edge.src, OperatorNode) else None
         if operator is None:
             links.setdefault(edge.data.data, []).extend(source.data.data for source in sources)

@@ -51,6 +51,8 @@ class Model:
     """The operators that we lack, each with the line that uses it."""
     declined: dict[tuple[str, str], str] = dataclasses.field(default_factory=dict, repr=False)
     """For those that we lack only with these arguments, the reason."""
+    vertices: tuple[tuple[str, int | None], ...] = dataclasses.field(default=(), repr=False)
+    """The values of the trace's vertices, each with the position of the output that shows it, if one does."""
 
     def __repr__(self) -> str:
         """The fields under their first released names, since a digest of this text names a tuning record."""

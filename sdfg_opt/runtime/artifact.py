@@ -22,6 +22,18 @@ class Interface:
     """The saved arrays that the first forward pass computed."""
     gradient_of: dict[str, str]
     """In a backward pass, for each input and output that is a gradient, the array whose gradient it is."""
+    vertices: list[str] = dataclasses.field(default_factory=list)
+    """The arrays that the caller holds and that feed a result, earliest first. A backward pass lists those that it
+    reads or computes again."""
+    sources: dict[str, list[str]] | None = dataclasses.field(default_factory=dict)
+    """For each differentiable output and each vertex, the vertices and the groups, by their first inputs, that its
+    gradient arrives at first. It is empty where a call is a single node, and None where a file does not tell."""
+    groups: list[list[str]] = dataclasses.field(default_factory=list)
+    """The inputs that need a gradient, partitioned by the results and vertices that use them."""
+    vertex_of: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The vertex of each output that has one. The others are views."""
+    needs: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """For each result and each vertex, the saved arrays that its gradient may read on the way to its sources."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,7 +67,9 @@ class Artifact:
     @classmethod
     def from_files(cls, files: Files) -> "Artifact":
         graphs = {name: text.decode() for name, text in folder(files, "graphs").items()}
-        interface = Interface(**json.loads(files["interface"]))
+        fields = json.loads(files["interface"])
+        fields.setdefault("sources", None)
+        interface = Interface(**fields)
         return cls(files["source"].decode(), Plan.from_json(files["plan"]), interface, graphs, folder(files, "code"))
 
 

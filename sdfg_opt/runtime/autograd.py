@@ -1,10 +1,13 @@
-"""A compiled graph as one node of PyTorch's autograd. Its backward pass is such a graph too, to any order."""
+"""A compiled graph as one node of PyTorch's autograd. Its backward pass is such a graph too, to any order.
+
+A forward pass with several results needs several nodes, which `results` makes.
+"""
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -16,6 +19,7 @@ from sdfg_opt.runtime import memory, progress
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.runtime.libraries import tapes
+from sdfg_opt.runtime.results import Results, Topology
 from sdfg_opt.runtime.targets import Target
 
 _WORTH_A_VARIANT = 1 << 18
@@ -35,6 +39,8 @@ class Request:
 
     cotangents: tuple[tuple[str, Order], ...]
     needs_gradient: tuple[str, ...]
+    cuts: tuple[str, ...] = ()
+    """The vertices at which it stops, and whose gradients it returns too."""
 
 
 Reverse = Callable[[Artifact, Request], Artifact]
@@ -58,40 +64,48 @@ class Stage:
         self.saved = [(*plan.inputs, *plan.outputs).index(name) for name in interface.saved]
         shielded = [position for position in self.saved if position in editable]
         self._shielded_inputs = [position for position in shielded if position < len(plan.inputs)]
-        self._shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
+        self.shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
         words = {buffer.name for buffer in plan.buffers if (buffer.dtype, buffer.shape) in _SEED_TYPES}
         given = set() if interface.gradient_of else set(plan.inputs)
         self.seeds = [at for at, name in enumerate(interface.saved) if name in words - given]
         """Which saved tensors are seeds. They bypass pack hooks, which may round eager's masks without harm."""
+        self.seed_names = [interface.saved[position] for position in self.seeds]
         self.is_backward = bool(interface.gradient_of)
         self.constant = [at for at, name in enumerate(plan.outputs) if name not in interface.differentiable]
         tracked = any(name in interface.differentiable or name in plan.inputs for name in interface.saved)
         self._needs_anchor = bool(interface.saved) and not tracked
         self._visible, self._has_gradient = interface.visible, bool(interface.differentiable)
+        results = set(plan.outputs[: interface.visible]).intersection(interface.differentiable)
+        is_divided = len(results) > 1 and not self.is_backward if interface.sources is None else interface.sources
+        self._topology = Topology(artifact) if is_divided else None
         bind = self.bind
         self._sized = functools.lru_cache(maxsize=256)(lambda values: _Sized(values, bind(values)))
         self.last_backward: Artifact | None = None
         self._backwards: dict[Any, _Backward] = {}
+        self._passes: dict[Request, Stage] = {}
 
     def __call__(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not torch.is_grad_enabled():
             return self.bind(values).run(inputs)[: self._visible]
-        if not self._has_gradient:
+        if not self._has_gradient or (self._topology and not any(tensor.requires_grad for tensor in inputs)):
             with torch.no_grad():
                 return self.bind(values).run(inputs)[: self._visible]
         if self._shielded_inputs:
             inputs = self._with_copies(values, inputs)
+        if self._topology:
+            return Results(self, self._topology, values, inputs)
         anchor = _Anchor.apply(*inputs) if self._needs_anchor else None
         outputs = _Function.apply(self, (self._sized(values), anchor), *inputs)[: self._visible]
-        if self._shielded_outputs:
-            outputs = [out.clone() if at in self._shielded_outputs else out for at, out in enumerate(outputs)]
+        if self.shielded_outputs:
+            outputs = [out.clone() if at in self.shielded_outputs else out for at, out in enumerate(outputs)]
         return outputs
 
     def entry(self, values: tuple[int, ...]) -> Callable[..., Sequence[Tensor]] | None:
         """With gradients on, a function of the inputs that gives all outputs with no Python frame in between.
         None if a call needs more than that.
         """
-        if not self._has_gradient or self._shielded_inputs or self._shielded_outputs or self._needs_anchor:
+        needs_more = self._shielded_inputs or self.shielded_outputs or self._needs_anchor or self._topology
+        if needs_more or not self._has_gradient:
             return None
         return functools.partial(_Function.apply, self, (self._sized(values), None))
 
@@ -125,27 +139,72 @@ class Stage:
         strides = gradient.stride()
         return tuple(sorted((d for d, stride in enumerate(strides) if stride), key=lambda d: -strides[d]))
 
-    def backward(self, orders: tuple[Any, ...], needed: tuple[bool, ...]) -> "_Backward":
-        if (found := self._backwards.get((orders, needed))) is None:
-            plan = self.artifact.plan
-            cotangents = tuple(
-                (name, order) for name, order in zip(plan.outputs, orders, strict=True) if order is not False
-            )
-            request = Request(
-                cotangents, tuple(name for name, flag in zip(plan.inputs, needed[2:], strict=True) if flag)
-            )
+    def _pass(self, request: Request) -> "Stage":
+        if (stage := self._passes.get(request)) is None:
             with progress.building("a backward pass", "differentiating and generating kernels"):
                 artifact = self._reverse(self.artifact, request)
-            stage = Stage(artifact, self._target, self._reverse, self._examples)
-            found = self._backwards[orders, needed] = _Backward(self, stage)
+            stage = self._passes[request] = Stage(artifact, self._target, self._reverse, self._examples)
+        self.last_backward = stage.artifact
+        return stage
+
+    def pass_for(
+        self,
+        values: tuple[int, ...],
+        cotangents: Mapping[str, Tensor],
+        needs_gradient: tuple[str, ...],
+        cuts: tuple[str, ...],
+    ) -> "Stage":
+        """The backward pass that takes these cotangents, by the names of their outputs."""
+        bound, names = self.bind(values), (name for name in self.artifact.plan.outputs if name in cotangents)
+        orders: Any = tuple((name, self.order_of(name, cotangents[name], bound)) for name in names)
+        return self._pass(Request(orders, needs_gradient, cuts))
+
+    def backward(self, orders: tuple[Any, ...], needed: tuple[bool, ...]) -> "_Backward":
+        """The backward pass of a single node, from the layouts of its cotangents and its `needs_input_grad`."""
+        if (found := self._backwards.get((orders, needed))) is None:
+            plan = self.artifact.plan
+            operands = enumerate(zip((*plan.inputs, *self.artifact.interface.vertices), needed[2:], strict=True))
+            positions = {name: at for at, (name, flag) in operands if flag}
+            request = Request(
+                tuple((name, order) for name, order in zip(plan.outputs, orders, strict=True) if order is not False),
+                tuple(name for name, at in positions.items() if at < len(plan.inputs)),
+                tuple(name for name, at in positions.items() if at >= len(plan.inputs)),
+            )
+            found = self._backwards[orders, needed] = _Backward(self, self._pass(request), positions)
         self.last_backward = found.stage.artifact
         return found
+
+    def gradients(
+        self, values: tuple[int, ...], inputs: Sequence[Tensor], handles: Sequence[Tensor | None], anchor: Tensor | None
+    ) -> Sequence[Tensor | None]:
+        """Run a backward pass on tensors of any layout, with a history under `create_graph`.
+
+        `handles` has a tensor for each of its vertices. Its values are not read: it takes that vertex's gradient.
+        """
+        bound = self.bind(values)
+        layouts = map(bound.layouts.__getitem__, self.artifact.plan.inputs)
+        inputs = list(map(_as_expected, inputs, layouts))
+        if not torch.is_grad_enabled():
+            return bound.run(inputs)
+        if handles:
+            outputs = _WithHandles.apply(self, (self._sized(values), None), *inputs, *handles)
+        else:
+            outputs = self(values, inputs)
+        if anchor is None:
+            return outputs
+        return [None if output is None else output - anchor.to(output.dtype) for output in outputs]
+
+    def zeros(self, values: tuple[int, ...], name: str) -> Tensor:
+        """A gradient of zero for an input."""
+        layout = self.bind(values).layouts[name]
+        return torch.zeros(layout.shape, dtype=layout.dtype, device=self.device)
 
 
 class _Backward:
     """Where a backward stage's inputs come from, and where its outputs go."""
 
-    def __init__(self, forward: Stage, stage: Stage) -> None:
+    def __init__(self, forward: Stage, stage: Stage, positions: Mapping[str, int]) -> None:
+        """`positions` are those of the node's operands that need a gradient."""
         self.stage = stage
         plan, gradient_of = stage.artifact.plan, stage.artifact.interface.gradient_of
         saved, outputs = forward.artifact.interface.saved, forward.artifact.plan.outputs
@@ -153,7 +212,9 @@ class _Backward:
             (name, len(saved) + outputs.index(gradient_of[name]) if name in gradient_of else saved.index(name))
             for name in plan.inputs
         ]
-        self.destinations = [forward.artifact.plan.inputs.index(gradient_of[name]) for name in plan.outputs]
+        operands = {name: at for at, name in enumerate(forward.artifact.plan.inputs)} | dict(positions)
+        self.destinations = [operands[gradient_of[name]] for name in plan.outputs]
+        self.handles = list(map(forward.artifact.interface.vertices.index, stage.artifact.interface.vertices))
 
 
 @dataclasses.dataclass(eq=False)
@@ -263,6 +324,20 @@ class _Function(torch.autograd.Function):
 torch_private.bind_backward(_Function)
 
 
+class _WithHandles(torch.autograd.Function):
+    """A backward pass that uses vertices of the forward pass. Their handles follow its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, stage: Stage, call: tuple[_Sized, Any], *operands: Any) -> tuple[Tensor, ...]:
+        count = len(stage.artifact.plan.inputs)
+        ctx.handles = operands[count:]
+        return _Function.forward(ctx, stage, call, *operands[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        return (None, None, *_any_backward(ctx, gradients, None, ctx.handles))
+
+
 def _saved_and(ctx: Any, gradients: Sequence[Any]) -> list[Any]:
     tensors = [*ctx.saved_tensors, *gradients]
     if ctx.stage.seeds:
@@ -271,38 +346,38 @@ def _saved_and(ctx: Any, gradients: Sequence[Any]) -> list[Any]:
     return tensors
 
 
-def _any_backward(ctx: Any, gradients: Sequence[Any], tensors: list[Any] | None) -> list[Tensor | None]:
-    stage, (sized, anchor) = ctx.stage, ctx.call
+def _any_backward(
+    ctx: Any, gradients: Sequence[Any], tensors: list[Any] | None, handles: Sequence[Any] = ()
+) -> list[Tensor | None]:
+    stage, (sized, anchor), needed = ctx.stage, ctx.call, ctx.needs_input_grad
     plan, bound, visible = stage.artifact.plan, sized.bound, stage.artifact.interface.visible
     orders = tuple([stage.order_of(name, g, bound) for name, g in zip(plan.outputs, gradients, strict=True)])
-    results: list[Tensor | None] = [None] * len(plan.inputs)
-    needed = list(ctx.needs_input_grad[2:])
+    results: list[Tensor | None] = [None] * (len(plan.inputs) + len(handles))
+    unanswered = list(needed[2:])
     if orders.count(False) < len(orders):
-        backward = stage.backward(orders, ctx.needs_input_grad)
-        taker, tensors = backward.stage.bind(sized.values), tensors or _saved_and(ctx, gradients)
-        inputs = [_as_expected(tensors[position], taker.layouts[name]) for name, position in backward.sources]
-        if torch.is_grad_enabled():
-            outputs = backward.stage(sized.values, inputs)
-            if anchor is not None:
-                outputs = [None if output is None else output - anchor.to(output.dtype) for output in outputs]
-        else:
-            outputs = taker.run(inputs)
-            if all(
-                type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in tensors if t is not None
-            ):
-                sized.shortcut = _Shortcut(backward, taker, tensors, ctx.needs_input_grad)
+        backward, tensors = stage.backward(orders, needed), tensors or _saved_and(ctx, gradients)
+        inputs = [tensors[position] for _, position in backward.sources]
+        outputs = backward.stage.gradients(sized.values, inputs, [handles[at] for at in backward.handles], anchor)
         for position, output in zip(backward.destinations, outputs, strict=True):
             # A None here is the word of an operator's own formula.
-            results[position], needed[position] = output, False
+            results[position], unanswered[position] = output, False
+        present = (tensor for tensor in tensors if tensor is not None)
+        is_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in present)
+        if is_plain and not torch.is_grad_enabled():
+            sized.shortcut = _Shortcut(backward, backward.stage.bind(sized.values), tensors, needed)
     if ctx.in_second_order and (stage.is_backward or orders[:visible].count(False) == visible):
-        _fill_with_zeros(results, needed, stage, bound)
+        _fill_with_zeros(results, unanswered, stage, sized.values, handles)
     ctx.in_second_order |= torch.is_grad_enabled()
     return results
 
 
-def _fill_with_zeros(results: list[Tensor | None], needed: Sequence[bool], stage: Stage, bound: Bound) -> None:
+def _fill_with_zeros(
+    results: list[Tensor | None], needed: Sequence[bool], stage: Stage, values: tuple[int, ...], handles: Sequence[Any]
+) -> None:
     """Replace missing second derivatives by zeros, as PyTorch has them. An intermediate's own node does that for it."""
-    for position, name in enumerate(stage.artifact.plan.inputs):
-        if results[position] is None and needed[position] and name not in stage.artifact.interface.intermediates:
-            layout = bound.layouts[name]
-            results[position] = torch.zeros(layout.shape, dtype=layout.dtype, device=stage.device)
+    inputs = stage.artifact.plan.inputs
+    for position in (at for at, result in enumerate(results) if result is None and needed[at]):
+        if position >= len(inputs):
+            results[position] = torch.zeros_like(handles[position - len(inputs)], memory_format=torch.contiguous_format)
+        elif inputs[position] not in stage.artifact.interface.intermediates:
+            results[position] = stage.zeros(values, inputs[position])

@@ -218,7 +218,7 @@ class DispatchMode(TorchDispatchMode):
         source = next(iter(arguments.values()))
         parent = self.fake_inputs.alias(source)
         cuts = operator is aten.detach.default or not torch.is_grad_enabled()
-        if operator in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
+        if operator in (aten.detach.default, aten.lift_fresh.default):
             # Autograd detaches whatever it saves, so this is no use of the tensor yet.
             value = functionalization.read(self.builder, parent)
             view = View(aten.detach.default if operator is aten.detach.default else aten.alias.default, None, 0, cuts)

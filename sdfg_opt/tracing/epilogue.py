@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import sympy
@@ -17,6 +17,7 @@ from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.torch_private import OpOverload
+from sdfg_opt.tracing import vertices
 from sdfg_opt.tracing.dispatch_mode import unrecorded_gradient
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias
@@ -55,6 +56,15 @@ class Replay:
     cuts_gradient: bool
     type: TensorType
 
+    def apply(self, source: Tensor, symbols: Callable[[], dict[str, int]]) -> Tensor:
+        arguments = {name: _evaluate(argument, symbols) for name, argument in self.arguments.items()}
+        if self.cuts_gradient and torch.is_grad_enabled():
+            with torch.no_grad():
+                view = self.operator(source, **arguments)
+        else:
+            view = self.operator(source, **arguments)
+        return view if isinstance(view, Tensor) else view[self.index]
+
 
 @dataclasses.dataclass(frozen=True)
 class Hole(structure.Leaf):
@@ -69,6 +79,8 @@ class Epilogue:
     writes: tuple[Write, ...]
     tensors: tuple[Base | Replay, ...]
     template: Any
+    vertices: tuple[int, ...] = ()
+    """Which of the tensors are the trace's vertices."""
 
     @property
     def is_trivial(self) -> bool:
@@ -83,7 +95,7 @@ class Epilogue:
             return dataclasses.replace(step, type=rewriter.type(step.type))
 
         template = self.filled(lambda hole: Hole(hole.kind, rewriter.argument(hole.content)))
-        return Epilogue(self.writes, tuple(map(tensor, self.tensors)), template)
+        return Epilogue(self.writes, tuple(map(tensor, self.tensors)), template, self.vertices)
 
     def filled(self, fill: Callable[[Hole], Any]) -> Any:
         if type(self.template) is Hole:
@@ -91,25 +103,47 @@ class Epilogue:
         return Copier(lambda leaf, _: fill(leaf) if type(leaf) is Hole else leaf).copy(self.template)
 
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], symbols: Callable[[], dict[str, int]]) -> Any:
-        for write in self.writes:
-            destination = inputs[write.input]
-            with torch.set_grad_enabled(write.has_history):
-                (destination if write.bumps_version else destination.data).copy_(outputs[write.output])
-        made: list[Tensor] = []
-        for step in self.tensors:
-            if isinstance(step, Base):
-                made.append((inputs if step.is_input else outputs)[step.index])
-                continue
-            arguments = {name: _evaluate(argument, symbols) for name, argument in step.arguments.items()}
-            if step.cuts_gradient and torch.is_grad_enabled():
-                with torch.no_grad():
-                    view = step.operator(made[step.source], **arguments)
-            else:
-                view = step.operator(made[step.source], **arguments)
-            made.append(view if isinstance(view, Tensor) else view[step.index])
+        """Do the writes, and build the result.
+
+        Where `outputs` has a method `connect`, it is given each vertex before an output that it feeds is taken.
+        """
+        unwritten = {write.input: write for write in self.writes}
+        made: dict[int, Tensor] = {}
+
+        def write_to(position: int) -> Tensor:
+            if write := unwritten.pop(position, None):
+                destination, source = inputs[position], outputs[write.output]
+                with torch.set_grad_enabled(write.has_history):
+                    (destination if write.bumps_version else destination.data).copy_(source)
+            return inputs[position]
+
+        def make(index: int) -> Tensor:
+            for at in self._steps_to(index, made):
+                step = self.tensors[at]
+                if isinstance(step, Replay):
+                    made[at] = step.apply(made[step.source], symbols)
+                else:
+                    made[at] = write_to(step.index) if step.is_input else outputs[step.index]
+            return made[index]
+
+        if connect := getattr(outputs, "connect", None):
+            for position, index in enumerate(self.vertices):
+                connect(position, make(index))
+        for position in list(unwritten):
+            write_to(position)
         return self.filled(
-            lambda hole: made[hole.content] if hole.kind is Tensor else hole.kind(_evaluate(hole.content, symbols))
+            lambda hole: make(hole.content) if hole.kind is Tensor else hole.kind(_evaluate(hole.content, symbols))
         )
+
+    def _steps_to(self, index: int, made: Container[int]) -> list[int]:
+        """The tensors that are still to be made for this one, in order."""
+        steps = []
+        while index not in made:
+            steps.append(index)
+            if not isinstance(step := self.tensors[index], Replay):
+                break
+            index = step.source
+        return steps[::-1]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -147,7 +181,16 @@ class Planner:
         template = copier.copy(result)
         if copier.modules:
             raise Refusal("it returns a module", "Return tensors.")
-        return Epilogue(tuple(self._writes()), tuple(self._steps), template), tuple(self._outputs())
+        writes, indices = tuple(self._writes()), self._vertices()
+        return Epilogue(writes, tuple(self._steps), template, indices), tuple(self._outputs())
+
+    def _vertices(self) -> tuple[int, ...]:
+        """Note the vertices in the trace, and return their indices among the epilogue's tensors."""
+        roots = [root for root, differentiable in self._roots.items() if differentiable]
+        returned = map(self._fake_inputs.alias, self.returned)
+        found = vertices.find(self._builder, roots, [alias for alias in returned if alias.origin])
+        self._builder.vertices = tuple(alias.value for alias in found)
+        return tuple(map(self._index, found))
 
     def _hole(self, leaf: Any, _: structure.Path) -> Any:
         if isinstance(leaf, Tensor):

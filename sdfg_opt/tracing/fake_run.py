@@ -219,7 +219,7 @@ class _Session:
             for at, entry in used.items()
             if not self._owned <= at < self._count or isinstance(entry.real, nn.Parameter)
         )
-        trace = Trace(inputs, tuple(calls), outputs, differentiable, owned, ())
+        trace = Trace(inputs, tuple(calls), outputs, differentiable, owned, (), builder.vertices)
 
         if self._symbols.environment is not None:
             # A first translation fixes the symbols that have to be.

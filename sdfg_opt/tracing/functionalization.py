@@ -35,6 +35,8 @@ class Memory:
     declared_writes: int = 0
     had_history: bool = False
     """Whether autograd has recorded a write."""
+    written_views: "list[Alias]" = dataclasses.field(default_factory=list)
+    """The views that the last write went through, if autograd recorded it."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,7 +65,7 @@ class Alias:
     @property
     def is_scattered(self) -> bool:
         """Whether a write goes straight into a scatter, which takes any layout."""
-        view = next((view for view in self.views() if view.call), None)
+        view = next((view for view in self.views() if view.call and schemas.name_of(view.operator) != "alias"), None)
         return view is not None and schemas.name_of(view.operator) in _SCATTERED
 
 
@@ -100,6 +102,7 @@ def write(builder: TraceBuilder, alias: Alias, value: Value, recorded: bool) -> 
     memory = alias.memory
     memory.version += 1
     memory.had_history |= builder.carries_gradient(value)
+    memory.written_views = [view for view, _ in updates[:-1] if recorded]
     for updated, contents in updates:
         # Contents in another layout cannot stand for the view, so that is left to be taken again.
         if updated is alias or contents.type == updated.value.type or not updated.is_scattered:
@@ -127,6 +130,6 @@ def _inverse(view: View, parent: Value, part: Value) -> tuple[str, dict[str, Any
         order = [axis % len(given["dims"]) for axis in given["dims"]]
         return view.call.target, {"self": part, "dims": tuple(map(order.index, range(len(order))))}
     keeps_elements = name == "expand" and part.type.elements == parent.type.elements
-    if view.call.target in _RESHAPES or name in ("squeeze", "unsqueeze") or keeps_elements:
+    if view.call.target in _RESHAPES or name in ("alias", "squeeze", "unsqueeze") or keeps_elements:
         return "aten.view.default", {"self": part, "size": parent.type.shape}
     raise Refusal(f"it writes through a view made by {view.call.target}", "Use the out-of-place operator.")

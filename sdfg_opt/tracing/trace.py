@@ -51,3 +51,5 @@ class Trace:
     """The inputs that belong to the module, and so stay in memory whether they are saved or not."""
     symbols: tuple[str, ...]
     """The sizes that are not fixed."""
+    vertices: tuple[Value, ...] = ()
+    """The outputs and returned views that a gradient flows through on its way from an output, earliest first."""

@@ -33,6 +33,7 @@ def type_of(tensor: Tensor) -> TensorType:
 class TraceBuilder:
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self.vertices: tuple[Value, ...] = ()
         self._numbers = itertools.count()
         self._carriers: set[str] = set()
         self._stopped: dict[str, Value] = {}

@@ -73,7 +73,7 @@ class Rewriter:
             for group in (trace.differentiable, trace.parameters)
         )
         inputs, outputs = self.argument(trace.inputs), self.argument(trace.outputs)
-        return Trace(inputs, calls, outputs, differentiable, parameters, symbols)
+        return Trace(inputs, calls, outputs, differentiable, parameters, symbols, self.argument(trace.vertices))
 
 
 class SortedNames(frozenset[str]):

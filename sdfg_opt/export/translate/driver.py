@@ -55,6 +55,8 @@ class _Translation:
             call.results[0].name for call in filter(operand_checks.may_raise, trace.calls) if call.results[0]
         )
         self.used.update(value.name for value in trace.outputs)
+        self.vertices = {value.name: "" for value in trace.vertices}
+        """The ONNX value of each vertex."""
         for value in (*trace.inputs, *(result for call in trace.calls for result in call.results if result)):
             if value.type.dtype not in dtypes.ALL and value.name in self.used:
                 raise UnsupportedError(f"There are no kernels for {value.type.dtype}. Convert it outside the module.")
@@ -120,6 +122,9 @@ class _Translation:
             if ref.dtype not in (value.type.dtype, dtypes.computed_in(value.type.dtype)):
                 ref = g.convert(ref, value.type.dtype)
             ref = ref.expand(value.type.shape)
+            if value.name in self.vertices:
+                ref = self._unshared(ref, known)
+                self.vertices[value.name] = ref.name
             if ref.name.startswith("/") and int(ref.name[1:]) >= known:
                 g.types[ref.name].strides = value.type.strides
             ref = self.refs[value.name] = dataclasses.replace(ref, nominal=value.type.dtype)
@@ -128,12 +133,19 @@ class _Translation:
             if at == 0 and operand_checks.may_raise(call):
                 self.checked.append((ref, call.location))
 
+    def _unshared(self, ref: Ref, known: int) -> Ref:
+        """The value under a name that nothing else has, so that the readers of that name are just its own."""
+        g = self.g
+        is_new = len(g.types) > known and g.nodes[-1].outputs == (ref.name,) and g.nodes[-1].op != "Cast"
+        return ref if is_new and sum(map(bool, g.results)) == 1 else g.op("Identity", ref)
+
     def output(self, value: Value, taken: list[str]) -> str:
         """The name of an array that holds only this output, with exactly the strides that PyTorch would give it."""
         g, ref = self.g, self.g.stored(self.refs[value.name])
         computed = any(ref.name in node.outputs and node.op not in ("Constant", "Sizes") for node in reversed(g.nodes))
         gapless = dense_like(value.type).span == value.type.span
-        if not (computed and gapless and g.types[ref.name].strides in (None, value.type.strides)) or ref.name in taken:
+        is_taken = ref.name in taken or (value.name not in self.vertices and ref.name in self.vertices.values())
+        if not (computed and gapless and g.types[ref.name].strides in (None, value.type.strides)) or is_taken:
             ref = g.op("Identity", ref)
         g.types[ref.name].strides = value.type.strides
         return ref.name
@@ -160,6 +172,7 @@ def translate(trace: Trace, name: str) -> Model:
         user_bodies.check_unambiguous(body, served)
     data_checks.keep_checks(translation.g, _live(translation.g.nodes, outputs), outputs, translation.checked)
     nodes, inputs = _live(translation.g.nodes, outputs), tuple(value.name for value in trace.inputs)
+    positions = {value.name: position for position, value in enumerate(trace.outputs)}
     return Model(
         name=name,
         inputs=inputs,
@@ -174,4 +187,5 @@ def translate(trace: Trace, name: str) -> Model:
         ),
         fallbacks=tuple(translation.fallbacks),
         declined={place: reason for place, reason in translation.fallbacks.items() if reason},
+        vertices=tuple((name, positions.get(value)) for value, name in translation.vertices.items()),
     )

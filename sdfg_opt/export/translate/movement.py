@@ -14,6 +14,7 @@ from sdfg_opt.ir.sizes import Size
 from sdfg_opt.tracing.operand_checks import checks
 
 rule("view _unsafe_view")(lambda g, self, size: self.reshape(g.result.shape))
+rule("alias")(lambda g, self: self)
 rule("squeeze unsqueeze")(lambda g, self, dim=None: self.reshape(g.result.shape))
 rule("expand")(lambda g, self, size, implicit: self.expand(g.result.shape))
 rule("permute")(lambda g, self, dims: self.permute(dims))

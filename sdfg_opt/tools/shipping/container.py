@@ -10,7 +10,7 @@ from pathlib import Path
 from sdfg_opt.errors import FormatError
 from sdfg_opt.runtime.targets import Files
 
-VERSION = 1
+VERSION = 2
 """The format's version. A change to the manifest, to launch plans or to how kernels are called needs a new one."""
 _HEADER = f"sdfg-opt module {VERSION}\n".encode()
 _DIGEST_BYTES = 32
@@ -49,9 +49,9 @@ def read(path: Path) -> Files:
         found = re.fullmatch(rb"sdfg-opt module (\d+)\n", file.readline(64))
         if not found:
             raise FormatError(f"{path} is not a saved module. `load` reads only what `sdfg_opt.save` has written.")
-        if int(found[1]) != VERSION:
+        if not 1 <= int(found[1]) <= VERSION:
             raise FormatError(
-                f"{path} has format {int(found[1])}, but this sdfg-opt reads format {VERSION}. Upgrade sdfg-opt."
+                f"{path} has format {int(found[1])}, but this sdfg-opt reads up to {VERSION}. Upgrade sdfg-opt."
             )
         if file.read(_DIGEST_BYTES) != hashlib.file_digest(file, "sha256").digest():
             raise damaged(path, "its checksum does not match")

@@ -152,6 +152,7 @@ class _Packer:
                 "of": self._number(parent),
                 "given": request.cotangents,
                 "required": request.needs_gradient,
+                "cuts": request.cuts,
                 "pass": self._number(artifact),
             }
             for (parent, request), artifact in passes.items()

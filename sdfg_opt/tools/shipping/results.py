@@ -135,6 +135,7 @@ def encode(epilogue: Epilogue) -> dict[str, Any]:
         "writes": [[write.input, write.output, write.has_history, write.bumps_version] for write in epilogue.writes],
         "tensors": list(map(tensor, epilogue.tensors)),
         "result": _encode(epilogue.template),
+        "vertices": epilogue.vertices,
     }
 
 
@@ -151,4 +152,12 @@ def decode(data: Mapping[str, Any], symbols: Mapping[str, int], grad_enabled: bo
         raise ValueError(f"{step!r} is neither an input, an output nor a view")
 
     writes = (Write(to, source, history and grad_enabled, bumps) for to, source, history, bumps in data["writes"])
-    return Epilogue(tuple(writes), tuple(map(tensor, data["tensors"])), _decode(data["result"], symbols))
+    epilogue = Epilogue(tuple(writes), tuple(map(tensor, data["tensors"])), _decode(data["result"], symbols))
+    if "vertices" in data:
+        return dataclasses.replace(epilogue, vertices=tuple(data["vertices"]))
+    # Format 1 does not list them, so all that get a history in the call are suspects.
+    tensors = (*epilogue.tensors, *(Base(True, w.input, _UNTYPED) for w in epilogue.writes if w.has_history))
+    vertices = (
+        at for at, step in enumerate(tensors) if at >= len(data["tensors"]) or not getattr(step, "is_input", False)
+    )
+    return dataclasses.replace(epilogue, tensors=tensors, vertices=tuple(vertices))

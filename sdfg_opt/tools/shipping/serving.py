@@ -47,6 +47,8 @@ def _copies_to_serve(saved: Request, request: Request, parent: Artifact) -> int 
     built, cotangents = dict(saved.cotangents), dict(request.cotangents)
     if built.keys() != cotangents.keys() or not set(saved.needs_gradient).issuperset(request.needs_gradient):
         return None
+    if saved.cuts != request.cuts:
+        return None
     ranks = {buffer.name: len(buffer.shape) for buffer in parent.plan.buffers}
     others = {name: order for name, order in built.items() if order != cotangents[name]}
     # A pass for a broadcast gradient reads only some of its values.
@@ -82,7 +84,11 @@ class SavedVariant:
         self._backwards = [
             (
                 passes[b["of"]],
-                Request(tuple((n, None if o is None else tuple(o)) for n, o in b["given"]), b["required"]),
+                Request(
+                    tuple((n, None if o is None else tuple(o)) for n, o in b["given"]),
+                    b["required"],
+                    tuple(b.get("cuts", ())),
+                ),
                 passes[b["pass"]],
             )
             for b in entry["backwards"]
@@ -131,6 +137,8 @@ class SavedVariant:
         what = (
             f"gradients of these {len(cotangents)} of its {len(visible)} results" if first_order else "a higher order"
         )
+        if first_order and request.cuts:
+            what = "a hook, `retain_grad` or a gradient at a result that feeds another"
         raise UnsupportedError(
             f"The module was saved without a backward pass for {what}. Run such a step once before saving it."
         )

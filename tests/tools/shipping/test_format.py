@@ -15,13 +15,13 @@ FIELDS = {
     Buffer: "name dtype shape strides inside above",
     KernelStep: "kernel label buffers starts symbols work blocks reach block threaded_from group",
     CallStep: "kind name attributes inputs outputs",
-    Interface: "visible saved differentiable intermediates gradient_of",
+    Interface: "visible saved differentiable intermediates gradient_of vertices sources groups vertex_of needs",
 }
 
 
-def test_what_version_1_stores_is_still_what_the_runtime_reads():
+def test_what_version_2_stores_is_still_what_the_runtime_reads():
     """If this fails, the format needs a new version, and files of the old one a migration."""
-    assert container.VERSION == 1
+    assert container.VERSION == 2
     assert {kind: " ".join(field.name for field in dataclasses.fields(kind)) for kind in FIELDS} == FIELDS
     assert {*LIBRARY_CALLS, *MAKERS} >= {"MatMul", "Scan", "Convolution", "ConvolutionToInput", "ConvolutionToWeights"}
     assert set(RUNNERS) >= {"library", "allocating", "kept", "torch"}

@@ -36,7 +36,7 @@ DAMAGE = {
     "header alone": (lambda content: content[:18], "checksum"),
     "truncated": (lambda content: content[:-100], "checksum"),
     "one bit": (lambda content: content[:5000] + bytes([content[5000] ^ 1]) + content[5001:], "checksum"),
-    "newer": (lambda content: content.replace(b"module 1\n", b"module 2\n", 1), "format 2.*Upgrade"),
+    "newer": (lambda content: content.replace(b"module 2\n", b"module 3\n", 1), "format 3.*Upgrade"),
 }
 
 
