@@ -59,7 +59,8 @@ class Stage:
     ) -> None:
         """`editable` are the inputs and outputs, counted together, that the caller may edit before backward."""
         self.artifact, self._target, self._reverse, self._examples = artifact, target, reverse, examples
-        self.device, self.bind = target.device, binder(artifact.plan, artifact.code, target)
+        only_saved = artifact.plan.outputs[artifact.interface.visible :]
+        self.device, self.bind = target.device, binder(artifact.plan, artifact.code, target, only_saved)
         plan, interface = artifact.plan, artifact.interface
         self.saved = [(*plan.inputs, *plan.outputs).index(name) for name in interface.saved]
         shielded = [position for position in self.saved if position in editable]

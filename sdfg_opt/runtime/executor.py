@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -58,7 +58,15 @@ def _actions(steps: Sequence[_Ready]) -> list[Action]:
 class Bound:
     """A plan with its sizes known. It holds no tensors, so threads may share it."""
 
-    def __init__(self, plan: Plan, values: Sequence[int], target: Target, prepare: Callable[[Grid], Launcher]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        values: Sequence[int],
+        target: Target,
+        prepare: Callable[[Grid], Launcher],
+        only_saved: Collection[str],
+    ) -> None:
+        self._only_saved = only_saved
         self._symbols = dict(zip(plan.symbols, values, strict=True))
         self._device, self._prepare = target.device, prepare
         self._value = functools.cache(functools.partial(sizes.evaluate, values=self._symbols))
@@ -116,6 +124,8 @@ class Bound:
                 continue
             if name == _WORKSPACE and self._device.type == "cpu" and self.workspace_bytes >= memory.POOLED_FROM:
                 self._allocators.append(functools.partial(memory.POOL.workspace, self.workspace_bytes))
+            elif self._symbols and name in self._only_saved:
+                self._allocators.append(self.layouts[name].rounded_allocator(self._device))
             else:
                 self._allocators.append(self.layouts[name].allocator(self._device, varies=bool(self._symbols)))
             actions.append(functools.partial(_put, slot, self._allocators[-1]))
@@ -219,7 +229,12 @@ def _drop(slot: int, tensors: list[Any]) -> None:
     tensors[slot] = None
 
 
-def binder(plan: Plan, files: Files, target: Target) -> Callable[[tuple[int, ...]], Bound]:
-    """Loads the machine code, and gives the plan for any values of its symbols."""
+def binder(
+    plan: Plan, files: Files, target: Target, only_saved: Collection[str] = ()
+) -> Callable[[tuple[int, ...]], Bound]:
+    """Loads the machine code, and gives the plan for any values of its symbols.
+
+    `only_saved` are the outputs that no caller gets, whose storages may be larger than they are.
+    """
     prepare: Any = target.load(files) if files else None
-    return functools.lru_cache(maxsize=256)(lambda values: Bound(plan, values, target, prepare))
+    return functools.lru_cache(maxsize=256)(lambda values: Bound(plan, values, target, prepare, only_saved))

@@ -41,6 +41,15 @@ class Layout:
         allocate, gaps = self._uninitialized(device, varies), self._gaps
         return functools.partial(_with_zeros_in, gaps, allocate) if gaps else allocate
 
+    def rounded_allocator(self, device: torch.device) -> Callable[[], Tensor]:
+        """Like `allocator`, but a pooled storage is rounded up with zeros, so that varying sizes can share a block."""
+        if device.type != "cpu" or self.bytes < memory.POOLED_FROM:
+            return self.allocator(device)
+        size, itemsize = memory.size_class(self.bytes), self.dtype.itemsize
+        tail = ((size - self.bytes) // itemsize,), (1,), self.bytes // itemsize
+        allocate = functools.partial(memory.POOL.tensor, size, False, self.dtype, self.shape, self.strides)
+        return functools.partial(_with_zeros_in, [*self._gaps, tail], allocate)
+
     @functools.cached_property
     def _gaps(self) -> list[_Window]:
         """Windows on the storage that cover all which is no element."""

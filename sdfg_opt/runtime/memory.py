@@ -96,7 +96,7 @@ class _Pool:
     def __init__(self) -> None:
         self.limit, self.size = _default_limit(), 0
         self._by_age: collections.OrderedDict[_Block, None] = collections.OrderedDict()
-        self._bins: dict[int, _Bin] = collections.defaultdict(_Bin)
+        self._bins: dict[tuple[int, bool], _Bin] = collections.defaultdict(_Bin)
         self._workspaces = _Bin()
         self.reset_lock()
 
@@ -112,7 +112,7 @@ class _Pool:
         one is made. So blocks do not pile up, and the system allocator can hand out the same pages again.
         """
         with self._lock:
-            home = self._bins[size_class(size)]
+            home = self._bins[size_class(size), varies]
             home.poll()
             if varies and home.free and size not in home.free:
                 self._forget(home.newest(next(reversed(home.free))))

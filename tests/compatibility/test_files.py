@@ -42,6 +42,9 @@ def test_folded_weights_follow_the_parameters(written):
     reference[1].weight.mul_(3)
     loaded.load_state_dict(reference.state_dict())
     assert_trains_alike(loaded, reference, x)
+    for each in (loaded, reference):
+        dict(each.named_parameters())["0.weight"].data[-1] = 0
+    assert_trains_alike(loaded, reference, x)
 
 
 @torch.no_grad()

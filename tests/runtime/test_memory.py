@@ -74,6 +74,18 @@ def test_a_result_inherits_nothing_from_the_last_user_of_its_memory(dynamic):
         del storage
 
 
+def test_what_is_only_saved_shares_a_block_among_sizes_and_holds_nothing_old():
+    module, seen = optimized(lambda a, b: F.gelu(a + b), dynamic=True), set()
+    for length, value in ((LARGE, 1234.0), (LARGE - 999, 0.0)):
+        x = torch.full((length,), value, requires_grad=True)
+        result = module(x, x.detach())
+        (saved,) = result.grad_fn.saved_tensors
+        assert torch.empty(0).set_(saved.untyped_storage()).eq(2 * value).all()
+        seen.add((saved.data_ptr(), saved.untyped_storage().nbytes()))
+        del result, saved
+    assert len(seen) == 1
+
+
 def test_a_shorter_result_carries_nothing_of_an_earlier_one():
     negate = optimized(torch.neg, dynamic=True)
     negate(torch.full((LARGE,), -1234.0)).numpy()
