@@ -10,7 +10,7 @@ BIN := .venv/bin
 # Named after what it was installed from, so that a change to either installs again.
 INSTALLED := .venv/installed-$(firstword $(shell { cat pyproject.toml; echo '$(TORCH)'; } | cksum))
 
-.PHONY: demo test lint format sweep arm-tests onnx-tests bench wheels gpu mock-gpu venv
+.PHONY: demo test lint format sweep opinfo arm-tests onnx-tests bench wheels gpu mock-gpu venv
 
 demo: venv
 	$(BIN)/python examples/mish.py $(ARGS)
@@ -37,6 +37,10 @@ sweep: venv
 arm-tests: venv
 	aarch64-linux-gnu-g++ --version && qemu-aarch64 --version
 	$(BIN)/python -m pytest -n $(WORKERS) tests/include/cpu -m '' -k neon $(ARGS)
+
+# Compares with eager on the samples of PyTorch's operator and module databases.
+opinfo: venv
+	$(BIN)/python -m scripts.opinfo $(ARGS)
 
 # Runs all of ONNX's node tests, and writes docs/onnx_operators.md.
 onnx-tests: venv
