@@ -1,6 +1,6 @@
 """Tells the user which operators run as PyTorch's own, why, and what can be done about each."""
 
-import functools
+import operator
 
 import torch
 
@@ -18,7 +18,7 @@ def _advice(target: str, reason: str | None) -> str:
         return f"{reason[0].upper()}{reason[1:]}."
     if not name.startswith("aten::"):
         return f"It is not one of ATen's. If elementwise functions, sums and products can express it, {body}."
-    if torch.Tag.pointwise in functools.reduce(getattr, target.split("."), torch.ops).tags:  # type: ignore[attr-defined]
+    if torch.Tag.pointwise in operator.attrgetter(target)(torch.ops).tags:
         return f"There is no kernel for it. If NumPy's elementwise functions can express it, {body}."
     return "There is no kernel for it."
 

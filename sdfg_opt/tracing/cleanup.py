@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from sdfg_opt.tracing.operand_checks import may_raise
+from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import Call, Value
 from sdfg_opt.tracing.traversal import values_in
 
@@ -17,9 +18,9 @@ DROPOUT = "torch.dropout"
 def live_calls(calls: Sequence[Call], outputs: Iterable[Value]) -> list[Call]:
     """The calls that the outputs need, those that may raise, and those that draw, since later draws depend on them."""
     needed = {value.name for value in outputs}
-    kept = []
+    kept, ranges = [], Ranges(calls)
     for call in reversed(calls):
-        if call.random or may_raise(call) or any(value.name in needed for value in values_in(call.results)):
+        if call.random or may_raise(call, ranges) or any(value.name in needed for value in values_in(call.results)):
             needed.update(value.name for value in values_in(call.arguments))
             kept.append(call)
     return kept[::-1]

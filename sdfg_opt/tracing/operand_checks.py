@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sdfg_opt.torch_private import OpOverload
 from sdfg_opt.tracing import schemas, trial_calls
+from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import Call
 
 AnyCheck = TypeVar("AnyCheck", bound=Callable[..., Any])
@@ -42,7 +43,7 @@ def checks_function(function: Callable[..., Any]) -> Callable[[AnyCheck], AnyChe
 
 
 def checks_contents(names: str) -> Callable[[AnyCheck], AnyCheck]:
-    """Registers a predicate on a trace's arguments: whether a call of these ATen operators may refuse its data."""
+    """Registers `may_raise`'s predicate for these ATen operators. It takes `Ranges`, and a call's arguments."""
 
     def register(predicate: AnyCheck) -> AnyCheck:
         _ON_CONTENTS.update({f"aten.{name}": predicate for name in names.split()})
@@ -51,10 +52,10 @@ def checks_contents(names: str) -> Callable[[AnyCheck], AnyCheck]:
     return register
 
 
-def may_raise(call: Call) -> bool:
-    """Whether a call checks its operands' contents, and so must run even if nothing uses its result."""
+def may_raise(call: Call, ranges: Ranges) -> bool:
+    """Whether a call may refuse its operands' contents, and so must run even if nothing uses its result."""
     predicate = _ON_CONTENTS.get(call.target.rpartition(".")[0])
-    return predicate is not None and predicate(**call.arguments)
+    return predicate is not None and predicate(ranges, **call.arguments)
 
 
 def check(operator: OpOverload, arguments: dict[str, Any], result: Tensor) -> None:

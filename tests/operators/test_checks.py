@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.operators.runner import exported
+from sdfg_opt.export.translate import translate
+from tests.operators.runner import exported, recorded
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized
 
 pytestmark = pytest.mark.filterwarnings("ignore::sdfg_opt.FallbackWarning")
@@ -124,3 +125,15 @@ def test_a_write_beside_its_source_or_right_onto_it_is_compiled():
         return y.mul_(y)
 
     assert_matches_eager(function, torch.randn(3, 4), dynamic=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_only_an_index_that_cannot_be_out_of_range_goes_unchecked(dynamic):
+    def steps(shift):
+        def function(x):
+            return x[(torch.arange(x.shape[0] - 1) + shift)[:, None]][0] * 2
+
+        model = translate(recorded(function, torch.ones(5), dynamic=dynamic).trace, "Shifted")
+        return [node.op for node in model.nodes].count("Call")
+
+    assert list(map(steps, (0, 1, 2))) == [0, 0, 1]

@@ -369,3 +369,29 @@ def test_each_missing_operator_gets_advice_that_can_be_followed():
     assert "python_pure_op_implementation" not in advice["aten.topk.default"]
     assert 'op="aten::lgamma"' in advice["aten.lgamma.default"] and 'op="users::gain"' in advice["users.gain.default"]
     assert "`eps`" in advice["aten.logit.default"]
+
+
+def test_it_runs_once_between_two_results_of_which_one_is_hooked():
+    def function(x, w):
+        features = gain(noisy(x)[0], w).sin()
+        return features, gain(noisy(features)[0], w).sum()
+
+    found = []
+    for module in (function, optimized(function, strict=False)):
+        torch.manual_seed(0)
+        x, w = leaf(5), leaf(5)
+        features, loss = module(x, w)
+        features.register_hook(torch.neg)
+        loss.backward()
+        found.append(x.grad)
+        assert w.grad is None and RUNS.pop("noisy") == 2
+    assert_close(*found)
+
+
+@pytest.mark.sweep
+def test_verify_and_tune_take_it():
+    module, x, w = optimized(lambda x, w: gain(x.sin(), w.exp()).cos(), strict=False), leaf(64, 33), leaf(64, 33)
+    sdfg_opt.verify(module, x, w)
+    sdfg_opt.explain(module, x, w)
+    sdfg_opt.tune(module, [(x, w)], n_samples=1, time_budget=2)
+    assert_matches_eager(module, x, w)

@@ -11,6 +11,7 @@ from torch import Tensor
 from sdfg_opt.export.translate.emitter import RULES, Emitter, Ref, require, rule
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.tracing.operand_checks import checks, checks_contents
+from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import Value
 
 _UNARY = (
@@ -78,14 +79,14 @@ def rsub(g: Emitter, self: Any, other: Any, alpha: Any) -> Ref:
 
 
 @checks_contents("floor_divide fmod remainder")
-def _may_divide_integers_by_zero(self: Any, other: Any) -> bool:
+def _may_divide_integers_by_zero(ranges: Ranges, self: Any, other: Any) -> bool:
     floats = (x.type.dtype in dtypes.FLOATS if isinstance(x, Value) else isinstance(x, float) for x in (self, other))
     return not any(floats) and (isinstance(other, Value) or other == 0)
 
 
 @checks_contents("div")
-def _may_round_a_quotient_by_zero(self: Any, other: Any, rounding_mode: str | None = None) -> bool:
-    return rounding_mode is not None and _may_divide_integers_by_zero(self, other)
+def _may_round_a_quotient_by_zero(ranges: Ranges, self: Any, other: Any, rounding_mode: str | None = None) -> bool:
+    return rounding_mode is not None and _may_divide_integers_by_zero(ranges, self, other)
 
 
 @rule("div")

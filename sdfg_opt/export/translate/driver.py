@@ -14,6 +14,7 @@ from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.operations import dense_like
 from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED
 from sdfg_opt.tracing import operand_checks, schemas
+from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import STOP_GRADIENT, Call, Trace, Value
 from sdfg_opt.tracing.traversal import values_in
 
@@ -25,6 +26,10 @@ def _takes(function: Rule, names: tuple[str, ...]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _result_types(call: Call) -> list[dtypes.TensorType | None]:
+    return [value.type if value else None for value in call.results]
 
 
 def _serving_a_result(trace: Trace) -> set[int]:
@@ -51,9 +56,10 @@ class _Translation:
         """For each body of a user's, the operators that it has served."""
         self._serving_a_result = _serving_a_result(trace)
         self.used = {value.name for call in trace.calls for value in values_in(call.arguments)}
-        self.used.update(
-            call.results[0].name for call in filter(operand_checks.may_raise, trace.calls) if call.results[0]
-        )
+        ranges = Ranges(trace.calls)
+        raising = (call.results[:1] for call in trace.calls if operand_checks.may_raise(call, ranges))
+        self._checked_names = {value.name for results in raising for value in values_in(results)}
+        self.used.update(self._checked_names)
         self.used.update(value.name for value in trace.outputs)
         self.vertices = {value.name: "" for value in trace.vertices}
         """The ONNX value of each vertex."""
@@ -81,7 +87,7 @@ class _Translation:
         if body and not (has_rule and body in BUILT_IN) and not (call.mutates and has_rule):
             require(not call.mutates, "it writes to an argument, which a body cannot")
             self.served[body].add(name)
-            return user_bodies.call_body(g, body, call.target, arguments, [v and v.type for v in call.results])
+            return user_bodies.call_body(g, body, call.target, arguments, _result_types(call))
         if function is None:
             return None
         require(has_rule)
@@ -105,7 +111,7 @@ class _Translation:
         if id(call) in self._serving_a_result:
             self.fallbacks[call.target, call.location] = reason
         # A draw that nothing uses still moves the generator on.
-        results = g.results if any(g.results) else [value and value.type for value in call.results]
+        results = g.results if any(g.results) else _result_types(call)
         return opaque.call_torch(g, call.target, arguments, results, call.mutates, call.random)
 
     def add(self, call: Call) -> None:
@@ -130,7 +136,7 @@ class _Translation:
             ref = self.refs[value.name] = dataclasses.replace(ref, nominal=value.type.dtype)
             if passes_gradient and ref.dtype in dtypes.FLOATS and at < len(call.results) - len(call.mutates):
                 g.with_gradient.add(ref)
-            if at == 0 and operand_checks.may_raise(call):
+            if value.name in self._checked_names:
                 self.checked.append((ref, call.location))
 
     def _unshared(self, ref: Ref, known: int) -> Ref:

@@ -13,6 +13,7 @@ from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language import shapes
 from sdfg_opt.tracing.operand_checks import checks, checks_contents, expands
+from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import Value
 
 _RANK_0 = "there is no kernel for a tensor of rank 0; give it a dimension with reshape(1)"
@@ -23,16 +24,28 @@ def from_start(g: Emitter, index: Ref) -> Ref:
     return g.op("NonNegativeIndex", g.convert(index, "int64"))
 
 
+# Those in the second line have no rule, and run as PyTorch's own.
 checks_contents(
-    "embedding index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill one_hot "
-    # These have no rule, and run as PyTorch's own.
+    "one_hot scatter scatter_add scatter_reduce index_add index_copy index_fill "
     "take put index_reduce _embedding_bag _embedding_bag_forward_only max_unpool2d max_unpool3d"
-)(lambda **_: True)
+)(lambda ranges, **_: True)
+
+
+@checks_contents("embedding")
+def _may_miss_a_row(ranges: Ranges, weight: Value, indices: Value, **_: Any) -> bool:
+    return not ranges.is_within(indices, weight.type.shape[0])
+
+
+@checks_contents("index_select gather")
+def _may_miss_along_dim(ranges: Ranges, self: Value, dim: int, index: Value, **_: Any) -> bool:
+    return not ranges.is_within(index, (self.type.shape or [1])[dim])
 
 
 @checks_contents("index index_put")
-def _has_integer_indices(indices: Sequence[Value | None], **_: Any) -> bool:
-    return any(index and index.type.dtype in ("int32", "int64") for index in indices)
+def _may_miss_by_integers(ranges: Ranges, self: Value, indices: Sequence[Value | None], **_: Any) -> bool:
+    present = [(index, extent) for index, extent in zip(indices, self.type.shape, strict=False) if index]
+    has_integers = any(index.type.dtype in ("int32", "int64") for index, _ in present)
+    return has_integers and not all(ranges.is_within(index, extent) for index, extent in present)
 
 
 @checks("one_hot")

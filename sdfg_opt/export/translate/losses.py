@@ -15,7 +15,7 @@ _NONE, _MEAN = 0, 1
 checks_contents(
     "binary_cross_entropy nll_loss_forward nll_loss2d_forward "
     "multi_margin_loss multilabel_margin_loss_forward _ctc_loss"
-)(lambda **_: True)
+)(lambda ranges, **_: True)
 
 
 def _reduced(losses: Ref, reduction: int) -> Ref:

@@ -83,7 +83,7 @@ def _torch(call: BoundCall) -> Runner:
     return Runner(call.inputs, functools.partial(_in_own_memory, function, call.result_layouts), True, held)
 
 
-def _in_own_memory(function: torch_calls.Function, layouts: Sequence[Layout], inputs: Sequence[Tensor]) -> list[Tensor]:
+def _in_own_memory(function: torch_calls.Function, layouts: Sequence[Layout], inputs: Sequence[Tensor]) -> list[Any]:
     """Calls the function, and copies each result that shares its storage, as a view of the workspace does."""
     taken, results = {tensor.untyped_storage().data_ptr() for tensor in inputs}, []
     for layout, result in zip(layouts, function(inputs), strict=True):
