@@ -72,6 +72,18 @@ def test_capture_in_a_cuda_graph():
         assert_same([*found, *ours.buffers()], [*step(plain, x), *plain.buffers()])
 
 
+@torch.no_grad()
+def test_inference_follows_an_update_that_a_graph_replays():
+    ours, plain = pair(nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 4, 3)).eval().cuda())
+    x, graph = torch.randn(1, 4, 7, 7, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for parameter in (*ours.parameters(), *plain.parameters()):
+            parameter.mul_(0.5)
+    for _ in range(2):
+        assert_same([ours(x)], [plain(x)])
+        graph.replay()
+
+
 def test_a_graph_draws_a_new_mask_in_each_replay():
     module, x, graph = (
         optimized(nn.Dropout(0.5)),
