@@ -172,9 +172,15 @@ def _plain_forward(cls: type[nn.Module]) -> Callable[..., Any]:
     return getattr(cls.forward, "_sdfg_opt_plain", cls.forward)
 
 
-def _pytorch_needs_operators() -> bool:
-    """Whether a dispatch mode of its own is on, as for `make_fx`, counting FLOPs or selective checkpointing."""
-    return any(type(mode).__module__.startswith("torch.") for mode in torch_private.dispatch_modes())
+def _is_traced_by_a_mode() -> bool:
+    """Whether a dispatch mode only traces, as for `make_fx` and fake tensors."""
+    return any(mode.is_infra_mode() for mode in torch_private.dispatch_modes())
+
+
+def _executing_mode() -> Any:
+    """A mode that runs operators in its own way, and would not see our kernels. The default device is none."""
+    modes = (*torch_private.dispatch_modes(), *torch_private.function_modes())
+    return next((mode for mode in modes if type(mode) is not torch_private.DeviceContext), None)
 
 
 def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,8 +189,14 @@ def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], 
     # Another tracer would not see what our kernels do.
     if torch.compiler.is_compiling() or is_tracing() or torch_private.is_jit_tracing():
         return plain(module, *args, **kwargs)
-    if torch_private.dispatch_mode_count() and _pytorch_needs_operators():
-        return plain(module, *args, **kwargs)
+    if (torch_private.dispatch_mode_count() or torch_private.function_mode_count()) and (mode := _executing_mode()):
+        if _is_traced_by_a_mode():
+            return plain(module, *args, **kwargs)
+        reason = (
+            f"It is called under the mode {type(mode).__name__}, which must see each of PyTorch's operators. "
+            "Call it outside the mode; for selective checkpointing, use memory_budget instead."
+        )
+        return _dispatcher(module).call_eagerly(plain, module, args, kwargs, reason)
     dispatcher = module.__dict__.get(OWN_ATTRIBUTE)
     if dispatcher is None and getattr(module, PLAIN_CLASS, None):
         # It was made from a child's class, as a slice of a Sequential is, and will be gone before a build pays.

@@ -26,8 +26,11 @@ from sdfg_opt.errors import (
 from sdfg_opt.export import fallbacks
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
-from sdfg_opt.guards import first_calls, recompiles
-from sdfg_opt.guards.guard_cache import GuardCache, Layouts, Repeats
+from sdfg_opt.families import Family, Match, first_match
+from sdfg_opt.guards import first_calls, keys, recompiles
+from sdfg_opt.guards.guard_cache import Repeats
+from sdfg_opt.guards.keys import ArgumentKey
+from sdfg_opt.guards.reads import StateGuards
 from sdfg_opt.hooks import DEFAULT_HOOKS, FORMAT_1_DEFAULTS, Hook, join_defaults, split_defaults
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, targets
@@ -35,12 +38,10 @@ from sdfg_opt.runtime.autograd import Stage
 from sdfg_opt.tracing import refusals
 from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
-from sdfg_opt.tracing.guarded_trace import GuardedTrace
+from sdfg_opt.tracing.guarded_trace import GuardedTrace, tensors_of
 from sdfg_opt.variants import BUILDING, Build, Compiler, Variant, current_listener
 
 Forward = Callable[..., Any]
-Found = tuple[Variant, tuple[int, ...]]
-"""A variant, and the values of its symbols."""
 
 MOST_VARIANTS = 128
 MOST_REBUILDS = 8
@@ -77,27 +78,6 @@ def _refuse_mixed_devices(error: UnsupportedError, tensors: Sequence[Tensor]) ->
 def _sums_in_any_order(built: Build) -> bool:
     passes = filter(None, (built.forward, built.backward))
     return any(re.search(r"\b(atom|red)\.[\w.]*add[\w.]*\.f\d", part.ptx or "") for part in passes)
-
-
-@dataclasses.dataclass
-class _Family:
-    """The calls that differ only in the sizes and strides of their arguments."""
-
-    facts: recompiles.RecompileReasons
-    first: Layouts
-    variants: tuple[Variant, ...] = ()
-    """Oldest first, so that a call which checkpointing repeats gets the variant that it had."""
-    refused: tuple[Layouts, ...] = ()
-
-    def serving(self, tensors: Sequence[Tensor]) -> Found | None:
-        for variant in self.variants:
-            if (values := variant.traced.sizes(tensors)) is not None:
-                return variant, values
-        return None
-
-    def refuses(self, layouts: Layouts) -> bool:
-        """What fails at two sizes is taken to fail at all."""
-        return layouts in self.refused or len(self.refused) > 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,11 +118,13 @@ class Dispatcher:
         self.sizes = recompiles.Sizes()
         self._values = recompiles.Values(MOST_REBUILDS)
         self._first_calls = first_calls.FirstCalls()
-        self._guard_cache, self._split_at = GuardCache(), 0
-        self._families: dict[Hashable, _Family] = {}
-        self._known: dict[Hashable, Found | None] = {}
-        """By a call's whole signature. None where the module runs eagerly."""
-        self._previous: Found | None = None
+        self._floats: frozenset[str] = frozenset()
+        """The labels of the floats that have changed, and are run-time arguments of further builds."""
+        self._split_at: Hashable = None
+        self._families: dict[Hashable, Family] = {}
+        self._known: dict[Hashable, tuple[tuple[Variant, tuple[int, ...]], ...]] = {}
+        """By a call's argument key and layouts, the variants that have served such calls, with their symbols."""
+        self._previous: Hashable = None
         self._fast_path: _FastPath | None = None
 
     def variants(self) -> list[Variant]:
@@ -168,19 +150,20 @@ class Dispatcher:
             if fast_path.entry and variant.stage is fast_path.stage and not current_listener():
                 return fast_path.entry(*given)[0]
             return variant(given, fast_path.values)
-        key, layouts, tensors = self._guard_cache.observe(module, args, kwargs)
-        found = self._known.get((forward, key, layouts))
-        if found is None or (found[0].traced.looks_at_tensors and not found[0].traced.admits(tensors)):
-            self._fast_path = None
-            return self._call_slowly(Invocation(forward, module, args, kwargs), key, layouts, tensors)
-        variant, values = found
-        is_repeat = found is self._previous
-        self.last, self._previous, self._fast_path = variant, found, None
-        if (
-            is_repeat
-            and not (kwargs or variant.traced.looks_at_tensors)
-            and (repeats := self._guard_cache.repeats(module, args))
-        ):
+        self._fast_path, arguments = None, ArgumentKey(args, kwargs)
+        for known in self._known.get((forward, arguments.key, arguments.layouts), ()):
+            variant, values = known
+            traced = variant.traced
+            tensors = traced.cache.check_quickly(module, arguments)
+            if tensors is not None and (not traced.looks_at_tensors or traced.admits(tensors)):
+                break
+        else:
+            return self._call_slowly(Invocation(forward, module, args, kwargs), arguments)
+        is_repeat = known is self._previous
+        self.last, self._previous = variant, known
+        if arguments.floats:
+            traced.remember(Invocation(forward, module, args, kwargs), arguments, tensors)
+        if is_repeat and not (kwargs or traced.looks_at_tensors) and (repeats := traced.cache.repeats(module, args)):
             entry = variant.entry(values) if torch.is_grad_enabled() else None
             self._fast_path = _FastPath(forward, repeats, variant, values, variant.stage, entry)
         return variant(tensors, values)
@@ -194,33 +177,37 @@ class Dispatcher:
         self._warn(reason, f"{type(module).__name__} runs in eager PyTorch. {reason}")
         return forward(module, *args, **kwargs)
 
-    def _call_slowly(self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]) -> Any:
+    def _call_slowly(self, call: Invocation, arguments: ArgumentKey) -> Any:
         if torch_private.is_fx_tracing():
             return call.run()
-        known, found = self._known, None
-        if known.get((call.forward, key, layouts), True) is not None:
-            outcome = self._find(call, (call.forward, key), layouts, tensors)
-            if isinstance(outcome, _Once):
-                result = call.run()
-                outcome.if_it_succeeds()
-                return result
-            found = outcome
-            if len(known) >= _REMEMBERED_CALLS:
-                known.clear()
-            if found:
-                known[call.forward, key, layouts] = found
-            elif (family := self._families.get((call.forward, key))) and layouts in family.refused:
-                # A variant that is there has turned down only these very tensors.
-                known.setdefault((call.forward, key, layouts), None)
-        if found:
-            self.last = found[0]
-            return found[0](tensors, found[1])
+        outcome = _Once() if self._first_calls.must_stay_eager() else self._find(call, arguments)
+        if isinstance(outcome, _Once):
+            result = call.run()
+            outcome.if_it_succeeds()
+            return result
+        if outcome:
+            self._remember(call, arguments, outcome)
+            return outcome.variant(outcome.tensors, outcome.values)
+        family = self._families.get((call.forward, arguments.key))
+        refused = family and family.refusal(call.module, arguments)
+        tree = refused and (refused.cache, refused.cache.replays)
         # A call that checkpointing repeats must run as it did the first time.
-        if self._split_at != self._guard_cache.walks and not (self._cannot_build or first_calls.in_backward()):
+        if (not tree or tree != self._split_at) and not (self._cannot_build or first_calls.in_backward()):
             with BUILDING:
                 call.module._sdfg_opt_compile_children()  # type: ignore[operator]
-            self._split_at = self._guard_cache.walks
+            self._split_at = tree
         return call.run()
+
+    def _remember(self, call: Invocation, arguments: ArgumentKey, match: Match) -> None:
+        self.last, key = match.variant, (call.forward, arguments.key, arguments.layouts)
+        match.variant.traced.remember(call, arguments, match.tensors)
+        if len(self._known) >= _REMEMBERED_CALLS:
+            self._known.clear()
+        if (match.variant, match.values) not in (known := self._known.get(key, ())):
+            self._known[key] = (*known, (match.variant, match.values))
+        for variant in self.variants():
+            if variant is not match.variant:
+                variant.traced.cache.release_if_stale(call.module)
 
     def _initializes(self, call: Invocation) -> bool:
         admitted = self._first_calls.admit()
@@ -228,48 +215,69 @@ class Dispatcher:
             log.info("%s runs eagerly once, because this call completes it.", type(call.module).__name__)
         return admitted
 
-    def _find(
-        self, call: Invocation, key: Hashable, layouts: Layouts, tensors: Sequence[Tensor]
-    ) -> Found | _Once | None:
-        if self._first_calls.must_stay_eager() or (any(map(nn.parameter.is_lazy, tensors)) and self._initializes(call)):
-            return _Once()
+    def _find(self, call: Invocation, arguments: ArgumentKey) -> Match | _Once | None:
+        """The variant for a call, which is built if need be. None if the call runs eagerly."""
+        module, key = call.module, (call.forward, arguments.key)
         family = self._families.get(key)
-        if family and (found := family.serving(tensors)):
-            return found
-        if family and family.refuses(layouts):
+        if family and (match := first_match(family.candidates(module, arguments))):
+            return match
+        if family and family.refusal(module, arguments):
             return None
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))) and self._initializes(call):
+            return _Once()
         if self.options.cuda and not torch.cuda.is_available():
             raise DeviceError(
                 "The module was built with cuda=True, but PyTorch sees no GPU. Drop that argument to follow the "
                 "tensors, or use `sdfg_opt.build` to compile for CUDA without running."
             )
         with BUILDING:
-            if family := self._families.get(key):
-                # Another thread may have built it meanwhile.
-                if found := family.serving(tensors) or self._covering(family, call):
-                    return found
-                reason = recompiles.size_changes(family.facts.tensor_names, family.first, layouts)
-                if len(family.variants) >= MOST_REBUILDS and self.options.dynamic is not False:
-                    remedy = "Pad the inputs to a few sizes, or use dynamic=False to build for each."
-                    if self._gives_up(call, f"No build serves other sizes, and now {reason}.", remedy):
-                        return None
-            else:
-                facts = recompiles.RecompileReasons(call.forward, call.module, call.args, call.kwargs)
-                remedy = "Keep the value in a tensor, and update that in place."
-                restless = self._values.restless(facts)
-                if restless and self._gives_up(call, f"Each new value of {restless} needs a build.", remedy):
+            if (family := self._families.get(key)) is None:
+                reasons = recompiles.RecompileReasons(call.forward, call.args, call.kwargs)
+                if (restless := self._values.restless(reasons)) and self._gives_up_on(call, restless):
                     return None
-                reason = facts.reason(family.facts for family in self._families.values())
-                family = _Family(facts, layouts)
-            return self._add(call, key, family, layouts, tensors, reason)
+                why = reasons.reason(family.reasons for family in self._families.values())
+                return self._add(call, arguments, Family(reasons), arguments.layouts, why)
+            # Another thread may have built it meanwhile.
+            if candidates := family.candidates(module, arguments):
+                return first_match(candidates) or self._for_other_sizes(call, arguments, family, candidates)
+            return self._for_other_state(call, arguments, family)
 
-    def _covering(self, family: _Family, call: Invocation) -> Found | None:
-        for variant in family.variants:
-            if variant.traced.trace.symbols:
-                values = variant.traced.covers(call.forward, call.module, call.args, call.kwargs)
-                if values is not None:
-                    return variant, values
-        return None
+    def _for_other_sizes(
+        self, call: Invocation, arguments: ArgumentKey, family: Family, candidates: Sequence[tuple[Variant, list[Any]]]
+    ) -> Match | _Once | None:
+        for variant, tensors in candidates:
+            if variant.traced.trace.symbols and (values := variant.traced.covers(call, tensors)) is not None:
+                return Match(variant, tensors, values)
+        first = candidates[0][0].traced
+        why = recompiles.size_changes(family.reasons.tensor_names, first.layouts, arguments.layouts)
+        if len(candidates) >= MOST_REBUILDS and self.options.dynamic is not False:
+            remedy = "Pad the inputs to a few sizes, or use dynamic=False to build for each."
+            if self._gives_up(call, f"No build serves other sizes, and now {why}.", remedy):
+                family.refuse(first.cache.guards.ignoring(()), None)
+                return None
+        return self._add(call, arguments, family, first.layouts, why)
+
+    def _for_other_state(self, call: Invocation, arguments: ArgumentKey, family: Family) -> Match | _Once | None:
+        guards, differences = family.nearest(call.module, arguments) or (StateGuards(), [])
+        labels = [difference.label for difference in differences]
+        family.traces_for.update(set(labels))
+        self._floats |= {difference.label for difference in differences if difference.is_float}
+        restless = [label for label in labels if family.traces_for[label] >= MOST_REBUILDS]
+        if restless and self._gives_up_on(call, f"`{restless[0]}`"):
+            family.refuse(guards.ignoring(restless), None)
+            return None
+        why = recompiles.summary(differences) or "it could not be traced at other sizes"
+        had_repeats, self._previous = self._previous is not None, None
+        compilers = [variant.compiler for variant in family.variants]
+        outcome = self._add(call, arguments, family, arguments.layouts, why)
+        if had_repeats and isinstance(outcome, Match) and outcome.variant.compiler in compilers:
+            # A change that makes no difference, as in a library's registry, may happen now and then.
+            family.traces_for.subtract(set(labels))
+        return outcome
+
+    def _gives_up_on(self, call: Invocation, name: str) -> bool:
+        remedy = "Keep the value in a tensor, and update that in place."
+        return self._gives_up(call, f"Each new value of {name} needs a build.", remedy)
 
     def _gives_up(self, call: Invocation, cause: str, remedy: str) -> bool:
         """With `strict` it goes on building."""
@@ -278,27 +286,31 @@ class Dispatcher:
         return not self.options.strict
 
     def _add(
-        self, call: Invocation, key: Hashable, family: _Family, layouts: Layouts, tensors: Sequence[Tensor], why: str
-    ) -> Found | _Once | None:
+        self, call: Invocation, arguments: ArgumentKey, family: Family, earlier: keys.Layouts, why: str
+    ) -> Match | _Once | None:
+        """Trace and build. The dimensions that differ from the `earlier` layouts become symbols."""
         name, dynamic = type(call.module).__name__, self.options.dynamic
         log.info("Building %s, because %s.", name, why)
-        axes = self.sizes.varying(family.first, layouts) if dynamic is None else dynamic or {}
+        axes = self.sizes.varying(earlier, arguments.layouts) if dynamic is None else dynamic
+        key, guards = (call.forward, arguments.key), StateGuards()
 
         def refuse(reason: str) -> None:
             with BUILDING:
                 self._run_eagerly(call, reason)
-                family.refused += (layouts,)
+                family.refuse(guards, arguments.layouts)
                 self._keep(key, family)
 
         with self._eager_if_unbuildable(refuse), progress.building(name, "tracing"):
             platforms.require_support()
             try:
-                traced = trace_call(call.forward, call.module, call.args, call.kwargs, axes, assumptions)
-                home = _home(traced.inputs(tensors) or tensors)
+                traced = trace_call(call, axes, assumptions, self._floats)
+                guards, tensors = traced.cache.guards.ignoring(()), tensors_of(traced.run, call)
+                home = _home(traced.inputs(tensors) or arguments.tensors or keys.tensors_of(call.module))
                 target = targets.target_for(_device(home, self.options.cuda))
                 model = translate(traced.trace, name)
             except UnsupportedError as error:
-                _refuse_mixed_devices(error, tensors)
+                _refuse_mixed_devices(error, [*call.module.parameters(), *call.module.buffers(), *arguments.tensors])
+                guards = error.guards if isinstance(error, refusals.TracingError) else guards
                 if isinstance(error, refusals.InitializingError) and self._initializes(call):
                     return _Once()
                 if self.options.strict:
@@ -310,7 +322,7 @@ class Dispatcher:
                 refuse(reason)
                 return None
             try:
-                compiler, _ = self._compile(call.module, model, traced, target)
+                compiler = family.compiler_for(model, target) or self._compile(call.module, model, traced, target)[0]
             except Exception as error:
                 if self.options.strict or isinstance(error, SdfgOptError | Warning):
                     raise
@@ -320,7 +332,7 @@ class Dispatcher:
             self._first_calls.end()
             family.variants += (variant,)
             self._keep(key, family)
-            return variant, tuple(traced.examples.values())
+            return Match(variant, tensors, tuple(traced.examples.values()))
         return None
 
     @contextlib.contextmanager
@@ -334,7 +346,7 @@ class Dispatcher:
             self._cannot_build = True
             refuse(str(error))
 
-    def _keep(self, key: Hashable, family: _Family) -> None:
+    def _keep(self, key: Hashable, family: Family) -> None:
         """Beyond the bound the oldest variants go. They are still in the cache."""
         families = self._families
         families[key] = families.pop(key, family)
@@ -345,11 +357,6 @@ class Dispatcher:
                 del families[oldest_key]
             self._known.clear()
             self._fast_path = None
-
-    def _record(
-        self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> GuardedTrace:
-        return trace_call(forward, module, args, kwargs, self.options.dynamic or {}, assumptions)
 
     def _run_eagerly(self, call: Invocation, reason: str) -> None:
         splits = torch_private.children_of(call.module) and not self._cannot_build
@@ -403,7 +410,7 @@ class Dispatcher:
             raise UnsupportedError(torch_private.incompatibility())
         platforms.require_support()
         with BUILDING, progress.building(type(module).__name__, "tracing"):
-            traced = self._record(forward, module, args, kwargs)
+            traced = trace_call(Invocation(forward, module, args, kwargs), bool(self.options.dynamic), assumptions)
             return self._compile(module, translate(traced.trace, type(module).__name__), traced, target)[1]
 
 

@@ -111,6 +111,8 @@ unfused_attention = _bind("torch:ops.aten._scaled_dot_product_attention_math.def
 # The modes of a thread, which decide what a call does. No public function reads them, or none in constant time.
 dispatch_modes = _bind("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 dispatch_mode_count = _bind("torch._C:_len_torch_dispatch_stack")
+function_modes = _bind("torch.overrides:_get_current_function_mode_stack")
+DeviceContext: Any = _bind("torch.utils._device:DeviceContext")
 function_mode_count = _bind("torch._C:_len_torch_function_stack")
 is_any_autocast_enabled = _bind("torch._C:_is_any_autocast_enabled")
 is_jit_tracing = _bind("torch._C:_is_tracing")
@@ -151,6 +153,8 @@ FORWARD_HOOK_TABLES = _require(_MODULE, "_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOK_TABLES = _require(_MODULE, "_backward_pre_hooks", "_backward_hooks")
 KEYWORD_HOOK_TABLES = _require(_MODULE, *(f"{name}_with_kwargs" for name in FORWARD_HOOK_TABLES))
 _require(_module, *(f"_global{name}" for name in FORWARD_HOOK_TABLES + BACKWARD_HOOK_TABLES))
+# What each call of a module goes through, and guards need not watch.
+CALL_METHODS = _require(_MODULE, "_call_impl", "_compiled_call_impl")
 # A recurrent layer lists its weights a second time, with weak references that tell it when to refresh the list.
 refresh_flat_weights = _bind("torch.nn:RNNBase._update_flat_weights")
 FLAT_WEIGHT_REFERENCES = "_flat_weight_refs"

@@ -49,6 +49,7 @@ def names_that_work():
         yield "pop_function_mode push_function_mode function_mode_count", (popped, count) == (mode, 0)
     with torch.device("meta"), private.without_torch_function():
         yield "without_torch_function", torch.ones(1).is_cpu
+        yield "function_modes DeviceContext", list(map(type, private.function_modes())) == [private.DeviceContext]
     with private.enable_python_dispatcher():
         yield "enable_python_dispatcher decomposed_matmul", private.decomposed_matmul(x, x).sum() == 8
     yield "DelayedError", private.DelayedError("", 1)(x).grad_fn is not None
@@ -135,6 +136,7 @@ def names_that_work():
     tables = [getter(layer) for getter in (private.parameters_of, private.buffers_of, private.children_of)]
     yield "MODULE_TABLES", tables == [vars(layer)[name] for name in private.MODULE_TABLES]
     yield "parameters_of buffers_of children_of", list(map(len, tables)) == [2, 4, 0]
+    yield "CALL_METHODS", getattr(layer, private.CALL_METHODS[0])(x).shape == x.shape
     yield "temporary_buffers_of", private.temporary_buffers_of(layer) == {"kept"}
     layer.register_forward_pre_hook(print, with_kwargs=True)
     layer.register_full_backward_hook(print)

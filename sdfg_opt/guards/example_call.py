@@ -1,7 +1,7 @@
 """A recorded call without its tensors, from which `save` learns which calls a variant serves."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,10 +34,10 @@ class ExampleCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     """Both hold blanks in place of tensors."""
-    tensors: tuple[TensorSpec, ...]
-    owned: int
-    """How many of them, the first ones, belong to the module."""
-    module_tokens: list[Any]
+    tensors: tuple[TensorSpec | None, ...]
+    """All of the call's, with None for those of the module that the trace does not read."""
+    given: slice
+    """Which of them are the arguments'."""
     training: tuple[bool, ...]
     """For each of `module.modules()`."""
     grad_enabled: bool
@@ -45,18 +45,23 @@ class ExampleCall:
 
     @classmethod
     def of(
-        cls, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        cls,
+        forward: Callable[..., Any],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: Sequence[Tensor | None],
+        given: slice,
     ) -> "ExampleCall":
-        found, owned = keys.guard_key(module, args, kwargs)
-        blanks = {id(tensor): TensorSpec.of(position, tensor) for position, tensor in enumerate(found.tensors)}
-        copier = structure.Copier(lambda leaf, _: blanks.get(id(leaf), leaf))
+        specs = tuple(None if tensor is None else TensorSpec.of(at, tensor) for at, tensor in enumerate(tensors))
+        by_identity = dict(zip(map(id, tensors[given]), specs[given], strict=True))
+        copier = structure.Copier(lambda leaf, _: by_identity.get(id(leaf), leaf))
         return cls(
             forward=forward,
             args=copier.copy(args),
             kwargs=copier.copy(kwargs),
-            tensors=tuple(blanks.values()),
-            owned=owned,
-            module_tokens=keys.guard_key(module, (), {})[0].tokens,
+            tensors=specs,
+            given=given,
             training=tuple(part.training for part in module.modules()),
             grad_enabled=torch.is_grad_enabled(),
             autocast=keys.autocast_types(),

@@ -1,67 +1,41 @@
-"""The signature of a call without walking the module, which would cost as much as a small network's inference.
+"""Checks a trace's guards in bulk. Replaying them one by one would cost as much as a small network's inference.
 
-The walk is repeated only when something that it looked at has changed, and that is checked in bulk, by loops in C.
+After a replay has passed, a snapshot remembers the very objects that it found. While all are still in their places,
+which a few loops in C can tell, the guards hold.
 """
 
+import dataclasses
+import functools
 import gc
 import itertools
 import operator
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sdfg_opt import torch_private
-from sdfg_opt.guards import keys, module_hooks, structure
-from sdfg_opt.guards.keys import GuardKey
-from sdfg_opt.guards.structure import Kind
-
-Layouts = tuple[Any, ...]
-"""The shape and the strides of each tensor among the arguments."""
+from sdfg_opt.guards import keys, reads, structure
+from sdfg_opt.guards.reads import ABSENT, Replay, StateGuards, Step
 
 Repeats = Callable[[nn.Module, tuple[Any, ...]], tuple[Tensor, ...] | None]
-"""From a module and its arguments to the call's tensors, or None if the signature may be another."""
+"""From a module and its arguments to the call's tensors, or None if the call may need another variant."""
 
+_ABSENCES, _DICT = itertools.repeat(ABSENT), itertools.repeat("__dict__")
 _END = (object(),)
 """Stands between containers, so that an item which moves from one to the next shows."""
 
 
-class _Walk(GuardKey):
-    """Also lists everything mutable that the outline depends on."""
+@dataclasses.dataclass(frozen=True)
+class FloatInput:
+    """An input of a trace that is computed in each call from the floats that are run-time arguments."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.opened: list[Any] = []
-        self.arrays: list[Any] = []
-        self.hooks: list[Any] = []
-
-    def add(self, value: Any) -> None:
-        kind = structure.kind_of(type(value))
-        if kind is Kind.ARRAY:
-            self.arrays.append(value)
-        elif id(value) not in self.seen and type(value) is not tuple:
-            if kind in (Kind.MODULE, Kind.CONTAINER, Kind.WRAPPER):
-                self.opened.append(value)
-            if kind in (Kind.MODULE, Kind.CONTAINER, Kind.TENSOR) and type(value).__dictoffset__:
-                self.opened.append(object.__getattribute__(value, "__dict__"))
-        super().add(value)
-
-    def add_module(self, module: nn.Module) -> None:
-        self.opened += [vars(module)[name] for name in torch_private.MODULE_TABLES]
-        super().add_module(module)
-
-    def add_hooks(self, module: nn.Module) -> None:
-        state = vars(module)
-        self.opened += [state[name] for name in module_hooks.TABLES]
-        self.hooks += [hook for name in torch_private.FORWARD_HOOK_TABLES for hook in state[name].values()]
-        super().add_hooks(module)
+    compute: Callable[[Sequence[float]], float]
 
 
-def _identical(left: Any, right: Any) -> bool:
-    """Unlike `==`, this tells 1 from 1.0, and runs none of the user's code."""
-    return len(left) == len(right) and all(map(operator.is_, left, right))
+Source = int | Tensor | FloatInput | None
+"""Where a tensor of a call comes from: the read with this number, or itself. None if the trace never meets it."""
 
 
 def _tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -72,85 +46,161 @@ def _tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return lambda *now: list(map(keys.describe, now)) == described
 
 
-class _InternedKey:
-    """Stands for the tokens of a module, and is quicker to hash."""
-
-
 class _Snapshot:
-    """It refers neither to the module nor to its dispatcher, so that deleting the module frees its memory at once."""
+    """The objects that a replay has found, and where each was.
 
-    def __init__(self, module: nn.Module, states: weakref.WeakValueDictionary[Hashable, _InternedKey]) -> None:
-        state = vars(module)
-        self._outside = id(module), type(module), len(state)
-        self._attributes = operator.itemgetter(*torch_private.MODULE_TABLES, *keys.own_attributes(module))
-        self._values = self._attributes(state)
-        walk = _Walk()
-        walk.add_module(module)
-        self.tensors, self.seen = walk.tensors, walk.seen
-        self._empty = [item for item in walk.opened if type(item) in structure.COLLECTIONS and not item]
-        empty = set(map(id, self._empty))
-        filled = [item for item in walk.opened if id(item) not in empty]
-        self._filled = [part for item in filled for part in (item, _END)]
-        self._contents = gc.get_referents(*self._filled)
+    It holds neither the module nor its dictionary unless the state does, so deleting the module frees it at once.
+    """
+
+    def __init__(self, guards: StateGuards, replay: Replay) -> None:
+        module, values = replay.values[0], replay.values
+        self.seen, self._module = replay.seen, (id(module), type(module))
+        # While these live, no argument can have an address that `seen` lists.
+        self._alive = [value for value in values[1:] if value is not vars(module)]
+        self.float_getters = [self._getter(guards.reads[at], values) for at in guards.state_floats]
+        own, entries, holders, calls, filled, tensors, objects = (list[Any]() for _ in range(7))
+        self._empty: list[Any] = []
+        for read, value in zip(guards.reads[1:], values[1:], strict=True):
+            owner = values[read.owner]
+            if read.token is reads.UNCHECKED or read.token is reads.ANY_FLOAT or value is vars(module):
+                continue
+            if read.step is Step.ITEM:
+                (own if owner is vars(module) else entries).append((owner, read.key, value))
+            elif read.key is reads.contents:
+                is_empty = type(owner) in structure.COLLECTIONS and not owner
+                (self._empty if is_empty else filled).extend([] if type(owner) in (tuple, frozenset) else [owner])
+            elif read.key is reads.dictionary:
+                holders.append((owner, None, value))
+            elif read.step is Step.CALL:
+                calls.append((read.key if value is ABSENT else getattr(read.key, "native", read.key), owner, value))
+        for at in list(replay.seen.values())[1:]:
+            if issubclass(type(values[at]), Tensor):
+                tensors.append(values[at])
+            elif type(values[at]) not in (tuple, *structure.COLLECTIONS):
+                objects.append(values[at])
+        _, self._own_keys, self._own_values = _columns(own)
+        self._dictionaries, self._keys, self._values = _columns(entries)
+        self._functions, self._owners, self._results = _columns(calls)
+        self._filled = [part for container in filled for part in (container, _END)]
         # A dictionary with strings for keys names only its values among its referents.
-        self._dictionaries = [item for item in filled if isinstance(item, dict)]
-        self._keys = list(itertools.chain.from_iterable(map(dict.keys, self._dictionaries)))
-        self._arrays = [(array, (array.dtype, array.shape, array.tobytes())) for array in walk.arrays]
-        self._hooks = [(hook, read) for hook in walk.hooks if (read := module_hooks.outside_values(hook))]
-        self._tensors_hold = _tensor_check(self.tensors) if self.tensors else None
-        self.state = states.setdefault((*walk.tokens, *map(keys.describe, self.tensors)), _InternedKey())
-        self._has_parts = bool(self._filled or self.tensors or self._arrays)
+        self._mappings = [container for container in filled if issubclass(type(container), dict)]
+        self._contents = self._contents_now()
+        self._holders, _, self._holdings = _columns(holders)
+        self._objects, self._classes = objects, list(map(type, objects))
+        self._tensors_hold = functools.partial(_tensor_check(tensors), *tensors) if tensors else None
+
+    @staticmethod
+    def _getter(read: reads.Read, values: Sequence[Any]) -> Callable[[nn.Module], Any]:
+        owner = values[read.owner]
+        if owner is vars(values[0]):
+            return lambda module: read.take(vars(module))
+        return lambda module: read.take(owner)
+
+    def _contents_now(self) -> list[Any]:
+        return [*gc.get_referents(*self._filled), *itertools.chain.from_iterable(map(dict.keys, self._mappings))]
 
     def holds(self, module: nn.Module) -> bool:
-        state = module.__dict__
-        try:
-            if (id(module), type(module), len(state)) != self._outside or any(self._empty):
-                return False
-            if any(map(operator.is_not, self._attributes(state), self._values)):
-                return False
-        except KeyError:
+        if (id(module), type(module)) != self._module or any(self._empty):
             return False
-        return not self._has_parts or (
-            _identical(gc.get_referents(*self._filled), self._contents)
-            and list(itertools.chain.from_iterable(map(dict.keys, self._dictionaries))) == self._keys
-            and (self._tensors_hold is None or self._tensors_hold(*self.tensors))
-            and all((array.dtype, array.shape, array.tobytes()) == before for array, before in self._arrays)
-            and all(_identical(module_hooks.outside_values(hook) or (), before) for hook, before in self._hooks)
-        )
+        is_not = operator.is_not
+        if any(map(is_not, map(module.__dict__.get, self._own_keys, _ABSENCES), self._own_values)):
+            return False
+        if any(map(is_not, map(dict.get, self._dictionaries, self._keys, _ABSENCES), self._values)):
+            return False
+        if self._filled and (
+            len(now := self._contents_now()) != len(self._contents) or any(map(is_not, now, self._contents))
+        ):
+            return False
+        if any(map(is_not, map(object.__getattribute__, self._holders, _DICT), self._holdings)):
+            return False
+        try:
+            results = list(map(operator.call, self._functions, self._owners))
+        except (AttributeError, ValueError):
+            # A slot or a cell has been emptied.
+            return False
+        if any(map(is_not, results, self._results)):
+            differs = list(map(is_not, results, self._results))
+            if not all(map(reads.is_same, *(itertools.compress(side, differs) for side in (results, self._results)))):
+                return False
+        if self._objects and any(map(is_not, map(type, self._objects), self._classes)):
+            return False
+        return self._tensors_hold is None or self._tensors_hold()
+
+
+def _columns(rows: Sequence[tuple[Any, Any, Any]]) -> tuple[Any, ...]:
+    return tuple(zip(*rows, strict=True)) or ((), (), ())
 
 
 class GuardCache:
-    def __init__(self) -> None:
-        self.walks = 0
-        """Goes up whenever something in the module has been replaced, even by its equal."""
-        self._snapshot: _Snapshot | None = None
-        self._states: weakref.WeakValueDictionary[Hashable, _InternedKey] = weakref.WeakValueDictionary()
+    """Checks the guards of a trace, and gives the tensors of a call: the module's, the arguments', and the others."""
 
-    def observe(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Hashable, Layouts, list[Tensor]]:
-        """The key and the tensors as from `signature.observe` with `dynamic`, and between them what that leaves out."""
-        try:
-            snapshot = self._snapshot
-            if snapshot is None or not snapshot.holds(module):
-                snapshot = self._snapshot = _Snapshot(module, self._states)
-                self.walks += 1
-            found = GuardKey(snapshot.seen)
-            found.add_arguments(args, kwargs)
-        except RecursionError:
-            # Recording such a call fails in the same way, and so refuses it.
-            return RecursionError, (), []
-        key = snapshot.state, tuple(found.tokens), keys.modes(), *map(keys.kind_of_tensor, found.tensors)
-        return key, tuple(map(keys.layout_of, found.tensors)), snapshot.tensors + found.tensors
+    def __init__(self, guards: StateGuards, before: Sequence[Source] = (), after: Sequence[Source] = ()) -> None:
+        self.guards, self._sources = guards, (before, after)
+        self.replays = 0
+        """Goes up whenever something that was read has been replaced, even by its equal."""
+        self._float_inputs = [(at - len(after), s.compute) for at, s in enumerate(after) if isinstance(s, FloatInput)]
+        self.has_floats = bool(guards.state_floats or guards.conditions or self._float_inputs)
+        # A snapshot would keep alive what the user refers to only weakly.
+        self._can_keep = not any(read.key is reads.referent for read in guards.reads)
+        self._kept: tuple[_Snapshot, list[Any], list[Any]] | None = None
+
+    def check_quickly(self, module: nn.Module, arguments: keys.ArgumentKey) -> list[Any] | None:
+        """The call's tensors, or None if the guards do not hold or something has been replaced."""
+        kept = self._kept
+        if kept is None or not kept[0].holds(module) or not self.guards.admits(arguments, kept[0].seen):
+            return None
+        snapshot, before, after = kept
+        tensors = before + arguments.tensors + after
+        if not self.has_floats:
+            return tensors
+        return self._with_floats(tensors, [*arguments.floats, *(get(module) for get in snapshot.float_getters)])
+
+    def check(self, module: nn.Module, arguments: keys.ArgumentKey) -> list[Any] | None:
+        """The call's tensors, or None if the guards do not hold."""
+        if (kept := self._kept) is not None and kept[0].holds(module):
+            return self.check_quickly(module, arguments)
+        self._kept, replay = None, self.guards.replay(module)
+        if replay.failed:
+            return None
+        self.replays += 1
+        if self._can_keep:
+            self._kept = _Snapshot(self.guards, replay), *self._state_tensors(replay)
+        return self.tensors(replay, arguments)
+
+    def tensors(self, replay: Replay, arguments: keys.ArgumentKey) -> list[Any] | None:
+        """The call's tensors according to a replay that has passed, or None if the arguments do not fit it."""
+        if not self.guards.admits(arguments, replay.seen):
+            return None
+        before, after = self._state_tensors(replay)
+        floats = [*arguments.floats, *(replay.values[at] for at in self.guards.state_floats)]
+        return self._with_floats(before + arguments.tensors + after, floats)
+
+    def _state_tensors(self, replay: Replay) -> tuple[list[Any], list[Any]]:
+        before, after = ([replay.values[s] if type(s) is int else s for s in sources] for sources in self._sources)
+        return before, after
+
+    def _with_floats(self, tensors: list[Any], floats: Sequence[Any]) -> list[Any] | None:
+        if any(type(value) is not float for value in floats):
+            return None
+        if not all(condition.holds(floats) for condition in self.guards.conditions):
+            return None
+        for position, compute in self._float_inputs:
+            tensors[position] = torch.scalar_tensor(compute(floats), dtype=torch.float64, device="cpu")
+        return tensors
+
+    def release_if_stale(self, module: nn.Module) -> None:
+        """Let go of objects that the module has replaced."""
+        if (kept := self._kept) is not None and not kept[0].holds(module):
+            self._kept = None
 
     def repeats(self, module: nn.Module, args: tuple[Any, ...]) -> Repeats | None:
-        """For the call just observed, if it takes only distinct, plain tensors: a cheaper test for its signature."""
-        snapshot, count = self._snapshot, len(args)
-        if snapshot is None or not snapshot.holds(module) or torch_private.function_mode_count():
+        """For the call just checked, if it takes only distinct, plain tensors: a cheaper test for calls like it."""
+        kept, count = self._kept, len(args)
+        if kept is None or self.has_floats or self.guards.shared or keys.is_transformed():
             return None
-        owned, holds, taken = tuple(snapshot.tensors), snapshot.holds, snapshot.seen.keys()
-        if not args or any(type(arg) is not Tensor for arg in args) or keys.is_transformed():
+        if not args or any(type(arg) is not Tensor for arg in args):
             return None
+        holds, taken, before, after = kept[0].holds, kept[0].seen, tuple(kept[1]), tuple(kept[2])
         # The check of tensors sees the dispatch keys of inference mode and of torch.func too.
         are_alike, same_modes = _tensor_check(args), torch_private.GlobalStateGuard().check
         function_modes, hooks = torch_private.function_mode_count, torch_private.has_global_module_hooks
@@ -163,6 +213,6 @@ class GuardCache:
                     return None
             if function_modes() or hooks() or torch_private.in_forward_ad():
                 return None
-            return owned + args if count == 1 or len(set(map(id, args))) == count else None
+            return before + args + after if count == 1 or len(set(map(id, args))) == count else None
 
         return tensors_of if tensors_of(module, args) else None

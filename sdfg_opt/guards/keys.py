@@ -1,4 +1,4 @@
-"""Everything about a call that decides which trace serves it."""
+"""Guard keys: hashable summaries of a call's arguments and modes, equal where one trace can serve both calls."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -42,11 +42,10 @@ class GuardKey:
 
     __slots__ = ("seen", "tensors", "tokens")
 
-    def __init__(self, seen: dict[int, int] | None = None) -> None:
-        """`seen` is that of an outline which this one continues."""
+    def __init__(self) -> None:
         self.tokens: list[Any] = []
         self.tensors: list[Tensor] = []
-        self.seen: dict[int, int] = seen.copy() if seen else {}
+        self.seen: dict[int, int] = {}
 
     def add(self, value: Any) -> None:
         cls = type(value)
@@ -54,7 +53,7 @@ class GuardKey:
         if cls in _COMMON_VALUES:
             tokens += cls, value
         elif cls is float:
-            tokens += cls, value.hex()
+            self.add_float(value)
         elif cls is tuple:
             tokens += cls, len(value)
             for item in value:
@@ -69,6 +68,9 @@ class GuardKey:
                 self.add_named(value.__dict__)
         else:
             self._add_other(value)
+
+    def add_float(self, value: float) -> None:
+        self.tokens += float, value.hex()
 
     def add_named(self, values: dict[str, Any]) -> None:
         self.tokens.append(tuple(values))
@@ -186,8 +188,8 @@ def layout_of(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...]] | None:
         return None
 
 
-def describe(tensor: Tensor, sized: bool = True) -> Hashable:
-    return kind_of_tensor(tensor), layout_of(tensor) if sized else None
+def describe(tensor: Tensor) -> Hashable:
+    return kind_of_tensor(tensor), layout_of(tensor)
 
 
 MODES = (
@@ -214,25 +216,33 @@ def modes() -> tuple[Hashable, ...]:
     )
 
 
-def guard_key(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GuardKey, int]:
-    """The outline of a call, and how many of its tensors, the first ones, belong to the module."""
+Layouts = tuple[Any, ...]
+"""The shape and the strides of each tensor among the arguments."""
+
+
+class ArgumentKey(GuardKey):
+    """The key of a call's arguments and modes. It leaves out sizes and floats, which each trace guards for itself."""
+
+    __slots__ = ("floats", "key", "layouts")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.floats: list[float] = []
+        try:
+            self.add_arguments(args, kwargs)
+        except RecursionError:
+            # Tracing such a call fails in the same way, and so refuses it.
+            self.tokens, self.tensors = [RecursionError], []
+        self.key: Hashable = (tuple(self.tokens), modes(), *map(kind_of_tensor, self.tensors))
+        self.layouts: Layouts = tuple(map(layout_of, self.tensors))
+
+    def add_float(self, value: float) -> None:
+        self.tokens.append(float)
+        self.floats.append(value)
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    """The distinct tensors that hang on a module anywhere, in a fixed order."""
     found = GuardKey()
     found.add_module(module)
-    owned = len(found.tensors)
-    found.add_arguments(args, kwargs)
-    return found, owned
-
-
-def observe(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool
-) -> tuple[Hashable, list[Tensor]]:
-    """A key that is equal for calls which one trace can serve, and the distinct tensors of this call."""
-    try:
-        found, owned = guard_key(module, args, kwargs)
-    except RecursionError:
-        # Recording such a call fails in the same way, and so refuses it.
-        return RecursionError, []
-    tokens = found.tokens
-    for position, tensor in enumerate(found.tensors):
-        tokens.append(describe(tensor, not dynamic or position < owned))
-    return (*tokens, *modes()), found.tensors
+    return found.tensors

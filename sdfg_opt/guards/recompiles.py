@@ -4,15 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import inspect
-import reprlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from sdfg_opt.guards import keys
-from sdfg_opt.guards.guard_cache import Layouts
-from sdfg_opt.guards.keys import GuardKey
+from sdfg_opt.guards.keys import GuardKey, Layouts
+from sdfg_opt.guards.reads import text_of
 from sdfg_opt.ir.dtypes import TensorType
 
 Axes = Mapping[int, tuple[int, ...]]
@@ -29,30 +28,28 @@ class _Fact:
 
 
 class RecompileReasons(GuardKey):
-    """A call's signature, cut up by the names that the user knows."""
+    """The key of a call's arguments and modes, cut up by the names that the user knows."""
 
-    def __init__(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
+    def __init__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> None:
         super().__init__()
         self.named: dict[str, _Fact] = {}
         self.tensor_names: list[str] = []
-        """Of those among the arguments."""
-        self._path, self._in_arguments = "self", False
+        self._path = ""
         with contextlib.suppress(RecursionError):
-            self.add_module(module)
-            self.named["`self`"] = _Fact(tuple(self.tokens), "", False)
-            self._path, self._in_arguments = "", True
             self.add_named(dict(zip(argument_names(forward, len(args)), args, strict=True)) | kwargs)
         for name, mode in zip(keys.MODES, keys.modes(), strict=True):
             self.named[name] = _Fact((mode,), str(mode), False)
         self.tensors.clear()
 
     def add(self, value: Any) -> None:
-        known = len(self.tensors)
-        if isinstance(value, Tensor) and id(value) not in self.seen:
-            self.tensor_names += [self._path] * self._in_arguments
+        is_new_tensor = isinstance(value, Tensor) and id(value) not in self.seen
+        self.tensor_names += [self._path] * is_new_tensor
         super().add(value)
-        if isinstance(value, Tensor) and len(self.tensors) > known:
-            self.tokens.append(keys.describe(value, sized=not self._in_arguments))
+        if is_new_tensor:
+            self.tokens.append(keys.kind_of_tensor(value))
+
+    def add_float(self, value: float) -> None:
+        self.tokens.append(float)
 
     def add_named(self, values: dict[str, Any]) -> None:
         tokens, path = self.tokens, self._path
@@ -72,9 +69,7 @@ class RecompileReasons(GuardKey):
         name = f"`{self._path}`"
         # The items of a list share its name.
         earlier = self.named[name].tokens if name in self.named else ()
-        self.named[name] = _Fact(
-            (*earlier, *self.tokens), _text(value), self._in_arguments and isinstance(value, Tensor)
-        )
+        self.named[name] = _Fact((*earlier, *self.tokens), text_of(value), isinstance(value, Tensor))
 
     def differences(self, earlier: "RecompileReasons") -> list[str]:
         found = []
@@ -89,16 +84,12 @@ class RecompileReasons(GuardKey):
     def reason(self, earlier: Iterable["RecompileReasons"]) -> str:
         """Against the most similar of the earlier calls."""
         found = min(map(self.differences, earlier), key=len, default=["this is its first call"])
-        more = f", and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
-        return "; ".join(found[:_MOST_NAMED]) + more or "its arguments are passed in another way"
+        return summary(found) or "its arguments are passed in another way"
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, Tensor):
-        layout = keys.layout_of(value)
-        words = keys.dtype_name(value.dtype), str(list(layout[0]) if layout else "[?]"), f" on {value.device}"
-        return "".join(words) + " with gradient" * value.requires_grad
-    return reprlib.repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+def summary(reasons: Sequence[object]) -> str:
+    more = f", and {len(reasons) - _MOST_NAMED} more" if len(reasons) > _MOST_NAMED else ""
+    return "; ".join(map(str, reasons[:_MOST_NAMED])) + more
 
 
 def argument_names(forward: Callable[..., Any], count: int) -> list[str]:

@@ -148,16 +148,26 @@ def is_sentinel(value: Any) -> bool:
     return not (isinstance(value, COLLECTIONS) or attributes(value) or dataclasses.is_dataclass(value))
 
 
+def is_copied(value: Any) -> bool:
+    """Whether a `Copier` makes another object of it, and a guard key covers all that it holds."""
+    kind = kind_of(type(value))
+    if kind is Kind.CONTAINER:
+        return type(value) is not torch.Size and not is_sentinel(value)
+    return kind in (Kind.MODULE, Kind.ARRAY, Kind.WRAPPER)
+
+
 class Copier:
     """Copies containers and modules, and asks `replace(leaf, path)` for all else. Shared objects stay shared.
 
     Unlike `copy.deepcopy` it runs none of the user's code, and opens exactly the objects that a signature covers.
     """
 
-    def __init__(self, replace: Callable[[Any, Path], Any], unopened: Collection[str] = ()) -> None:
-        """The attributes that `unopened` names are shared with the original."""
+    def __init__(
+        self, replace: Callable[[Any, Path], Any], unopened: Collection[str] = (), kept: Collection[Any] = ()
+    ) -> None:
+        """The attributes that `unopened` names, and the objects in `kept`, are shared with the original."""
         self._replace, self._unopened = replace, {OWN_ATTRIBUTE, *unopened}
-        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._copies: dict[int, tuple[Any, Any]] = {id(value): (value, value) for value in kept}
         self.modules: list[tuple[Path, nn.Module]] = []
 
     def copy(self, value: Any, path: Path = ()) -> Any:
@@ -171,9 +181,11 @@ class Copier:
             return type(value)(first, *rest)
         if kind is Kind.ARRAY:
             return self._remember(value, value.copy())
-        if kind is Kind.MODULE or (kind is Kind.CONTAINER and type(value) is not torch.Size and not is_sentinel(value)):
-            return self._container(value, path)
-        return self._replace(value, path)
+        return self._container(value, path) if is_copied(value) else self._replace(value, path)
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Each original container so far, with its copy."""
+        return list(self._copies.values())
 
     def _remember(self, original: Any, copy: Any) -> Any:
         self._copies[id(original)] = original, copy

@@ -145,6 +145,8 @@ class DispatchMode(TorchDispatchMode):
             return self._use(argument)
         if isinstance(argument, list | tuple):
             return tuple(map(self._operand, argument))
+        if type(argument) is float:
+            return self.fake_inputs.number(argument)
         if isinstance(argument, torch.SymInt):
             return size_of(argument)
         if isinstance(argument, torch.SymFloat | torch.SymBool):
@@ -302,6 +304,8 @@ class DispatchMode(TorchDispatchMode):
 
     def _write(self, tensor: Tensor, value: Value, recorded: bool, declared: bool = True) -> None:
         alias = self.fake_inputs.alias(tensor)
+        if alias.memory in self.fake_inputs.borrowed:
+            raise Refusal("it writes to a NumPy array through a tensor", "Clone the tensor, or keep it in a buffer.")
         for kind in (type_of(tensor), alias.root.value.type):
             if any(
                 stride == 0 and extent not in (0, 1) for extent, stride in zip(kind.shape, kind.strides, strict=True)

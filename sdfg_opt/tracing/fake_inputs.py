@@ -13,6 +13,7 @@ from sdfg_opt.torch_private import FakeTensor, FakeTensorMode
 from sdfg_opt.tracing import refusals
 from sdfg_opt.tracing.functionalization import Alias, Memory
 from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.runtime_floats import FloatTable, RuntimeFloat
 from sdfg_opt.tracing.trace import Value
 from sdfg_opt.tracing.trace_builder import TraceBuilder, type_of
 
@@ -28,6 +29,10 @@ class Input:
     version: int = 0
     is_constant: bool = False
     """Whether `forward` makes it, anew in each call."""
+    is_lent: bool = False
+    """Whether `forward` is given the fake tensor. Otherwise it holds the real one, which each operator swaps."""
+    number: RuntimeFloat | None = None
+    """The run-time float that it is made from in each call."""
 
 
 class FakeInputs:
@@ -38,9 +43,13 @@ class FakeInputs:
         self.inputs: list[Input] = []
         """The tensors of the call's signature, followed by those met on the way."""
         self.met_directly: set[int] = set()
-        """The positions of the inputs that `forward` reached through a closure or a global."""
+        """The positions of the inputs whose real tensors `forward` has used."""
+        self.borrowed: set[Memory] = set()
+        """That of NumPy arrays, which the trace has only copies of."""
+        self.floats = FloatTable()
         self._differentiates = torch.is_grad_enabled()
         self._positions: dict[int, int] = {}
+        self._by_fake: dict[int, Input] = {}
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._saved: list[tuple[Tensor, int, Memory, int]] = []
 
@@ -58,12 +67,26 @@ class FakeInputs:
         self.inputs.append(
             Input(name, real, fake, self.bind(fake, Alias(value)), value, torch_private.version_of(fake))
         )
+        self._by_fake[id(fake)] = self.inputs[-1]
         return fake
+
+    def number(self, value: float) -> float | Value:
+        """A float as an operand: itself, or the input for the run-time float that it marks."""
+        if (number := self.floats.markers.get(value)) is None:
+            return value
+        if not any(entry.number is number for entry in self.inputs):
+            with torch_private.without_dispatch_modes():
+                real = torch.scalar_tensor(number.value, dtype=torch.float64, device="cpu")
+            self.add_input(min(number.labels), real, (), ())
+            self.inputs[-1].number = number
+            self.inputs[-1].value = dataclasses.replace(self.inputs[-1].value, is_number=True)
+        return next(entry.value for entry in self.inputs if entry.number is number)
 
     def add_constant(self, real: Tensor) -> Tensor:
         with torch_private.without_dispatch_modes():
             # Fake tensors keep small constants and edit them in place; an array behind one may change too.
             kept, lent = real.to(self.device, copy=True), real.clone()
+            is_borrowed = not real.untyped_storage().resizable()
             number = real.item() if real.ndim == 0 else None
         fake = torch.ops.aten.lift_fresh.default(lent)
         if number is None:
@@ -73,6 +96,8 @@ class FakeInputs:
             options = {"dtype": real.dtype, "layout": torch.strided, "device": real.device, "pin_memory": None}
             value = self.builder.compute("aten.scalar_tensor.default", {"s": number, **options}, type_of(fake))
             self.bind(fake, Alias(value))
+        if is_borrowed:
+            self.borrowed.add(self.alias(fake).memory)
         return fake
 
     def fake_of(self, real: Tensor) -> Tensor:
@@ -89,6 +114,13 @@ class FakeInputs:
         if type(value) in (tuple, list):
             return type(value)(map(self.swap, value))
         return {name: self.swap(item) for name, item in value.items()} if type(value) is dict else value
+
+    def swap_back(self, result: Any) -> Any:
+        """Where an operator returns its operand, as one in place does, give the code the tensor that it has passed."""
+        if type(result) in (tuple, list):
+            return type(result)(map(self.swap_back, result))
+        entry = self._by_fake.get(id(result))
+        return result if entry is None or entry.is_lent else entry.real
 
     def bind(self, fake: Tensor, alias: Alias) -> Alias:
         self._aliases[id(fake)] = fake, alias
@@ -124,6 +156,7 @@ class FakeInputs:
         """Let go of all fake tensors. One that stays alive is held by the user's code."""
         fakes = [weakref.ref(fake) for fake, _ in self._aliases.values()]
         self.inputs.clear()
+        self._by_fake.clear()
         self._aliases.clear()
         self._saved.clear()
         return fakes

@@ -1,30 +1,35 @@
-"""Runs `forward` once, on a copy of the module that holds fake tensors."""
+"""Runs `forward` once with fake tensors, and records its operators and the Python state that it reads."""
 
-import collections
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sdfg_opt import torch_private
-from sdfg_opt.guards import keys, module_hooks
-from sdfg_opt.guards.recompiles import argument_names
+from sdfg_opt.guards import keys, module_hooks, reads
+from sdfg_opt.guards.guard_cache import FloatInput, GuardCache, Source
+from sdfg_opt.guards.reads import StateGuards
+from sdfg_opt.guards.recompiles import argument_names, summary
 from sdfg_opt.guards.size_guards import SizeGuards
-from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Assumption
 from sdfg_opt.torch_private import FakeTensorMode
 from sdfg_opt.tracing import cleanup, isolation, refusals
 from sdfg_opt.tracing.dispatch_mode import DispatchMode
 from sdfg_opt.tracing.epilogue import Epilogue, Planner
+from sdfg_opt.tracing.fake_arguments import FakeArguments
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.function_mode import FunctionMode
 from sdfg_opt.tracing.functionalization import Alias
+from sdfg_opt.tracing.read_tracer import ReadTracer
 from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.state_reader import StateReader
+from sdfg_opt.tracing.substitutes import Substitutes
 from sdfg_opt.tracing.symbols import Symbols
 from sdfg_opt.tracing.trace import Trace, Value
 from sdfg_opt.tracing.traversal import Rewriter, values_in
@@ -35,7 +40,8 @@ Symbolic = Mapping[int, tuple[int, ...]]
 Assumptions = Callable[[Trace], Sequence[Assumption]]
 """Gives the conditions on symbolic sizes that compiling a trace will rely on."""
 
-_NO_MODULE = nn.Module()
+_TABLES = (*torch_private.MODULE_TABLES, *module_hooks.TABLES)
+_RETURN_IT = "Return the value instead, or update a buffer in place with copy_."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +56,31 @@ class Invocation:
 
 
 @dataclasses.dataclass(frozen=True)
+class Generality:
+    """What a trace leaves open."""
+
+    symbolic: Symbolic | None = None
+    """Which sizes are symbols, by the tensor's number among the arguments."""
+    floats: frozenset[str] = frozenset()
+    """The labels of the floats that are run-time arguments."""
+    assumptions: Assumptions = lambda _: ()
+
+
+@dataclasses.dataclass(frozen=True)
 class FakeRun:
-    """Positions count the tensors of the call's signature, and go on through `extras`."""
+    """Positions count the tensors of a call: the module's, then the arguments', then those met on the way."""
 
     trace: Trace
     epilogue: Epilogue
+    cache: GuardCache
+    """Checks the guards on Python state, and finds the tensors."""
+    given: slice
+    """The positions of the arguments."""
     positions: tuple[int, ...]
     """Of the trace's inputs."""
-    extras: tuple[Tensor, ...]
-    """Constants, and tensors from closures and globals."""
     constants: frozenset[int]
-    met_directly: frozenset[int]
+    unexplained: frozenset[int]
+    """Tensors that the code has used although no read led to them, as from native code."""
     hints: dict[Size, int]
     """The values with which the symbols were traced."""
     read_sizes: SizeGuards
@@ -68,40 +88,64 @@ class FakeRun:
     """Which of the trace's inputs and outputs, counted together, eager does not save for the backward pass."""
 
 
-def run_fake(
-    call: Invocation, dynamic: bool = False, symbolic: Symbolic | None = None, assumptions: Assumptions = lambda _: ()
-) -> FakeRun:
-    """With `dynamic`, the sizes of arguments are guarded. Those that `symbolic` names are symbols."""
+class FloatsNeeded(Exception):
+    """The code has needed the values of the run-time floats with these labels."""
+
+    def __init__(self, labels: Collection[str]) -> None:
+        super().__init__(f"the value of {', '.join(f'`{label}`' for label in sorted(labels))} is needed")
+        self.labels = frozenset(labels)
+
+
+class Failure(Exception):
+    """Carries the error of a trace, and guards on what was read before it."""
+
+    def __init__(self, error: Exception, guards: StateGuards) -> None:
+        super().__init__(str(error))
+        self.error, self.guards = error, guards
+
+
+Agreement = Callable[[FakeRun, FakeRun], bool]
+
+
+def run_fake(call: Invocation, generality: Generality, agree: Agreement | None = None) -> FakeRun:
+    """Trace a call, or raise `Failure`. Nothing that the code changes in Python stays changed.
+
+    The exception is a memo outside the module, such as a table of warnings already given. It stays filled if a second
+    trace changes nothing more, and if the two `agree`.
+    """
     if keys.is_transformed():
-        raise Refusal("it is called under forward-mode differentiation or torch.func", "Use the plain module there.")
-    for tensor in keys.guard_key(call.module, call.args, call.kwargs)[0].tensors:
-        refusals.check_input(tensor)
-    return isolation.run_isolated(lambda: _Session(call, dynamic, symbolic, assumptions).run())
+        cause = "it is called under forward-mode differentiation or torch.func"
+        raise Failure(Refusal(cause, "Use the plain module there."), StateGuards())
+    for part in call.module.modules():
+        if isinstance(part, nn.RNNBase):
+            torch_private.refresh_flat_weights(part)
+    infers = torch.is_inference_mode_enabled()
+    return isolation.run_isolated(lambda: _run_settled(call, generality, infers, agree))
 
 
-def _state(call: Invocation) -> tuple[list[Hashable], list[keys.Identity]]:
-    found, _ = keys.guard_key(call.module, call.args, call.kwargs)
-    return found.tokens, list(map(keys.Identity, found.tensors))
-
-
-def _state_of_arguments(call: Invocation) -> tuple[list[Hashable], list[keys.Identity]]:
-    return _state(dataclasses.replace(call, module=_NO_MODULE))
-
-
-def _has_settled(call: Invocation, arguments: tuple[list[Hashable], list[keys.Identity]]) -> bool:
-    """Whether a call has only filled in the module, as with a table that is computed at first use."""
-    kept = _state(dataclasses.replace(call, args=(), kwargs={}))[1]
-    if _state_of_arguments(call) != arguments or not set(kept).isdisjoint(arguments[1]):
-        return False
-    before = _state(call)
-    with contextlib.suppress(Exception):
-        call.run()
-        return _state(call) == before
-    return False
-
-
-def _refuse_recursion(*_: Any) -> None:
-    raise Refusal("it has hooks and calls itself", "Remove them.")
+def _run_settled(call: Invocation, generality: Generality, infers: bool, agree: Agreement | None) -> FakeRun:
+    kept: list[Any] = []
+    while True:
+        session = _Session(call, generality, infers, kept)
+        try:
+            run = session.run()
+            if (session.changed or session.has_filled_caches()) and not session.shared_arguments():
+                with contextlib.suppress(Failure):
+                    if agree and agree(again := _run_settled(call, generality, infers, None), run):
+                        session.changed = []
+                        return again
+                raise refusals.Initializing(f"it changes {session.changed_names()}", _RETURN_IT)
+        except Exception as error:
+            if not session.shared_arguments():
+                session.undo()
+                session.clear_caches()
+                raise Failure(error, session.guards_on_failure()) from None
+        finally:
+            session.undo()
+        if not (shared := session.shared_arguments()):
+            return run
+        # The code could tell these from their copies.
+        kept += shared
 
 
 class _FakeTensors(FakeTensorMode):
@@ -111,100 +155,173 @@ class _FakeTensors(FakeTensorMode):
 
 
 class _Session:
-    def __init__(self, call: Invocation, dynamic: bool, symbolic: Symbolic | None, assumptions: Assumptions) -> None:
-        self._call, self._assumptions = call, assumptions
-        found, self._owned = keys.guard_key(call.module, call.args, call.kwargs)
-        self._count = len(found.tensors)
-        self._symbols = Symbols(symbolic=symbolic is not None)
-        opaque = (token.target for token in found.tokens if isinstance(token, keys.Identity))
-        self._randomness = isolation.RandomnessWatch(opaque)
+    def __init__(self, call: Invocation, generality: Generality, infers: bool, kept: Sequence[Any]) -> None:
+        """`kept` are the objects among the arguments to pass as they are. `infers` stands for inference mode."""
+        self._call, self._generality, self._infers, self._kept = call, generality, infers, kept
+        self._key = keys.ArgumentKey(call.args, call.kwargs)
+        self._symbols = Symbols(symbolic=generality.symbolic is not None)
+        self._check_seed = isolation.SeedCheck()
+        self._reader = StateReader(call.module, self._stand_in)
+        self._state_floats: list[int] = []
+        self._arguments: FakeArguments | None = None
+        self._formats_sizes = self._is_undone = False
+        self.changed: list[int] = []
+        """The reads whose values the code has changed."""
+
+    def _stand_in(self, index: int, label: str, value: float) -> Any:
+        if label not in self._generality.floats:
+            return None
+        self._state_floats.append(index)
+        return self._fake_inputs.floats.new(len(self._key.floats) + len(self._state_floats) - 1, label, value)
+
+    def _prepare(self) -> FakeArguments:
+        call, given, symbolic = self._call, self._key.tensors, self._generality.symbolic or {}
+        if self._key.tokens == [RecursionError]:
+            raise Refusal("its arguments are nested too deeply", "Pass fewer levels of containers.")
+        owned = [tensor for tensor in keys.tensors_of(call.module) if id(tensor) not in self._key.seen]
+        self._given = slice(len(owned), len(owned) + len(given))
+        for tensor in owned + given:
+            refusals.check_input(tensor)
         mode = _FakeTensors(shape_env=self._symbols.environment, allow_fallback_kernels=False)
-        devices = [tensor.device for tensor in found.tensors] or [torch.get_default_device()]
+        devices = [tensor.device for tensor in owned + given] or [torch.get_default_device()]
         self._fake_inputs = FakeInputs(mode, max(devices, key=lambda device: device.type != "cpu"))
-        for position, tensor in enumerate(found.tensors):
+        for position, tensor in enumerate(owned + given):
             layout: Any = tensor.shape, tensor.stride()
-            if dynamic and position >= self._owned:
-                layout = self._symbols.layout(position, tensor, (symbolic or {}).get(position))
+            if position >= len(owned):
+                layout = self._symbols.layout(position, tensor, symbolic.get(position - len(owned)))
             self._fake_inputs.add_input("", tensor, *layout)
+        names = argument_names(call.forward, len(call.args))
+        self._arguments = FakeArguments(self._fake_inputs, call.module, self._kept)
+        self._arguments.copy(dict(zip(names, call.args, strict=True)), call.kwargs, self._key, self._generality.floats)
+        return self._arguments
 
     def run(self) -> FakeRun:
-        before = _state(self._call)
+        """If it returns, what the code has `changed` may stay changed."""
+        arguments = self._prepare()
         try:
-            run = self._assemble(*self._record())
+            run = self._assemble(*self._record(arguments))
+            if self.changed:
+                self._check_settled(arguments)
         finally:
+            arguments.release()
+            self._reader.forget_arguments()
             fakes = self._fake_inputs.release()
-            self._randomness.check()
-        if _state(self._call) != before:
-            raise Refusal("it changes the module or an argument through a closure or a global")
-        # Collecting takes long, and is needed only for cycles.
-        for generation in (0, 2, None):
-            if all(fake() is None for fake in fakes):
-                break
-            if generation is None:
-                raise Refusal("it keeps a tensor in a global, a closure or a cache", "Return the tensor instead.")
-            gc.collect(generation)
+            self._check_seed()
+        if self.changed and not (all(map(self._reader.can_keep, self.changed)) and _are_freed(fakes)):
+            raise refusals.Initializing(f"it changes {self.changed_names()}", _RETURN_IT)
+        if not _are_freed(fakes):
+            kind = refusals.Initializing if self.clear_caches() and _are_freed(fakes) else Refusal
+            raise kind("it keeps a tensor in a global, a closure or a cache", "Return the tensor instead.")
         return run
 
-    def _copy(self) -> Invocation:
-        entries = {id(entry.real): entry for entry in self._fake_inputs.inputs}
-
-        def fake_for(leaf: Any, path: Path) -> Any:
-            if isinstance(leaf, torch.jit.ScriptModule):
-                raise Refusal("it contains a TorchScript module", "Use the module that was scripted.")
-            if not isinstance(leaf, Tensor):
-                return leaf
-            if id(leaf) not in entries:
-                # One that no signature covers, such as in a hook. It is captured if it is used.
-                return leaf
-            entry = entries[id(leaf)]
-            if not entry.name:
-                entry.name = "_".join(map(str, path)) or "input"
-                vars(entry.fake).update(copier.copy(vars(leaf), path))
-            return entry.fake
-
-        call, copier = self._call, Copier(fake_for, module_hooks.TABLES)
-        module = copier.copy(call.module)
-        names = argument_names(call.forward, len(call.args))
-        args = tuple(copier.copy(value, (name,)) for name, value in zip(names, call.args, strict=True))
-        kwargs = {name: copier.copy(value, (name,)) for name, value in call.kwargs.items()}
-        refusals.check_submodules([(".".join(map(str, path)), copy) for path, copy in copier.modules[1:]])
-        if keys.has_hooks(module):
-            vars(module)[torch_private.FORWARD_HOOK_TABLES[0]] = collections.OrderedDict({None: _refuse_recursion})
-        for _, copy in copier.modules:
-            # A hook that `forward` adds must not reach the original.
-            vars(copy).update({name: vars(copy)[name].copy() for name in module_hooks.TABLES})
-            if isinstance(copy, nn.RNNBase):
-                # Packing the weights for cuDNN needs their memory, and our decomposition gains nothing from it.
-                vars(copy)["flatten_parameters"] = lambda: None
-                torch_private.refresh_flat_weights(copy)
-        return Invocation(call.forward, module, args, kwargs)
-
-    def _record(self) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:
-        fake_inputs, call = self._fake_inputs, self._copy()
-        before, arguments = _state(call), _state_of_arguments(call)
-        dispatch_mode = DispatchMode(fake_inputs, self._randomness.check_seed)
+    def _follow(self, arguments: FakeArguments, reader: StateReader, dispatch_mode: DispatchMode) -> Any:
+        """Run the code under all modes."""
+        call, fake_inputs = self._call, self._fake_inputs
+        reader.escape(reader.fixed(call.forward, "forward").value)
+        arguments.introduce(reader)
+        substitutes = Substitutes(reader, lambda value: arguments.pin(reader, value), self._infers)
+        tracer = ReadTracer(reader, substitutes)
+        fake_inputs.floats.is_showing = lambda: tracer.is_showing
         saving = torch.autograd.graph.saved_tensors_hooks(fake_inputs.note_saved, lambda packed: packed)
-        grad_enabled = torch.is_grad_enabled()
+        try:
+            with fake_inputs.mode, saving, dispatch_mode, FunctionMode(dispatch_mode), tracer.following():
+                return call.forward(call.module, *arguments.args, **arguments.kwargs)
+        except refusals.Abort as abort:
+            raise abort.refusal from None
+        finally:
+            self._formats_sizes |= tracer.formats_sizes
+            fake_inputs.floats.is_showing = bool
+
+    def _record(self, arguments: FakeArguments) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:
+        fake_inputs, modes = self._fake_inputs, keys.modes()
+        dispatch_mode = DispatchMode(fake_inputs, self._check_seed)
+        try:
+            result = self._follow(arguments, self._reader, dispatch_mode)
+        finally:
+            self.changed = self._reader.finish()
+        if dispatch_mode.failure:
+            raise dispatch_mode.failure
+        if fake_inputs.floats.fixed:
+            raise FloatsNeeded(fake_inputs.floats.fixed)
+        if keys.modes() != modes:
+            raise Refusal("it leaves gradients or another mode switched on or off", "Switch them in a `with` block.")
+        if arguments.have_changed():
+            raise Refusal("it changes an attribute or a container among its arguments", _RETURN_IT)
         with fake_inputs.mode:
-            with saving, dispatch_mode, FunctionMode(dispatch_mode):
-                result = call.run()
-            if dispatch_mode.failure:
-                raise dispatch_mode.failure
-            if torch.is_grad_enabled() != grad_enabled:
-                raise Refusal("it leaves gradients switched on or off", "Switch them in a `with` block.")
-            if _state(call) != before:
-                with saving, dispatch_mode, FunctionMode(dispatch_mode):
-                    kind = refusals.Initializing if _has_settled(call, arguments) else Refusal
-                raise kind(
-                    "it changes an attribute of a module or a container among its arguments",
-                    "Return the value instead, or update a buffer in place with copy_.",
-                )
             fake_inputs.check_saved()
             planner = Planner(fake_inputs)
             epilogue, outputs = planner.plan(result)
             inputs = [entry.fake for entry in fake_inputs.inputs]
             refusals.check_autograd_graph(planner.returned + inputs, dispatch_mode.whole_nodes)
         return epilogue, outputs, planner.roots
+
+    def _check_settled(self, arguments: FakeArguments) -> None:
+        """Refuse the changes unless they only fill something in, as with a table that is computed at first use."""
+        first, again, has_settled = self._reader, StateReader(self._call.module), False
+        if not arguments.are_held_by(list(map(first.now, self.changed))):
+            try:
+                with contextlib.suppress(Exception):
+                    self._follow(arguments, again, DispatchMode(self._fake_inputs, self._check_seed))
+                    has_settled = True
+            finally:
+                again.undo(changed := again.finish())
+            has_settled &= not changed
+        if not has_settled:
+            raise Refusal(f"it changes {self.changed_names()}", _RETURN_IT, first.line_of_change(self.changed))
+
+    def changed_names(self) -> str:
+        labels = dict.fromkeys(f"`{self._reader.reads[index].label}`" for index in self.changed)
+        return f"an attribute, a variable or a container ({summary(list(labels)) or 'a cache'})"
+
+    def has_filled_caches(self) -> bool:
+        return bool(self._reader.filled_caches())
+
+    def clear_caches(self) -> bool:
+        """Empty the `lru_cache`s that may hold fake tensors, and say whether there were any."""
+        filled = self._reader.filled_caches()
+        for function in filled:
+            function.cache_clear()
+        return bool(filled)
+
+    def undo(self) -> None:
+        if not self._is_undone:
+            self._is_undone = True
+            self._reader.undo(self.changed)
+
+    def shared_arguments(self) -> list[Any]:
+        """The objects among the arguments that were copied, although the code has also met them elsewhere."""
+        return self._arguments.shared_with(self._reader) if self._arguments else []
+
+    def _guards(self) -> tuple[StateGuards, dict[int, int]]:
+        found, seen = self._reader.sealed()
+        floats = self._arguments.floats if self._arguments else ()
+        conditions = tuple(self._fake_inputs.floats.conditions) if self._arguments else ()
+        return StateGuards(
+            found, reads.shared_objects(self._key, seen), floats, tuple(self._state_floats), conditions
+        ), seen
+
+    def guards_on_failure(self) -> StateGuards:
+        """They cover the tree of submodules too, since those are compiled in the module's place."""
+        self._reader.module_tree(self._call.module, _TABLES)
+        return self._guards()[0].ignoring({self._reader.reads[index].label for index in self.changed})
+
+    def _sources(self, used: Collection[int]) -> tuple[GuardCache, frozenset[int]]:
+        """Where each call finds its tensors, and which of them the guards do not account for."""
+        entries, given, reader = self._fake_inputs.inputs, self._given, self._reader
+        if not all(reader.is_state(entries[at].real) for at in used if at < given.start):
+            # Code that is not followed, such as the interpreter of ONNX files, has taken them from the module.
+            reader.module_tree(self._call.module, torch_private.MODULE_TABLES)
+        reader.guard_caches()
+        guards, seen = self._guards()
+        unexplained = frozenset(at for at in self._fake_inputs.met_directly if id(entries[at].real) not in seen)
+        if any(at < given.start for at in unexplained):
+            raise Refusal("native code takes a tensor from the module", "Register the tensor as a buffer.")
+        before = [seen.get(id(entry.real)) for entry in entries[: given.start]]
+        after: list[Source] = [
+            FloatInput(entry.number.compute) if entry.number is not None else seen.get(id(entry.real), entry.real)
+            for entry in entries[given.stop :]
+        ]
+        return GuardCache(guards, before, after), unexplained
 
     def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...], roots: list[Alias]) -> FakeRun:
         builder, entries = self._fake_inputs.builder, self._fake_inputs.inputs
@@ -217,7 +334,7 @@ class _Session:
         owned = frozenset(
             entry.value.name
             for at, entry in used.items()
-            if not self._owned <= at < self._count or isinstance(entry.real, nn.Parameter)
+            if not self._given.start <= at < self._given.stop or isinstance(entry.real, nn.Parameter)
         )
         trace = Trace(inputs, tuple(calls), outputs, differentiable, owned, (), builder.vertices)
 
@@ -232,14 +349,24 @@ class _Session:
         ends, saved = [*(entry.alias for entry in used.values()), *roots], self._fake_inputs.saved_memory()
         constant = [entry.alias for entry in entries if entry.is_constant]
         trace = rewriter.trace(trace, tuple(map(str, hints)))
+        cache, unexplained = self._sources(self._fake_inputs.met_directly)
         return FakeRun(
             trace=trace,
             epilogue=epilogue.rewritten(rewriter),
+            cache=cache,
+            given=self._given,
             positions=tuple(used),
-            extras=tuple(entry.real for entry in entries[self._count :]),
             constants=frozenset(position for position, entry in enumerate(entries) if entry.is_constant),
-            met_directly=frozenset(self._fake_inputs.met_directly),
+            unexplained=unexplained,
             hints=hints,
-            read_sizes=self._symbols.guards(self._assumptions(trace)),
+            read_sizes=self._symbols.guards(self._generality.assumptions(trace), not self._formats_sizes),
             editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),
         )
+
+
+def _are_freed(fakes: Sequence[weakref.ref[Tensor]]) -> bool:
+    """Whether nothing holds a fake tensor any more. Collecting takes long, and is needed only for cycles."""
+    for generation in (0, 2):
+        if any(fake() is not None for fake in fakes):
+            gc.collect(generation)
+    return all(fake() is None for fake in fakes)

@@ -1,6 +1,8 @@
 """Steps in above autograd, where PyTorch's functions have not yet been taken apart."""
 
+import sys
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.torch_private import OpOverload, OpOverloadPacket
-from sdfg_opt.tracing import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, state
+from sdfg_opt.tracing import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, trust
 from sdfg_opt.tracing.dispatch_mode import UNRECORDED_NAMESPACES, DispatchMode
 from sdfg_opt.tracing.refusals import Refusal
 
@@ -30,6 +32,8 @@ _CAUSES: dict[str, tuple[Any, ...]] = {
         _Tensor.grad.__set__,
         _Tensor.grad_fn.__get__,
         _Tensor.is_leaf.__get__,
+        Tensor.is_inference,
+        torch.is_inference,
     ),
     "it detaches a tensor in place": (Tensor.detach_, torch.detach_),
     "it assigns to .data": (_Tensor.data.__set__,),
@@ -44,6 +48,8 @@ _CAUSES: dict[str, tuple[Any, ...]] = {
         Tensor.untyped_storage,
         Tensor.storage_offset,
         Tensor.apply_,
+        Tensor.is_pinned,
+        Tensor.is_shared,
     ),
 }
 _REFUSED = {function: cause for cause, functions in _CAUSES.items() for function in functions}
@@ -59,14 +65,21 @@ class FunctionMode(TorchFunctionMode):
         self._dispatch_mode = dispatch_mode
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        state.check_interrupt()
-        swap = self._dispatch_mode.fake_inputs.swap
-        self._dispatch_mode.begin_function()
+        fake_inputs, follow = self._dispatch_mode.fake_inputs, sys.gettrace()
+        # Following PyTorch's own work would only take time.
+        sys.settrace(follow if _runs_users_code(func, args, kwargs or {}) else None)
         try:
-            return self._call(func, swap(args), swap(kwargs or {}))
+            self._dispatch_mode.begin_function()
+            args, kwargs = fake_inputs.swap(args), fake_inputs.swap(kwargs or {})
+            if fake_inputs.floats.are_in_use:
+                args, kwargs = fake_inputs.floats.as_arguments(func, args, kwargs)
+            return fake_inputs.swap_back(self._call(func, args, kwargs))
         except Refusal as refusal:
             self._dispatch_mode.fail(refusal)
             raise
+        finally:
+            fake_inputs.floats.markers.clear()
+            sys.settrace(follow)
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if otherwise := older_torch.replacement(function, args, kwargs):
@@ -131,6 +144,12 @@ class FunctionMode(TorchFunctionMode):
             and getattr(pack, "__module__", "") != "torch.utils.checkpoint"
         ):
             raise Refusal("it installs saved_tensors_hooks")
+
+
+def _runs_users_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the function is the user's, made overridable as PyTorch's are, or is given one to call back."""
+    is_users = type(function) is FunctionType and trust.origin_of(function.__code__.co_filename) is trust.Origin.USER
+    return is_users or any(map(callable, (*args, *kwargs.values())))
 
 
 def _rms_norm_arguments(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> tuple[Any, ...]:

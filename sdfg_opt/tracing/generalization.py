@@ -1,54 +1,93 @@
-"""Records one call of a module."""
+"""Traces a call as it is, and then again with as many sizes and floats left open as its code allows."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.recompiles import Axes
 from sdfg_opt.tracing import refusals
-from sdfg_opt.tracing.fake_run import Assumptions, Invocation, Symbolic, run_fake
-from sdfg_opt.tracing.guarded_trace import GuardedTrace
+from sdfg_opt.tracing.fake_run import (
+    Assumptions,
+    Failure,
+    FakeRun,
+    FloatsNeeded,
+    Generality,
+    Invocation,
+    Symbolic,
+    run_fake,
+)
+from sdfg_opt.tracing.guarded_trace import GuardedTrace, agree, tensors_of
+from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.symbols import SMALLEST_GENERAL_SIZE
+
+log = logging.getLogger("sdfg_opt")
 
 
 def trace_call(
-    forward: Callable[..., Any],
-    module: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    dynamic: bool | Axes,
-    assumptions: Assumptions,
+    call: Invocation, dynamic: bool | Axes, assumptions: Assumptions, floats: frozenset[str] = frozenset()
 ) -> GuardedTrace:
-    """Trace `forward(module, *args, **kwargs)` without running it, or raise `UnsupportedError`.
+    """Trace a call without running it, or raise `TracingError`.
 
     With `dynamic`, all sizes of the arguments, or those that it names, are symbols as far as the module allows. The
-    recording guards the others unless `dynamic` is False.
+    others are guarded. The floats with the labels in `floats` are run-time arguments as far as it allows.
     """
-    call = Invocation(forward, module, args, kwargs)
-    try:
-        found, owned = keys.guard_key(module, args, kwargs)
-        fixed = run_fake(call, dynamic is not False)
-        traced = GuardedTrace(fixed, call)
-        if traced.writes_to_shared_memory(found.tensors):
-            raise refusals.Refusal("it writes to an input that shares memory with another", "Pass a clone.")
-    except Exception as error:
-        raise refusals.explain(error, forward) from (None if isinstance(error, refusals.Refusal) else error)
+    best = _trace_as_it_is(call)
+    fixed, given = best.run, keys.ArgumentKey(call.args, call.kwargs).tensors
+    labels = {read.label for read in best.cache.guards.reads} | {name for name, _ in best.cache.guards.argument_floats}
+    floats &= labels
+    while floats:
+        outcome = _generalized(call, fixed, Generality(None, floats), f"The float {', '.join(sorted(floats))}")
+        if isinstance(outcome, GuardedTrace):
+            best = outcome
+            break
+        floats = floats - outcome.labels if isinstance(outcome, FloatsNeeded) else frozenset()
     if isinstance(dynamic, bool):
-        given = enumerate(found.tensors[owned:] if dynamic else ())
-        dynamic = {at: tuple(range(tensor.ndim)) for at, tensor in given if tensor.ndim}
-    for symbolic in _generalizations(found.tensors, {owned + at: axes for at, axes in dynamic.items()}):
+        dynamic = {at: tuple(range(tensor.ndim)) for at, tensor in enumerate(given) if dynamic and tensor.ndim}
+    for symbolic in _generalizations(given, dynamic):
+        outcome = _generalized(call, fixed, Generality(symbolic, floats, assumptions), f"The sizes {symbolic}")
+        if isinstance(outcome, GuardedTrace):
+            return outcome
+    return best
+
+
+def _trace_as_it_is(call: Invocation) -> GuardedTrace:
+    def same(again: FakeRun, first: FakeRun) -> bool:
+        arguments = keys.ArgumentKey(call.args, call.kwargs)
+        before = first.cache.tensors(first.cache.guards.replay(call.module, to_the_end=True), arguments)
+        return before is not None and agree(again, tensors_of(again, call), first, before)
+
+    try:
+        run = run_fake(call, Generality(), same)
         try:
-            general = GuardedTrace(run_fake(call, True, symbolic, assumptions), call)
-        except Exception:
-            # Other sizes may not fit the module, and some operators take no symbols.
-            continue
-        # Even at the same sizes, code can go another way for a symbol, as with `isinstance(size, int)`.
-        if general.agrees_with(fixed, found.tensors):
-            return general
+            traced = GuardedTrace(run, call)
+            if traced.writes_to_shared_memory(tensors_of(run, call)):
+                raise Refusal("it writes to an input that shares memory with another", "Pass a clone.")
+        except Refusal as refusal:
+            raise Failure(refusal, run.cache.guards) from None
+    except Failure as failure:
+        error = refusals.explain(failure.error, call.forward)
+        error.guards = failure.guards
+        raise error from (None if isinstance(failure.error, Refusal) else failure.error)
     return traced
+
+
+def _generalized(call: Invocation, fixed: FakeRun, generality: Generality, what: str) -> GuardedTrace | Exception:
+    """A more general trace, or why there is none. Other sizes may not fit, and some operators take no symbols."""
+    try:
+        run = run_fake(call, generality)
+        general = GuardedTrace(run, call)
+        if general.agrees_with(fixed, call, tensors_of(run, call)):
+            return general
+        raise Refusal("the code then goes another way")
+    except (Failure, Refusal) as failure:
+        error = failure.error if isinstance(failure, Failure) else failure
+        cause = str(error).partition("\n")[0]
+        line = refusals.location_of(error, call.forward)
+        log.info("%s of %s cannot vary in one build: %s\n  at %s", what, type(call.module).__name__, cause, line)
+        return error
 
 
 def _generalizations(tensors: Sequence[Tensor], wanted: Symbolic) -> Iterator[Symbolic]:

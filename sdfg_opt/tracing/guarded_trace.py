@@ -1,36 +1,40 @@
 """A trace, with what it takes to use it in place of a call."""
 
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.example_call import ExampleCall
 from sdfg_opt.guards.overlap import writes_overlap
+from sdfg_opt.guards.recompiles import summary
 from sdfg_opt.ir import sizes
 from sdfg_opt.tracing.equivalence import Expressions
-from sdfg_opt.tracing.fake_run import FakeRun, Invocation, run_fake
+from sdfg_opt.tracing.fake_run import Failure, FakeRun, Generality, Invocation, run_fake
+from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.trace import Call, Trace, Value
 from sdfg_opt.tracing.traversal import Rewriter
 
 REMEMBERED_SIZES = 1024
+REMEMBERED_FLOATS = 128
 
 
 class GuardedTrace:
-    """All methods take the `tensors` that `observe` returned, for a call with the key of the recorded one."""
+    """Its methods take the `tensors` that `cache.check` returned, for a call with the traced one's argument key."""
 
     def __init__(self, run: FakeRun, call: Invocation) -> None:
-        found, self._owned = keys.guard_key(call.module, call.args, call.kwargs)
-        self.run = run
-        self._count = len(found.tensors)
-        self.trace = run.trace
-        self.example_call = ExampleCall.of(call.forward, call.module, call.args, call.kwargs)
-        self.examples: dict[str, int] = dict(
-            zip(self.trace.symbols, run.read_sizes(found.tensors, False) or (), strict=False)
-        )
+        self.run, self.trace, self.cache = run, run.trace, run.cache
+        tensors = tensors_of(run, call)
+        self.example_calls: dict[Hashable, ExampleCall] = {}
+        """The traced call, and later ones with other run-time floats among their arguments."""
+        self.remember(call, keys.ArgumentKey(call.args, call.kwargs), tensors)
+        self.layouts = self._layouts(tensors)
+        self.examples = dict(zip(self.trace.symbols, run.read_sizes(tensors, False) or (), strict=False))
         self._written = [write.input for write in run.epilogue.writes]
         self._only_read = [position for position in run.positions if position not in self._written]
         inputs = zip(self.trace.inputs, run.positions, strict=True)
@@ -39,18 +43,23 @@ class GuardedTrace:
         overwritten = {at for at, position in enumerate(run.positions) if position in self._written}
         self.editable = tuple(at for at in run.editable if at not in overwritten)
         """Which of the inputs and outputs, counted together, the caller may edit before eager's backward pass."""
-        self._takes_all = run.positions == tuple(range(self._count))
+        self._takes_all = run.positions == tuple(range(len(tensors)))
         self._is_trivial = run.epilogue.is_trivial
 
-        # A closure may hold what was also passed this time, and need not be the next.
-        self._pinned = [(at, weakref.ref(found.tensors[at])) for at in run.met_directly if at < self._count]
-        live = [run.extras[at - self._count] for at in run.met_directly if at >= self._count]
-        self._live = [(tensor, keys.describe(tensor)) for tensor in live]
-        self.looks_at_tensors = bool(self._pinned or self._live or self._written)
+        # Native code may hold what was also passed this time, and need not be the next.
+        self._pinned = [(at, weakref.ref(tensors[at]), keys.describe(tensors[at])) for at in run.unexplained]
+        self.looks_at_tensors = bool(self._pinned or self._written)
         """Whether `sizes` depends on more than shapes and strides, and `admits` can be false."""
         self.is_direct = self._takes_all and self._is_trivial and not self.looks_at_tensors
         """Whether the call's tensors are the trace's inputs, and its result the first output."""
         self.verdicts: dict[Hashable, bool] = {}
+
+    def remember(self, call: Invocation, arguments: keys.ArgumentKey, tensors: Sequence[Tensor]) -> None:
+        """Note the floats that a call passes, so that a saved module can serve them too."""
+        floats = tuple(map(float.hex, arguments.floats))
+        if floats not in self.example_calls and len(self.example_calls) < REMEMBERED_FLOATS:
+            example = ExampleCall.of(call.forward, call.module, call.args, call.kwargs, tensors, self.run.given)
+            self.example_calls[floats] = example
 
     def sizes(self, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
         """The values of the trace's symbols, or None if the trace is not known to serve this call."""
@@ -64,21 +73,17 @@ class GuardedTrace:
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._takes_all:
             return list(tensors)
-        held = self._held(tensors)
-        return [held[position] for position in self.run.positions]
+        return [tensors[position] for position in self.run.positions]
 
     def finish(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], values: tuple[int, ...]) -> Any:
         """Write to the mutated inputs, and return what `forward` would. Call it outside the autograd function."""
         if self._is_trivial:
             return outputs[0]
         symbols = dict(zip(self.trace.symbols, values, strict=True))
-        return self.run.epilogue.run(self._held(tensors), outputs, lambda: symbols)
+        return self.run.epilogue.run(tensors, outputs, lambda: symbols)
 
-    def covers(
-        self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[int, ...] | None:
+    def covers(self, call: Invocation, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
         """Like `sizes`, for a call that fails a guard: trace it as it is, and see whether that comes to the same."""
-        tensors = keys.guard_key(module, args, kwargs)[0].tensors
         values = self.run.read_sizes(tensors, False)
         if values is None or not self.admits(tensors):
             return None
@@ -86,53 +91,70 @@ class GuardedTrace:
         verdict = self.verdicts.get(layouts)
         if verdict is None:
             try:
-                fixed = run_fake(Invocation(forward, module, args, kwargs))
-            except Exception:
-                # Recording this call will say what is wrong with it.
+                fixed = run_fake(call, Generality())
+                verdict = self.agrees_with(fixed, call, tensors)
+            except (Failure, Refusal):
+                # Tracing this call for a build of its own will say what is wrong with it.
                 return None
-            verdict = self.agrees_with(fixed, tensors)
         return values if verdict else None
 
-    def agrees_with(self, fixed: FakeRun, tensors: Sequence[Tensor]) -> bool:
-        """Whether this is `fixed` at the sizes of `tensors`. The answer is remembered."""
-        values = self.run.read_sizes(tensors, False)
-        verdict = values is not None and _agree(self.run, values, fixed, self._count)
+    def agrees_with(self, fixed: FakeRun, call: Invocation, tensors: Sequence[Tensor]) -> bool:
+        """Whether this is `fixed`, a trace of that call, and guards all that it reads. The answer is remembered."""
+        verdict = self.cache.guards.cover(fixed.cache.guards) and agree(
+            self.run, tensors, fixed, tensors_of(fixed, call)
+        )
         recent = list(self.verdicts.items())[1 - REMEMBERED_SIZES :]
         self.verdicts = dict([*recent, (self._layouts(tensors), verdict)])
         return verdict
 
     def writes_to_shared_memory(self, tensors: Sequence[Tensor]) -> bool:
         """Whether an input that is mutated overlaps another, whose reads the trace would get wrong."""
-        held = self._held(tensors)
-        return writes_overlap([held[at] for at in self._written], [held[at] for at in self._only_read])
+        return writes_overlap([tensors[at] for at in self._written], [tensors[at] for at in self._only_read])
 
-    def _held(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [*tensors, *self.run.extras] if self.run.extras else tensors
-
-    def _layouts(self, tensors: Sequence[Tensor]) -> Hashable:
-        return tuple([(tensor.shape, tensor.stride()) for tensor in tensors[self._owned :]])
+    def _layouts(self, tensors: Sequence[Tensor]) -> keys.Layouts:
+        return tuple([(tensor.shape, tensor.stride()) for tensor in tensors[self.run.given]])
 
     def admits(self, tensors: Sequence[Tensor]) -> bool:
-        return (
-            all(tensors[position] is pinned() for position, pinned in self._pinned)
-            and all(keys.describe(tensor) == description for tensor, description in self._live)
-            and not (self._written and self.writes_to_shared_memory(tensors))
-        )
+        if not all(tensors[at] is it() and keys.describe(tensors[at]) == was for at, it, was in self._pinned):
+            return False
+        return not (self._written and self.writes_to_shared_memory(tensors))
 
 
-def _identities(run: FakeRun, count: int) -> list[Hashable]:
-    """For each position, what is equal where two captures of one call mean the same tensor."""
-    identities: list[Hashable] = [("given", position) for position in range(count)]
-    for position, tensor in enumerate(run.extras, count):
-        if position in run.constants:
-            contents = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-            identities.append((tensor.dtype, tensor.shape, contents))
-        else:
-            identities.append(keys.Identity(tensor))
-    return identities
+def tensors_of(run: FakeRun, call: Invocation) -> list[Tensor]:
+    """The tensors of the call that has just been traced."""
+    arguments = keys.ArgumentKey(call.args, call.kwargs)
+    if (tensors := run.cache.check(call.module, arguments)) is None:
+        changes = summary(run.cache.guards.differences(call.module, arguments))
+        raise Refusal(f"what it reads changes while it is traced ({changes})", "Pass such values as tensors.")
+    return tensors
 
 
-def _agree(general: FakeRun, values: tuple[int, ...], fixed: FakeRun, count: int) -> bool:
+def _identities(run: FakeRun, tensors: Sequence[Tensor]) -> list[Hashable]:
+    """For each position, what is equal where two traces of one call mean the same tensor."""
+    return [
+        (tensor.dtype, tensor.shape, tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+        if position in run.constants
+        else keys.Identity(tensor)
+        for position, tensor in enumerate(tensors)
+    ]
+
+
+def _with_numbers(run: FakeRun, trace: Trace, tensors: Sequence[Tensor]) -> Trace:
+    """The trace with this call's values in place of its run-time floats."""
+    inputs = zip(trace.inputs, run.positions, strict=True)
+    numbers = {value: tensors[position].item() for value, position in inputs if value.is_number}
+
+    def bound(call: Call) -> Call:
+        arguments = {name: numbers.get(x, x) if type(x) is Value else x for name, x in call.arguments.items()}
+        return dataclasses.replace(call, arguments=arguments)
+
+    return dataclasses.replace(trace, calls=tuple(map(bound, trace.calls))) if numbers else trace
+
+
+def agree(general: FakeRun, tensors: Sequence[Tensor], fixed: FakeRun, its_tensors: Sequence[Tensor]) -> bool:
+    """Whether a trace that may have symbols and run-time floats computes, for this call, what one without does."""
+    if (values := general.read_sizes(tensors, False)) is None:
+        return False
     assignment = dict(zip(general.hints, values, strict=True))
 
     @functools.cache
@@ -150,8 +172,9 @@ def _agree(general: FakeRun, values: tuple[int, ...], fixed: FakeRun, count: int
         return False
     expressions = Expressions()
     meanings = []
-    for run, its_trace, its_epilogue in ((general, trace, epilogue), (fixed, fixed.trace, fixed.epilogue)):
-        held = _identities(run, count)
+    sides = (general, _with_numbers(general, trace, tensors), epilogue, tensors)
+    for run, its_trace, its_epilogue, found in (sides, (fixed, fixed.trace, fixed.epilogue, its_tensors)):
+        held = _identities(run, found)
         inputs = [held[position] for position in run.positions]
         meanings.append(expressions.meaning(its_trace, inputs, its_epilogue, held))
     return meanings[0] == meanings[1]

@@ -1,17 +1,14 @@
 """Keeps a trace and its caller from affecting each other."""
 
-import concurrent.futures
 import contextlib
 import contextvars
 import gc
 import logging
-import pickle
-import random
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-import numpy as np
 import torch
 
 from sdfg_opt import platforms, torch_private
@@ -20,10 +17,9 @@ from sdfg_opt.tracing import state
 from sdfg_opt.tracing.refusals import Refusal
 
 Result = TypeVar("Result")
-_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.1, 2
 
 # Entering a dispatch mode saves and restores flags that all threads share.
-_one_at_a_time = threading.Lock()
+_one_at_a_time = threading.RLock()
 platforms.release_after_fork(_one_at_a_time)
 
 # Fake tensors log each error that they raise. We report it ourselves, or try other sizes.
@@ -42,58 +38,33 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def run_isolated(work: Callable[[], Result]) -> Result:
-    """Run on a fresh thread, which has none of the caller's modes and hooks but those that a signature covers.
+@contextlib.contextmanager
+def _plain_modes() -> Iterator[None]:
+    """Leave the caller's dispatch and function modes, but for the default device.
 
     Inference mode becomes `no_grad`, which computes the same and keeps version counters.
     """
     grad_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    autocast = keys.autocast_types()
-    default_device = torch.get_default_device()
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-    outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
-    stop = threading.Event()
-
-    def run() -> None:
-        try:
-            state.mark_tracing_thread(stop)
-            torch.set_grad_enabled(grad_enabled)
-            torch.set_autocast_cache_enabled(False)
-            for device, dtype in autocast:
-                torch.set_autocast_enabled(device, True)
-                torch.set_autocast_dtype(device, dtype)
-            placement = contextlib.nullcontext() if default_device.type == "cpu" else default_device
-            with _one_at_a_time, _collector_paused(), torch.cuda.device(gpu), placement:
-                result = work()
-            outcome.set_result(result)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="sdfg-opt tracer", daemon=True)
-    try:
-        # Ctrl-C may come while this waits for the start, and one that comes just before a wait does not end it.
-        thread.start()
-        while not outcome.done():
-            concurrent.futures.wait([outcome], _SECONDS_BETWEEN_LOOKS)
-    except BaseException:
-        stop.set()
-        concurrent.futures.wait([outcome], _SECONDS_TO_STOP)
-        raise
-    thread.join()
-    return outcome.result()
+    device = torch.get_default_device()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_private.without_dispatch_modes())
+        for _ in range(torch_private.function_mode_count()):
+            stack.callback(torch_private.push_function_mode, torch_private.pop_function_mode())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        for kind in keys.AUTOCAST_DEVICES:
+            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+        stack.enter_context(contextlib.nullcontext() if device.type == "cpu" else device)
+        yield
 
 
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
-
-
-def _restore(generator: Any, saved: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = saved
-    else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(saved)
+def run_isolated(work: Callable[[], Result]) -> Result:
+    """Run on this thread, whose locals the code may read, but apart from its modes and in a copy of its context."""
+    with _one_at_a_time, _collector_paused(), _plain_modes(), state.tracing(sys._getframe()):
+        return contextvars.copy_context().run(work)
 
 
 def _was_seeded(generator: torch.Generator, before: torch.Tensor) -> bool:
@@ -103,27 +74,17 @@ def _was_seeded(generator: torch.Generator, before: torch.Tensor) -> bool:
     return not torch.equal(now, before) and torch.equal(now, fresh)
 
 
-class RandomnessWatch:
-    """Notices draws that a trace would freeze, and undoes them so that an eager run draws the same."""
+class SeedCheck:
+    """Notices that a trace has seeded one of PyTorch's generators, and undoes that."""
 
-    def __init__(self, objects: Iterable[Any]) -> None:
-        own = [item for item in objects if type(item) in (random.Random, np.random.Generator, np.random.RandomState)]
-        self._states = [(generator, _state_of(generator)) for generator in (random, np.random, *own)]
+    def __init__(self) -> None:
         generators = (torch.default_generator, *torch.cuda.default_generators)
-        self._torch_states = [(generator, generator.get_state()) for generator in generators]
+        self._states = [(generator, generator.get_state()) for generator in generators]
 
-    def check_seed(self) -> None:
+    def __call__(self) -> None:
         with torch_private.without_python_dispatch():
-            seeded = [pair for pair in self._torch_states if _was_seeded(*pair)]
+            seeded = [pair for pair in self._states if _was_seeded(*pair)]
             for generator, before in seeded:
                 generator.set_state(before)
         if seeded:
             raise Refusal("it seeds PyTorch's random number generator", "Seed it before the call.")
-
-    def check(self) -> None:
-        used = [pair for pair in self._states if pickle.dumps(_state_of(pair[0])) != pickle.dumps(pair[1])]
-        for generator, saved in used:
-            _restore(generator, saved)
-        self.check_seed()
-        if used:
-            raise Refusal("it draws random numbers from Python or NumPy", "Draw them as tensors, with torch.rand.")

@@ -4,7 +4,6 @@ import linecache
 import os
 import re
 import sys
-import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -16,11 +15,12 @@ from torch import Tensor, nn
 from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys, module_hooks
+from sdfg_opt.guards.reads import StateGuards
 from sdfg_opt.ir import dtypes
+from sdfg_opt.tracing import state, trust
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
-_MACHINERY = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(threading.__file__) + os.sep)
 
 OUTSIDE = "Move it out of the decorated module, or decorate only the submodules around it."
 READS_DATA = "control flow or a shape depends on the contents of a tensor"
@@ -28,8 +28,7 @@ USE_MASKS = "Use torch.where or a mask, or decorate only the submodules around i
 
 
 def _is_users(file: str) -> bool:
-    # Installed packages may lie inside the standard library's folder.
-    return not file.startswith(_MACHINERY[:2]) and (not file.startswith(_MACHINERY[2]) or "-packages" in file)
+    return trust.origin_of(file) is trust.Origin.USER
 
 
 def _line(file: str, number: int) -> str:
@@ -49,7 +48,7 @@ def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def current_line() -> str:
-    return _innermost(traceback.walk_stack(sys._getframe()))
+    return _innermost(state.frames())
 
 
 def caller() -> tuple[str, int]:
@@ -78,11 +77,32 @@ class Initializing(Refusal):
     """The call changes the module, but the same call again would not."""
 
 
-class InitializingError(UnsupportedError):
+class Abort(BaseException):
+    """A refusal that ends the trace at once, before the code can use up something. No `except Exception` stops it."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.refusal = Refusal(cause, remedy, current_line())
+
+
+class TracingError(UnsupportedError):
+    """A call cannot be traced."""
+
+    guards = StateGuards()
+    """On what was read until then. Another call for which they hold would fail too."""
+
+
+class InitializingError(TracingError):
     """After one eager call, the module can probably be traced."""
 
 
-def explain(error: Exception, forward: Any) -> UnsupportedError:
+def location_of(error: Exception, forward: Any) -> str:
+    """The user's line at which a trace has failed."""
+    raised_at = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return (error.location if isinstance(error, Refusal) else "") or raised_at or definition_line(forward)
+
+
+def explain(error: Exception, forward: Any) -> TracingError:
     if isinstance(error, Refusal):
         refusal = error
     elif isinstance(error, torch_private.DataDependentError | torch_private.DynamicShapeError):
@@ -93,9 +113,8 @@ def explain(error: Exception, forward: Any) -> UnsupportedError:
             f"it raised {type(error).__name__} on tensors without data ({summary})",
             "If the plain module accepts this call, decorate only the submodules around this line.",
         )
-    raised_at = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
-    location = refusal.location or raised_at or definition_line(forward)
-    kind = InitializingError if isinstance(error, Initializing) else UnsupportedError
+    location = location_of(error, forward)
+    kind = InitializingError if isinstance(error, Initializing) else TracingError
     return kind(f"Cannot trace the module: {refusal.cause}. {refusal.remedy}\n  at {location}")
 
 

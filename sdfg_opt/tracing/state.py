@@ -1,25 +1,36 @@
 """Whether this thread is tracing, so that a decorated module inside another runs its plain `forward`."""
 
+import contextlib
+import sys
 import threading
+from collections.abc import Iterator
+from types import FrameType
 
 
 class _State(threading.local):
-    stop: threading.Event | None = None
+    outermost: FrameType | None = None
 
 
 _state = _State()
 
 
 def is_tracing() -> bool:
-    return _state.stop is not None
+    return _state.outermost is not None
 
 
-def mark_tracing_thread(stop: threading.Event) -> None:
-    """Each trace has a thread of its own, so the mark is never taken back."""
-    _state.stop = stop
+def frames() -> Iterator[tuple[FrameType, int]]:
+    """The frames of the running trace with their line numbers, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not _state.outermost:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
 
 
-def check_interrupt() -> None:
-    """Ctrl-C reaches only the thread that waits for the trace."""
-    if _state.stop is not None and _state.stop.is_set():
-        raise KeyboardInterrupt
+@contextlib.contextmanager
+def tracing(outermost: FrameType) -> Iterator[None]:
+    """Mark this thread as tracing in all that the given frame calls."""
+    before, _state.outermost = _state.outermost, outermost
+    try:
+        yield
+    finally:
+        _state.outermost = before

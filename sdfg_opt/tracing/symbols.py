@@ -26,6 +26,9 @@ _WIDENED_SIZE = 4
 """Still general when halved or one less."""
 
 
+_LARGEST_VALUE, _LARGE_SIZE = 1 << 62, 1 << 31
+
+
 class _NoSize(Exception):
     """An expression has no counterpart among our sizes."""
 
@@ -40,6 +43,7 @@ class Symbols:
         self._hints: dict[Size, int] = {}
         self._layouts: dict[int, tuple[list[Size], list[Size]]] = {}
         self._assumptions: list[Any] = []
+        self._large: dict[Size, None] = {}
         self._solution: equalities.Solution = {}
         self._quotients: dict[Size, tuple[Size, int]] = {}
 
@@ -106,6 +110,8 @@ class Symbols:
         differences = [self.environment.replace(test.lhs - test.rhs) for test in equal]
         self._solution, self._quotients = equalities.solve(differences, self._hints)
         ours = self._renaming()
+        hints = {renamed: self._hints[symbol] for symbol, renamed in ours.items()}
+        self._large = {}
 
         @functools.cache
         def translate(expression: Size) -> Size:
@@ -115,13 +121,22 @@ class Symbols:
                 self._assumptions.append(sympy.Eq(expression, 1))
                 return 1
             try:
-                return self._translate(expression.xreplace(self._solution), ours)
+                return self._bounded(self._translate(expression.xreplace(self._solution), ours), hints)
             except _NoSize:
                 for symbol in sorted(expression.free_symbols, key=str):
                     self.environment.evaluate_expr(sympy.Eq(symbol, self._hints[symbol]))
                 return self._hint(expression)
 
-        return translate, {renamed: self._hints[symbol] for symbol, renamed in ours.items()}
+        return translate, hints
+
+    def _bounded(self, size: Size, hints: dict[Size, int]) -> Size:
+        """Note the parts of a size that could outgrow a kernel's integers, as Python's never do."""
+        for part in () if isinstance(size, int) else sympy.preorder_traversal(size):
+            if abs(sizes.substitute(part, hints)) >= _LARGEST_VALUE:
+                raise _NoSize
+            if abs(sizes.substitute(part, dict.fromkeys(hints, _LARGE_SIZE))) >= _LARGEST_VALUE:
+                self._large[part] = None
+        return size
 
     def _translate(self, expression: Size, ours: dict[Size, Size]) -> Size:
         if expression.is_Integer:
@@ -172,8 +187,11 @@ class Symbols:
         conditions += [check.expr for checks in self.environment.deferred_runtime_asserts.values() for check in checks]
         return list(dict.fromkeys(conditions + self._assumptions))
 
-    def guards(self, required: Sequence[Assumption]) -> SizeGuards:
-        """All that the trace has assumed about sizes. `required` are further conditions, in our symbols."""
+    def guards(self, required: Sequence[Assumption], is_general: bool) -> SizeGuards:
+        """All that the trace has assumed about sizes. `required` are further conditions, in our symbols.
+
+        Unless it `is_general`, it serves only the sizes at which a trace of their own has been found to agree.
+        """
         printer = PythonPrinter()
         theirs = {ours: sizes.symbol(str(symbol)) for symbol, ours in self._renaming().items()}
 
@@ -185,7 +203,9 @@ class Symbols:
             return "(" + "".join(f"{printer.doprint(size)}, " for size in final) + ")"
 
         values = self._places | {symbol: f"{top} // {bottom}" for symbol, (top, bottom) in self._quotients.items()}
-        rejections = []
+        rejections = [f"abs({written(part)}) >= {_LARGEST_VALUE}" for part in self._large] + ["guarded"] * (
+            not is_general
+        )
         for at, (shape, strides) in self._layouts.items():
             rejections += [f"shape{at} != {listed(shape)}", f"differ(shape{at}, strides{at}, {listed(strides)})"]
         for test in self._conditions():

@@ -15,6 +15,8 @@ class Value:
 
     name: str
     type: TensorType
+    is_number: bool = False
+    """Whether eager has a Python float here, which promotes and passes gradients unlike a tensor."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Rewriter:
 
     def argument(self, argument: Any) -> Any:
         if isinstance(argument, Value):
-            return Value(self.names.get(argument.name, argument.name), self.type(argument.type))
+            return Value(self.names.get(argument.name, argument.name), self.type(argument.type), argument.is_number)
         if isinstance(argument, tuple):
             return tuple(map(self.argument, argument))
         if isinstance(argument, dict):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import sdfg_opt
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
+from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
 from tests.gpu.common import assert_same_step, pair, step
 from tests.integration.test_workloads import language_model
@@ -44,7 +45,9 @@ def assert_as_accurate(found, expected, exact):
 def test_the_table_needs_no_fallback_and_keeps_symbols(family, dtype):
     def model(row, device):
         given = tuple(arguments(row, Case("any", dtype), device))
-        traced = trace_call(Function.forward, Function(row.function), given, {}, dtype == torch.float32, assumptions)
+        traced = trace_call(
+            Invocation(Function.forward, Function(row.function), given, {}), dtype == torch.float32, assumptions
+        )
         return translate(traced.trace, "Row")
 
     for row in (row for row in FAMILIES[family] if dtype in row.dtypes):

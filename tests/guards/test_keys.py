@@ -11,10 +11,9 @@ import pytest
 import torch
 from torch import nn
 
-from sdfg_opt.guards.keys import observe
+from sdfg_opt.guards.keys import ArgumentKey, tensors_of
 
 Pair = collections.namedtuple("Pair", "left right")
-IDENTITY = nn.Identity()
 
 
 @dataclasses.dataclass(slots=True)
@@ -22,8 +21,10 @@ class Batch:
     x: object
 
 
-def key(*args, module=IDENTITY, dynamic=False, **kwargs):
-    return observe(module, args, kwargs, dynamic)[0]
+def key(*args, **kwargs):
+    """With the sizes and floats that each trace guards for itself."""
+    found = ArgumentKey(args, kwargs)
+    return found.key, found.layouts, tuple(map(float.hex, found.floats))
 
 
 def arguments():
@@ -47,7 +48,7 @@ def test_different_arguments_differ_and_equal_ones_do_not():
 def test_tensors_are_distinct_and_found_anywhere():
     module, x, y = nn.BatchNorm1d(2), torch.ones(2), torch.ones(2)
     module.extra = {"plain": torch.ones(1)}
-    tensors = observe(module, (Batch([x, x]),), {"pair": Pair(y, module.weight)}, False)[1]
+    tensors = tensors_of(module) + ArgumentKey((Batch([x, x]),), {"pair": Pair(y, x)}).tensors
     expected = [*module.parameters(), *module.buffers(), module.extra["plain"], x, y]
     assert list(map(id, tensors)) == list(map(id, expected))
 
@@ -64,15 +65,15 @@ def test_tensors_are_distinct_and_found_anywhere():
         lambda module: module.double(),
     ],
 )
-def test_changes_to_the_module_are_seen(change):
+def test_changes_to_a_module_among_the_arguments_are_seen(change):
     module = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
     module.config = types.SimpleNamespace(scale=2, owner=module)
-    before = key(module=module)
+    before = key(module)
     module._sdfg_opt = object()
     module[0].weight = nn.Parameter(torch.ones(2, 2))
-    assert key(module=module) == before
+    assert key(module) == before
     change(module)
-    assert key(module=module) != before
+    assert key(module) != before
 
 
 def test_modes_are_seen():
@@ -84,10 +85,12 @@ def test_modes_are_seen():
     assert len(keys) == 7
 
 
-def test_dynamic_leaves_out_only_the_sizes_of_arguments():
-    assert key(torch.ones(2, 3), dynamic=True) == key(torch.ones(5, 1).t(), dynamic=True)
-    assert key(torch.ones(2, 3), dynamic=True) != key(torch.ones(2), dynamic=True)
-    assert key(module=nn.PReLU(2), dynamic=True) != key(module=nn.PReLU(3), dynamic=True)
+def test_the_key_itself_leaves_out_only_sizes_and_floats():
+    def bare(*args):
+        return ArgumentKey(args, {}).key
+
+    assert bare(torch.ones(2, 3), 0.5) == bare(torch.ones(5, 1).t(), 2.0)
+    assert bare(torch.ones(2, 3), 0.5) not in (bare(torch.ones(2), 0.5), bare(torch.ones(2, 3), 2))
 
 
 def test_a_key_keeps_opaque_objects_alive_but_no_tensors():

@@ -14,13 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from sdfg_opt import optimized_module
-from sdfg_opt.guards.guard_cache import GuardCache
-from sdfg_opt.guards.keys import observe
+from sdfg_opt import FallbackWarning, UnsupportedError, optimized_module
+from sdfg_opt.guards.keys import ArgumentKey
 from tests.integration.common import Pair, Scale, assert_twins_agree, counting, twins
-from tests.support.harness import assert_close, optimized
+from tests.support.harness import Function, assert_close, optimized
+from tests.tracing.reference import recorded
 
 X = torch.linspace(-2, 2, 12).view(3, 4)
 GAIN = 2.0
@@ -84,13 +86,13 @@ def test_what_a_traced_hook_reads_is_seen_and_so_is_its_removal(monkeypatch):
     assert_twins_agree(ours, plain, X)
 
 
-def test_reset_sdfg_is_the_remedy_for_a_closure():
-    gain = 2
-    module = optimized(lambda x: x * gain)
+def test_reset_sdfg_forgets_the_variants():
+    module = optimized(Scale())
+    builds = counting(module)
     module(X)
-    gain = 3
     module.reset_sdfg()
-    assert_close(module(X), X * 3)
+    module(X)
+    assert len(builds) == 2
 
 
 @dataclasses.dataclass(slots=True)
@@ -98,13 +100,21 @@ class Slotted:
     value: int
 
 
-def laden():
-    module = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Tanh()))
-    for holder in (module, module[0]):
-        holder.config = types.SimpleNamespace(sizes=[1, 2], more=[3], empty=[], table={"a": 1}, names={"a"})
-        holder.slotted, holder.array, holder.queue = Slotted(1), np.ones(2), collections.deque([1])
-        holder.ordered, holder.number = collections.OrderedDict(a=1, b=1), 1
-    return module
+class Laden(nn.Module):
+    """Reads all that it has."""
+
+    def __init__(self, inner=None):
+        super().__init__()
+        self.inner, self.layers = inner, nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+        self.config = types.SimpleNamespace(sizes=[1, 2], more=[3], empty=[], table={"a": 1}, names={"a"})
+        self.slotted, self.array, self.queue = Slotted(1), np.ones(2), collections.deque([1])
+        self.ordered, self.number = collections.OrderedDict(a=1, b=1), 1
+
+    def forward(self, x):
+        weight = self.layers[0].weight
+        seen = [vars(self.config), self.slotted.value, self.array, self.queue, self.ordered, self.number]
+        seen += [getattr(self, "other", 0), list(self.buffers(recurse=False)), hasattr(weight, "marked")]
+        return self.layers(self.inner(x) if self.inner else x) * len(seen)
 
 
 EDITS = [
@@ -126,10 +136,10 @@ EDITS = [
     lambda m: m.array.fill(2),
     lambda m: m.queue.append(2),
     lambda m: m.ordered.move_to_end("a"),
-    lambda m: next(m.parameters()).requires_grad_(False),
-    lambda m: setattr(next(m.parameters()), "data", torch.ones(2, 2).t()),
-    lambda m: setattr(next(m.parameters()), "data", torch.ones(3, 2)),
-    lambda m: setattr(next(m.parameters()), "marked", True),
+    lambda m: m.layers[0].weight.requires_grad_(False),
+    lambda m: setattr(m.layers[0].weight, "data", torch.ones(2, 2).t()),
+    lambda m: setattr(m.layers[0].weight, "data", torch.ones(3, 2)),
+    lambda m: setattr(m.layers[0].weight, "marked", True),
     lambda m: m.half(),
     lambda m: m.to("meta"),
     lambda m: list(m.modules())[-1].train(False),
@@ -138,14 +148,13 @@ EDITS = [
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("nested", [False, True])
-def test_the_quick_check_misses_nothing_that_a_walk_sees(edit, nested):
-    module, watch = laden(), GuardCache()
-    key = watch.observe(module, (X,), {})[0]
-    assert watch.observe(module.train(), (X,), {})[0] == key and watch.walks == 1
-    edit(module[0] if nested else module)
-    changed, _, tensors = watch.observe(module, (X,), {})
-    assert changed != key
-    assert list(map(id, tensors)) == list(map(id, observe(module, (X,), {}, True)[1]))
+def test_the_quick_check_and_the_replay_miss_nothing_that_was_read(edit, nested):
+    module, arguments = Laden(Laden()), ArgumentKey((X[:, :2],), {})
+    cache = recorded(module, *arguments.tensors).cache
+    assert cache.check_quickly(module.train(), arguments) is not None and cache.replays == 1
+    edit(module.inner if nested else module)
+    assert cache.check_quickly(module, arguments) is None
+    assert cache.check(module, arguments) is None
 
 
 def with_attribute(x):
@@ -165,7 +174,7 @@ OTHER_CALLS = {
     "the module's own": lambda repeats, m: repeats(m, (X, m.table)),
     "fewer": lambda repeats, m: repeats(m, (X,)),
     "a number": lambda repeats, m: repeats(m, (X, 1)),
-    "the module": lambda repeats, m: repeats(m.eval(), (X, X + 1)),
+    "the module": lambda repeats, m: setattr(m, "table", X) or repeats(m, (X, X + 1)),
 }
 MODES = [
     torch.no_grad,
@@ -179,10 +188,10 @@ MODES = [
 
 @pytest.mark.parametrize("name", OTHER_CALLS)
 def test_the_check_for_a_repeated_call_takes_no_other(name):
-    module, watch, args = Scale(), GuardCache(), (X, X + 1)
+    module, args = Function(lambda x, y: x * y * module.table), (X, X + 1)
     module.table = X + 2
-    tensors = watch.observe(module, args, {})[2]
-    repeats = watch.repeats(module, args)
+    cache = recorded(module, *args).cache
+    tensors, repeats = cache.check(module, ArgumentKey(args, {})), cache.repeats(module, args)
     for mode in MODES:
         with mode():
             assert repeats(module, args) is None
@@ -253,9 +262,43 @@ def test_pytorchs_tracers_see_the_plain_code(trace, outermost):
     assert_close(trace(module if outermost else nn.Sequential(module))(X * 2), expected[0])
 
 
+def selectively_checkpointed(module, x):
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    return checkpoint(module, x, use_reentrant=False, context_fn=contexts)
+
+
+class Doubling(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {}) * (2 if function is F.linear else 1)
+
+
+def under(make_mode):
+    def run(module, x):
+        with make_mode():
+            return module(x)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "run", [under(lambda: FlopCounterMode(display=False)), under(Doubling), selectively_checkpointed]
+)
+def test_a_mode_that_executes_sees_the_plain_code_with_a_warning(run):
+    plain = nn.Linear(4, 5)
+    ours = optimized(copy.deepcopy(plain), strict=False)
+    with pytest.warns(FallbackWarning, match="under the mode") as warned:
+        assert_close(run(ours, X), run(plain, X))
+        run(ours, X)
+    assert len(warned) == 1
+    with pytest.raises(UnsupportedError, match="under the mode"):
+        run(optimized(plain), X)
+
+
 def test_flops_are_counted():
-    with FlopCounterMode(display=False) as counter:
-        optimized(nn.Sequential(nn.Linear(4, 5)))(X)
+    with FlopCounterMode(display=False) as counter, pytest.warns(FallbackWarning):
+        optimized(nn.Sequential(nn.Linear(4, 5)), strict=False)(X)
     assert counter.get_total_flops() == 2 * 3 * 4 * 5
 
 

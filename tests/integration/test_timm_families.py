@@ -8,6 +8,7 @@ import torch
 from benchmarks.step import Step, check, seeds_for
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
+from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
 from tests.support.harness import optimized
 
@@ -98,5 +99,5 @@ def seeded(step):
 def test_no_operator_falls_back_at_full_size(name):
     module = timm.create_model(name)
     images = torch.empty(2, *module.pretrained_cfg["input_size"])
-    trace = trace_call(type(module).forward, module, (images,), {}, False, assumptions).trace
+    trace = trace_call(Invocation(type(module).forward, module, (images,), {}), False, assumptions).trace
     assert translate(trace, name).fallbacks == ()

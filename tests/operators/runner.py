@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
+from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
 from tests.support.harness import HALVES, Function, assert_close, optimized
 
@@ -183,7 +184,7 @@ def assert_rows_match(rows, *cases, device="cpu", **options):
 
 
 def recorded(function, *args, dynamic=False):
-    return trace_call(Function.forward, Function(function), args, {}, dynamic, assumptions)
+    return trace_call(Invocation(Function.forward, Function(function), args, {}), dynamic, assumptions)
 
 
 def traced(function, *args):

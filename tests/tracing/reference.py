@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 from sdfg_opt.export.size_assumptions import assumptions
-from sdfg_opt.guards.keys import observe
+from sdfg_opt.guards.keys import ArgumentKey, tensors_of
 from sdfg_opt.ir import sizes
 from sdfg_opt.tracing import schemas
+from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
 from sdfg_opt.tracing.trace import STOP_GRADIENT, Value
 
@@ -81,25 +82,35 @@ def as_module(target):
 
 def recorded(target, *args, dynamic=False, **kwargs):
     module = as_module(target)
-    return trace_call(type(module).forward, module, args, kwargs, dynamic, assumptions)
+    return trace_call(Invocation(type(module).forward, module, args, kwargs), dynamic, assumptions)
 
 
 def targets(traced):
     return [call.target for call in traced.trace.calls]
 
 
+def tensors_for(traced, target, *args, **kwargs):
+    return traced.cache.check(as_module(target), ArgumentKey(args, kwargs))
+
+
+def all_tensors(module, args, kwargs):
+    return list({id(t): t for t in tensors_of(module) + ArgumentKey(tuple(args), kwargs).tensors}.values())
+
+
 def serves(traced, target, *args, **kwargs):
-    """The values of the symbols if the recording serves this call, else None."""
+    """The values of the symbols if the trace serves this call, else None."""
     module = as_module(target)
-    values = traced.sizes(observe(module, args, kwargs, True)[1])
-    return traced.covers(type(module).forward, module, args, kwargs) if values is None else values
+    if (tensors := tensors_for(traced, module, *args, **kwargs)) is None:
+        return None
+    values = traced.sizes(tensors)
+    return traced.covers(Invocation(type(module).forward, module, args, kwargs), tensors) if values is None else values
 
 
 def replay(traced, target, *args, **kwargs):
     module = as_module(target)
     values = serves(traced, module, *args, **kwargs)
     assert values is not None
-    tensors = observe(module, args, kwargs, True)[1]
+    tensors = tensors_for(traced, module, *args, **kwargs)
     inputs = [
         tensor.clone() if value.name in traced.mutated and tensor.is_contiguous() else tensor
         for value, tensor in zip(traced.trace.inputs, traced.inputs(tensors), strict=True)
@@ -111,11 +122,11 @@ def replay(traced, target, *args, **kwargs):
 
 def _outcome(run, module, args, kwargs):
     """The result, the final state of all tensors, how they share memory, and the gradients."""
-    module, args, kwargs = copy.deepcopy((module, args, kwargs))
-    leaves = [tensor for tensor in observe(module, args, kwargs, False)[1] if tensor.requires_grad]
+    args, kwargs = copy.deepcopy((args, kwargs))
+    leaves = [tensor for tensor in all_tensors(module, args, kwargs) if tensor.requires_grad]
     # Arguments that are no leaves may be edited in place.
     args = [a.clone() if torch.is_tensor(a) and a.requires_grad and a.is_contiguous() else a for a in args]
-    given = observe(module, args, kwargs, False)[1]
+    given = all_tensors(module, args, kwargs)
     torch.manual_seed(0)
     result = run(module, *args, **kwargs)
     flat, structure = pytree.tree_flatten(result)
@@ -136,7 +147,7 @@ def check(target, *args, traced=None, dynamic=False, tolerance=None, **kwargs):
     """Assert that the recording does all that eager does."""
     module = as_module(target)
     traced = traced or recorded(module, *args, dynamic=dynamic, **kwargs)
-    expected_facts, expected = _outcome(torch.nn.Module.__call__, module, args, kwargs)
+    expected_facts, expected = _outcome(torch.nn.Module.__call__, copy.deepcopy(module), args, kwargs)
     facts, actual = _outcome(functools.partial(replay, traced), module, args, kwargs)
     assert facts == expected_facts
     torch.testing.assert_close(actual, expected, equal_nan=True, rtol=tolerance, atol=tolerance)

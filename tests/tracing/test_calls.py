@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from sdfg_opt.guards.keys import observe
 from sdfg_opt.tracing.state import is_tracing
-from tests.tracing.reference import Function, check, leaf, recorded, replay
+from tests.tracing.reference import Function, check, leaf, recorded, replay, serves, tensors_for
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -49,13 +48,14 @@ def test_tensors_in_closures_stay_live_and_guarded():
     replay(traced, module, x).sum().backward()
     assert replay(traced, module, x).tolist() == [2, 2, 2] and gain.grad.tolist() == [1, 1, 1]
     gain.requires_grad_(False)
-    assert traced.sizes([x]) is None
+    assert serves(traced, module, x) is None
 
 
 def test_an_argument_that_a_closure_also_holds_is_pinned():
     gain = torch.ones(3)
-    traced = recorded(lambda x: x * gain, gain)
-    assert traced.sizes([gain]) == () and traced.sizes([torch.ones(3)]) is None
+    module = Function(lambda x: x * gain)
+    traced = recorded(module, gain)
+    assert serves(traced, module, gain) == () and serves(traced, module, torch.ones(3)) is None
 
 
 def test_a_closure_over_the_real_module_does_not_touch_it():
@@ -103,7 +103,8 @@ def test_strides_of_single_elements_do_not_matter():
 
 def test_unused_tensors_are_no_inputs():
     module, tensors = Function(lambda x, y: y + 1), (leaf(2), leaf(3))
-    (used,) = recorded(module, *tensors).inputs(observe(module, tensors, {}, False)[1])
+    traced = recorded(module, *tensors)
+    (used,) = traced.inputs(tensors_for(traced, module, *tensors))
     assert used is tensors[1]
 
 

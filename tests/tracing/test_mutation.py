@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.guards.keys import observe
-from tests.tracing.reference import Function, check, leaf, recorded, replay, targets
+from tests.tracing.reference import Function, check, leaf, recorded, replay, serves, targets
 
 VIEWS = {
     "itself": lambda t: t,
@@ -161,7 +160,7 @@ def test_a_mutated_input_may_not_overlap_another():
     module = Function(lambda a, b: a.add_(1) * b)
     memory = torch.zeros(6)
     traced = recorded(module, memory[:3], memory[3:])
-    assert traced.sizes(observe(module, (memory[:3], memory[3:]), {}, False)[1]) == ()
-    assert traced.sizes(observe(module, (memory[:3], memory[2:5]), {}, False)[1]) is None
+    assert serves(traced, module, memory[:3], memory[3:]) == ()
+    assert serves(traced, module, memory[:3], memory[2:5]) is None
     with pytest.raises(UnsupportedError, match="shares memory"):
         recorded(module, memory[:3], memory[2:5])

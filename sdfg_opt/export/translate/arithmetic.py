@@ -131,6 +131,8 @@ def xlogy(g: Emitter, self: Any, other: Any) -> Ref:
 
 def _promoted(*operands: Any) -> str:
     def example(operand: Any) -> Any:
+        if isinstance(operand, Ref) and operand.is_number:
+            return 0.0
         if isinstance(operand, Ref):
             return torch.empty([0] * min(operand.ndim, 1), dtype=getattr(torch, operand.nominal), device="meta")
         return operand if isinstance(operand, int | float) else 0
@@ -140,6 +142,8 @@ def _promoted(*operands: Any) -> str:
 
 def rounded(value: Any, dtype: str) -> Any:
     """A number as a half-precision type holds it. PyTorch compares against that, not against the number itself."""
+    if dtype in dtypes.HALVES and isinstance(value, Ref) and value.is_number:
+        return value.g.convert(value, dtype)
     if dtype in dtypes.HALVES and isinstance(value, int | float):
         return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(getattr(torch, dtype)).item()
     return value
@@ -211,10 +215,10 @@ def _shares(name: str, tensors: tuple[float, ...], scalars: tuple[float, ...] = 
 
 def _clamp(name: str, g: Emitter, self: Ref, min: Any = None, max: Any = None) -> Ref:
     require(g.dtype != "bool")
-    tensor_bound = isinstance(min, Ref) or isinstance(max, Ref)
+    tensor_bound = any(isinstance(bound, Ref) and not bound.is_number for bound in (min, max))
     operands = g.convert(self), *(g.optional(rounded(bound, g.result.dtype)) for bound in (min, max))
     tie = (_shares(name, (0, 0)) if tensor_bound else _shares(name, (0,), (0,)))[0]
-    if isinstance(min, Ref) and isinstance(max, Ref):
+    if tensor_bound and isinstance(min, Ref) and isinstance(max, Ref):
         pinched = [share for x in (-1, 0, 1) for share in _shares(name, (x, 0, 0))]
         return g.op("Clamp", *operands, tie=tie, pinched=pinched, nan=int(_shares(name, (math.nan, 0, 1))[0]))
     if tensor_bound and tie == 0.5 and _shares(name, (math.nan, 0)) == (1, 1):

@@ -67,7 +67,8 @@ class _Translation:
             if value.type.dtype not in dtypes.ALL and value.name in self.used:
                 raise UnsupportedError(f"There are no kernels for {value.type.dtype}. Convert it outside the module.")
         for value in trace.inputs:
-            self.refs[value.name] = self.g.declare(value.type.dtype, value.type.shape, value.name)
+            ref = self.g.declare(value.type.dtype, value.type.shape, value.name)
+            self.refs[value.name] = dataclasses.replace(ref, is_number=value.is_number)
             self.g.types[value.name].strides = value.type.strides
         self.g.with_gradient.update(self.refs[name] for name in trace.differentiable & self.refs.keys())
 

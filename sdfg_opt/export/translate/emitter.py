@@ -57,6 +57,8 @@ class Ref:
     dtype: str
     shape: tuple[Size, ...]
     nominal: str
+    is_number: bool = False
+    """Whether it is a Python float in eager, which arrives at run time."""
 
     __add__, __radd__ = _binary("Add"), _binary("Add", True)
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)

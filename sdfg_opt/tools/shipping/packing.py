@@ -1,7 +1,6 @@
 """From an optimized module to the entries of its file."""
 
 import contextlib
-import copy
 import dataclasses
 import inspect
 import json
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
@@ -23,7 +22,9 @@ from sdfg_opt.runtime.targets import Files
 from sdfg_opt.tools.shipping import hardware, results
 from sdfg_opt.tools.shipping.arguments import Arguments
 from sdfg_opt.tools.shipping.weights import Weights
-from sdfg_opt.tracing.fake_run import Invocation, run_fake
+from sdfg_opt.tracing.fake_run import Failure, Generality, Invocation, run_fake
+from sdfg_opt.tracing.guarded_trace import GuardedTrace, agree, tensors_of
+from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.variants import BUILDING, Variant
 
 _FEW_RESULTS = 3
@@ -49,36 +50,35 @@ def _as_called(module: nn.Module, example_call: ExampleCall, training: Sequence[
                 part.training = flag
 
 
+def _given(example_call: ExampleCall) -> list[TensorSpec]:
+    return [spec for spec in example_call.tensors[example_call.given] if spec]
+
+
 def _call_like(
     module: nn.Module, example_call: ExampleCall, change: Callable[[TensorSpec], TensorSpec] = lambda b: b
 ) -> Invocation:
     """With tensors whose memory is never touched."""
     tensors = {
-        blank: torch.empty_strided(
-            change(blank).shape,
-            blank.strides,
-            dtype=blank.dtype,
-            device=blank.device,
-            requires_grad=blank.requires_grad,
+        spec: torch.empty_strided(
+            change(spec).shape,
+            spec.strides,
+            dtype=spec.dtype,
+            device=spec.device,
+            requires_grad=spec.requires_grad,
         )
-        for blank in example_call.tensors[example_call.owned :]
+        for spec in _given(example_call)
     }
     copier = Copier(lambda leaf, _: tensors[leaf] if isinstance(leaf, TensorSpec) else leaf)
     return Invocation(example_call.forward, module, copier.copy(example_call.args), copier.copy(example_call.kwargs))
 
 
-def _tensors(call: Invocation) -> list[Tensor]:
-    return keys.guard_key(call.module, call.args, call.kwargs)[0].tensors
-
-
-def _is_current(module: nn.Module, example_call: ExampleCall) -> bool:
-    """Whether the module is still what was recorded, but for the values of its tensors and which are trained."""
-    with _as_called(module, example_call, example_call.training):
-        found, _ = keys.guard_key(module, (), {})
-    return found.tokens == example_call.module_tokens and all(
-        (tensor.dtype, tensor.device, tensor.shape, tensor.stride()) == (old.dtype, old.device, old.shape, old.strides)
-        for tensor, old in zip(found.tensors, example_call.tensors, strict=False)
-    )
+def _tensors(traced: GuardedTrace, call: Invocation) -> list[Any] | None:
+    """The call's tensors, if all is still as it was traced but for which tensors are trained."""
+    guards = traced.cache.guards
+    replay = guards.replay(call.module, to_the_end=True)
+    if not all(guards.differs_in_training_only(index, replay) for index in replay.failed):
+        return None
+    return traced.cache.tensors(replay, keys.ArgumentKey(call.args, call.kwargs))
 
 
 def _is_from_onnx(module: nn.Module) -> bool:
@@ -105,32 +105,41 @@ class _Packer:
     def _number(self, artifact: Artifact) -> int:
         return self.passes.setdefault(artifact, len(self.passes))
 
-    def _modes(self, variant: Variant) -> list[Sequence[bool]]:
-        """Its own, and the other one if `forward` does the same in it. One trace shows that only for fixed sizes."""
-        traced, example_call = variant.traced, variant.traced.example_call
+    def _modes(self, traced: GuardedTrace, example_call: ExampleCall) -> list[Sequence[bool]]:
+        """The settings of `training` that a variant serves: its own, and those for which `forward` does the same."""
         modes: list[Sequence[bool]] = [example_call.training]
-        for training in (
-            () if traced.trace.symbols else [(flag,) * len(example_call.training) for flag in (True, False)]
-        ):
-            # Whatever keeps the other mode from being traced also keeps it from being served.
-            with contextlib.suppress(Exception), _as_called(self._module, example_call, training):
+        now = tuple(part.training for part in self._module.modules())
+        for training in dict.fromkeys([now, (True,) * len(now), (False,) * len(now)]).keys() - modes:
+            with _as_called(self._module, example_call, training):
                 call = _call_like(self._module, example_call)
-                if training not in modes and copy.copy(traced).agrees_with(run_fake(call), _tensors(call)):
+                if _tensors(traced, call) is not None or self._traces_alike(traced, example_call, call):
                     modes.append(training)
         return modes
 
-    def _try_a_batch_of_one(self, variant: Variant) -> None:
+    def _traces_alike(self, traced: GuardedTrace, example_call: ExampleCall, call: Invocation) -> bool:
+        """Whether a trace of the call comes to the same. One trace shows that only for fixed sizes."""
+        if traced.trace.symbols:
+            return False
+        with _as_called(self._module, example_call, example_call.training):
+            tensors = _tensors(traced, call)
+        try:
+            other = run_fake(call, Generality())
+            return tensors is not None and agree(traced.run, tensors, other, tensors_of(other, call))
+        except (Failure, Refusal):
+            # Whatever keeps that mode from being traced also keeps it from being served.
+            return False
+
+    def _try_a_batch_of_one(self, traced: GuardedTrace, example_call: ExampleCall) -> None:
         """Only a trace can tell whether symbolic sizes may be 1, and a loaded module cannot make one."""
-        example_call = variant.traced.example_call
-        batch = next((blank.shape[:1] for blank in example_call.tensors[example_call.owned :] if blank.shape), ())
+        batch = next((spec.shape[:1] for spec in _given(example_call) if spec.shape), ())
 
-        def single(blank: TensorSpec) -> TensorSpec:
-            return dataclasses.replace(blank, shape=(1, *blank.shape[1:])) if blank.shape[:1] == batch else blank
+        def single(spec: TensorSpec) -> TensorSpec:
+            return dataclasses.replace(spec, shape=(1, *spec.shape[1:])) if spec.shape[:1] == batch else spec
 
-        if batch and variant.traced.trace.symbols:
-            with _as_called(self._module, example_call, example_call.training):
-                call = _call_like(self._module, example_call, single)
-                variant.traced.covers(call.forward, call.module, call.args, call.kwargs)
+        if batch and traced.trace.symbols:
+            call = _call_like(self._module, example_call, single)
+            if (tensors := _tensors(traced, call)) is not None:
+                traced.covers(call, tensors)
 
     def _backwards(self, variant: Variant) -> list[dict[str, Any]]:
         compiler, forward = variant.compiler, variant.stage.artifact
@@ -158,34 +167,34 @@ class _Packer:
             for (parent, request), artifact in passes.items()
         ]
 
-    def variant(self, variant: Variant) -> dict[str, Any] | None:
-        """None if it was built for the module as it no longer is."""
-        traced, example_call, run = variant.traced, variant.traced.example_call, variant.traced.run
-        if not _is_current(self._module, example_call):
-            return None
+    def variant(self, variant: Variant, example_call: ExampleCall) -> dict[str, Any] | None:
+        """The entry for calls like the example. None if the variant was built for the module as it no longer is."""
+        traced, run = variant.traced, variant.traced.run
+        with _as_called(self._module, example_call, example_call.training):
+            if run.cache.guards.shared or any(at in run.unexplained for at in range(run.given.start, run.given.stop)):
+                raise UnsupportedError(
+                    "it was passed a tensor or an object that it also holds by itself. Pass another."
+                )
+            held = _tensors(traced, _call_like(self._module, example_call))
+            if held is None or traced.sizes(held) is None:
+                return None
+            self._try_a_batch_of_one(traced, example_call)
         arguments = Arguments(_parameter_names(self._module, example_call), example_call.args, example_call.kwargs)
-        order = {blank.position: at for at, blank in enumerate(arguments.tensors)}
-        if any(position < example_call.owned or position in run.met_directly for position in order):
-            raise UnsupportedError("it was passed a tensor that it also holds by itself. Pass another.")
-        tensors = _tensors(_call_like(self._module, example_call))
-        if traced.sizes(tensors) is None:
-            return None
-        self._try_a_batch_of_one(variant)
-        held = [*tensors, *run.extras]
+        order = {spec.position: at for at, spec in enumerate(arguments.tensors)}
         used = {*run.positions, *(write.input for write in run.epilogue.writes)}
         used |= {step.index for step in run.epilogue.tensors if getattr(step, "is_input", False)}
-        trained: list[Any] = [*example_call.tensors, *run.extras]
-        example = tuple((blank.shape, blank.strides) for blank in example_call.tensors[example_call.owned :])
+        trained: list[Any] = list(example_call.tensors)
+        example = tuple((spec.shape, spec.strides) for spec in _given(example_call))
         known = dict.fromkeys([example, *(layouts for layouts, served in traced.verdicts.items() if served)])
         return {
             "hardware": hardware.needs(variant.compiler.target),
             "home": variant.home.type,
-            "training": self._modes(variant),
+            "training": self._modes(traced, example_call),
             "grad_enabled": example_call.grad_enabled,
             "autocast": [[device, str(dtype)] for device, dtype in example_call.autocast],
             "names": _parameter_names(self._module, example_call),
             "arguments": arguments.form,
-            "layouts": [[layouts[position - example_call.owned] for position in order] for layouts in known],  # type: ignore[index]
+            "layouts": [[layouts[position - run.given.start] for position in order] for layouts in known],  # type: ignore[index]
             "guards": run.read_sizes.program(order) if traced.trace.symbols else [],
             "tensors": [
                 None
@@ -214,7 +223,8 @@ def pack(module: nn.Module, variants: Sequence[Variant]) -> Files:
         )
     packer = _Packer(module)
     with BUILDING:
-        entries = [entry for variant in variants if (entry := packer.variant(variant))]
+        examples = [(variant, call) for variant in variants for call in list(variant.traced.example_calls.values())]
+        entries = [entry for example in examples if (entry := packer.variant(*example))]
     if not entries:
         raise UnsupportedError(
             "it has changed since it was last called, in an attribute or in the type of a weight. Call it again first."
