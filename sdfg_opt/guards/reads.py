@@ -31,7 +31,7 @@ ANY_FLOAT = ("any float",)
 _TENSOR, _SAME_AS = "tensor", "same as"
 _SKIPPED = object()
 
-REFERENCES = (weakref.ReferenceType, *weakref.ProxyTypes)
+REFERENCES: tuple[type, ...] = (weakref.ReferenceType, *weakref.ProxyTypes)
 
 
 class Step(enum.Enum):

@@ -29,7 +29,7 @@ from sdfg_opt.tracing.trust import Origin
 UNKNOWN: Any = structure.Leaf()
 """A value that cannot be told before the code has computed it."""
 
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _BUFFERS = (np.ndarray, bytearray, array.array)
 _LRU_CACHE = type(functools.cache(abs))
 _NEVER_ASSIGNED_TO = (types.FunctionType, collections.OrderedDict)

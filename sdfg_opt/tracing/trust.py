@@ -87,15 +87,15 @@ def may_be_edited(file: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _origin_of_class(cls: type) -> Origin | None:
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+def _origin_of_module(name: str) -> Origin | None:
+    file = getattr(sys.modules.get(name), "__file__", None)
     return origin_of(file) if file else None
 
 
 def is_logger(value: Any) -> bool:
     """Whether all of its methods only show what they are given."""
     cls = type(value)
-    return issubclass(cls, logging.Logger | logging.LoggerAdapter) or _origin_of_class(cls) is Origin.LOGGING
+    return issubclass(cls, logging.Logger | logging.LoggerAdapter) or _origin_of_module(cls.__module__) is Origin.LOGGING
 
 
 def only_shows(value: Any) -> bool:
@@ -138,7 +138,7 @@ def is_inert(value: Any) -> bool:
         return True
     if cls.__module__ == "torch" or cls.__module__.startswith(_TORCH_MACHINERY):
         return not issubclass(cls, structure.COLLECTIONS)
-    return _origin_of_class(cls) is Origin.SEALED or cls.__name__ == "_tuplegetter"
+    return _origin_of_module(cls.__module__) is Origin.SEALED or cls.__name__ == "_tuplegetter"
 
 
 _PURE_MODULES = frozenset(
