@@ -95,7 +95,9 @@ def _origin_of_module(name: str) -> Origin | None:
 def is_logger(value: Any) -> bool:
     """Whether all of its methods only show what they are given."""
     cls = type(value)
-    return issubclass(cls, logging.Logger | logging.LoggerAdapter) or _origin_of_module(cls.__module__) is Origin.LOGGING
+    return (
+        issubclass(cls, logging.Logger | logging.LoggerAdapter) or _origin_of_module(cls.__module__) is Origin.LOGGING
+    )
 
 
 def only_shows(value: Any) -> bool:

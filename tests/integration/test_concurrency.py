@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import io
+import logging
 import os
 import signal
 import sys
@@ -123,24 +124,23 @@ def test_ctrl_c_ends_the_compiler_and_its_children(ctrl_c, tmp_path, monkeypatch
     assert_twins_agree(ours, plain, leaf(3, 4))
 
 
-def test_ctrl_c_ends_a_trace(ctrl_c):
-    endless, finished = threading.Event(), []
+def test_ctrl_c_ends_a_trace_and_takes_back_its_changes(ctrl_c):
+    log, steps, endless = logging.Logger("interrupting"), [], True
+    log.addFilter(lambda _: ctrl_c())
 
     def function(x):
-        if not endless.is_set():
-            return x.sin()
-        ctrl_c()
-        for _ in range(3000):
-            time.sleep(0.01 * x.dim())
-        finished.append(True)
+        if endless:
+            steps.append(x)
+            log.warning("begun")
+            for _ in range(3000):
+                time.sleep(0.01 * x.dim())
+        return x.sin()
 
-    module, x = optimized(function), leaf(3, 4)
-    endless.set()
+    module, x, follow = optimized(function), leaf(3, 4), sys.gettrace()
     with pytest.raises(KeyboardInterrupt):
         module(x)
-    wait_for(lambda: all(thread.name != "sdfg-opt tracer" for thread in threading.enumerate()))
-    assert not finished
-    endless.clear()
+    assert not steps and sys.gettrace() is follow
+    endless = False
     assert_close(module(x), x.sin())
 
 

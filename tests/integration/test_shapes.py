@@ -85,7 +85,8 @@ def test_an_attribute_that_never_settles_ends_up_eager_unless_strict(strict, mon
     ours, plain = twins(Scale(), strict=strict)
     builds = counting(ours)
     with fallbacks() as warned:
-        for ours.step in range(5):
+        for ours.offset in range(5):
+            plain.offset = ours.offset
             assert_twins_agree(ours, plain, torch.randn(3, 4))
     assert (len(builds), len(warned)) == ((5, 0) if strict else (2, 1))
-    assert all("`self.step`" in str(warning.message) for warning in warned)
+    assert all("`self.offset`" in str(warning.message) for warning in warned)

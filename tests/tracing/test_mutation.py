@@ -152,8 +152,9 @@ class Average(nn.Linear):
 
 def test_buffers_and_parameters_are_updated_only_by_finish():
     module = Average()
-    assert check(module, leaf(3, 4)).mutated == {"mean", "shadow"}
+    assert recorded(module, leaf(3, 4)).mutated == {"mean", "shadow"}
     assert module.mean.eq(1).all() and module.shadow._version == 0
+    check(module, leaf(3, 4))
 
 
 def test_a_mutated_input_may_not_overlap_another():
