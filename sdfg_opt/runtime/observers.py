@@ -10,36 +10,43 @@ from torch import Tensor
 from sdfg_opt import torch_private
 
 
-def requested_nodes(device: torch.device) -> set[Any] | None:
-    """The nodes whose gradients `autograd.grad` or `backward(inputs=...)` is now asked for; None if it is unknown.
+def requested_nodes(device: torch.device) -> set[int] | None:
+    """The keys of the nodes that `autograd.grad` or `backward(inputs=...)` is now asked for; None if it is unknown.
 
     The engine runs the CPU's nodes on the thread that called it, and those of a GPU on a thread of its own.
     """
     inputs = torch_private.engine_inputs(all_threads=False) if device.type == "cpu" else None
     if inputs is None and (inputs := torch_private.engine_inputs(all_threads=True)) is None:
         return None
-    return {item.grad_fn if isinstance(item, Tensor) else item.node for item in inputs}
+    nodes = (item.grad_fn if isinstance(item, Tensor) else item.node for item in inputs)
+    return {id(node.metadata) for node in nodes if node is not None}
 
 
 class Observers:
-    """Watches tensors with the history that they have now. It keeps neither them nor their hooks alive."""
+    """Watches tensors with the history that they have now. It keeps no tensor, node or hook alive."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         tensors = [tensor for tensor in tensors if tensor.grad_fn is not None]
         self._tensors = list(map(weakref.ref, tensors))
-        self._nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
-        self._tables: list[weakref.ref[Any]] = []
-        for tensor, node in zip(tensors, self._nodes, strict=True):
+        nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+        self._metadata = [node.metadata for node in nodes]
+        """A node's own dictionary, whose address is its key. A node of C++ has no weak reference."""
+        self._tables: list[tuple[weakref.ref[Any], int]] = []
+        """Each table of hooks, and how many it has had from the start."""
+        for tensor, node in zip(tensors, nodes, strict=True):
             # Hooks cannot be listed, but a handle shows the table that later hooks of its kind go into.
             for register in (tensor.register_hook, node.register_prehook, node.register_hook):
                 handle = register(print)
-                self._tables.append(handle.hooks_dict_ref)
                 handle.remove()
+                self._tables.append((handle.hooks_dict_ref, len(handle.hooks_dict_ref())))
 
-    def exist(self, requested: Collection[Any] | None) -> bool:
-        """`requested` is what `requested_nodes` has returned in this run of the engine."""
+    def are_requested(self, requested: Collection[int] | None) -> bool:
+        return any(requested is None or id(metadata) in requested for metadata in self._metadata)
+
+    def exist(self, requested: Collection[int] | None) -> bool:
+        """Whether anybody looks. `requested` is what `requested_nodes` has returned in this run of the engine."""
         return (
-            any(requested is None or node in requested for node in self._nodes)
-            or any(table() for table in self._tables)
+            self.are_requested(requested)
+            or any(len(table() or ()) > count for table, count in self._tables)
             or any(getattr(tensor(), "retains_grad", False) for tensor in self._tensors)
         )

@@ -27,6 +27,11 @@ from sdfg_opt.runtime.observers import Observers, requested_nodes
 if TYPE_CHECKING:
     from sdfg_opt.runtime.autograd import Stage
 
+_UNCONNECTED = (
+    "The gradient of a result is hooked, retained or asked for, and another result may contribute to it. The module's "
+    "file has format 1, which does not tell whether one feeds the other. Save the module again with this sdfg-opt."
+)
+
 
 class Topology:
     """What the graphs of all calls of one forward pass share. A gate goes by the name of its first input."""
@@ -138,7 +143,7 @@ class _Task:
         self.bundles: set[_Bundle] = set()
         self.is_higher_order = self.has_cotangent = False
         self._unpacked: dict[str, Tensor] = {}
-        self._requested: list[Collection[Any] | None] = []
+        self._requested: list[Collection[int] | None] = []
 
     def end(self) -> None:
         del self._call.tasks[self._number]
@@ -269,11 +274,7 @@ class _Result(torch.autograd.Function):
             task.passed.add(vertex)
         if gradient is not None:
             if any(shown != ctx.output and task.is_observed(observers) for shown, observers in call.unconnected):
-                raise UnsupportedError(
-                    "The gradient of one result is hooked, retained or asked for while another result has a gradient "
-                    "too. The module's file has format 1, which does not tell whether one feeds the other. "
-                    "Save the module again with this sdfg-opt."
-                )
+                raise UnsupportedError(_UNCONNECTED)
             task.has_cotangent = True
             _add(task.cotangents, ctx.output, gradient)
         return (None,) * (2 + len(ctx.tokens))
@@ -396,8 +397,7 @@ class Results(Sequence[Tensor]):
         """Make `tensor` the vertex at this position, so that the gradients of its uses in the call go through it."""
         call, topology = self._call, self._call.topology
         if not topology.is_known:
-            shown = next((name for name, made in self._made.items() if _base(made) is _base(tensor)), None)
-            call.unconnected.append((shown, Observers([tensor])))
+            self._suspect(tensor)
             return
         vertex = topology.vertices[position]
         result = topology.result_at.get(vertex)
@@ -406,6 +406,22 @@ class Results(Sequence[Tensor]):
         edges = () if result else self._edges(vertex)
         bundles = self._bundles[result or vertex]
         self._add_token(vertex, _Collector.apply(call, (vertex, observers, bundles), tensor, *edges))
+
+    def _suspect(self, tensor: Tensor) -> None:
+        """Make a backward pass raise if somebody looks at the gradient of a tensor that may or may not be a vertex."""
+        call = self._call
+
+        # Where only this gradient is asked for, the engine runs none of our nodes, but it does call the hooks.
+        @torch.utils.hooks.unserializable_hook
+        def refuse_request(_: Tensor | None) -> None:
+            if observers.are_requested(requested_nodes(call.stage.device)):
+                raise UnsupportedError(_UNCONNECTED)
+
+        if tensor.grad_fn is not None:
+            tensor.register_hook(refuse_request)
+            shown = next((name for name, made in self._made.items() if _base(made) is _base(tensor)), None)
+            observers = Observers([tensor])
+            call.unconnected.append((shown, observers))
 
 
 def _base(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -33,6 +33,11 @@ class Write:
     output: int
     has_history: bool
     bumps_version: bool
+
+    def apply(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        destination, source = inputs[self.input], outputs[self.output]
+        with torch.set_grad_enabled(self.has_history):
+            (destination if self.bumps_version else destination.data).copy_(source)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,47 +108,43 @@ class Epilogue:
         return Copier(lambda leaf, _: fill(leaf) if type(leaf) is Hole else leaf).copy(self.template)
 
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], symbols: Callable[[], dict[str, int]]) -> Any:
-        """Do the writes, and build the result.
-
-        Where `outputs` has a method `connect`, it is given each vertex before an output that it feeds is taken.
-        """
-        unwritten = {write.input: write for write in self.writes}
-        made: dict[int, Tensor] = {}
-
-        def write_to(position: int) -> Tensor:
-            if write := unwritten.pop(position, None):
-                destination, source = inputs[position], outputs[write.output]
-                with torch.set_grad_enabled(write.has_history):
-                    (destination if write.bumps_version else destination.data).copy_(source)
-            return inputs[position]
-
-        def make(index: int) -> Tensor:
-            for at in self._steps_to(index, made):
-                step = self.tensors[at]
-                if isinstance(step, Replay):
-                    made[at] = step.apply(made[step.source], symbols)
+        """Do the writes, and build the result."""
+        writes: Iterable[Write] = self.writes
+        made: list[Any] = [None] * len(self.tensors)
+        if self.vertices and hasattr(outputs, "connect"):
+            writes = self._connect(inputs, outputs, symbols, made)
+        for write in writes:
+            write.apply(inputs, outputs)
+        for index, step in enumerate(self.tensors):
+            if made[index] is None:
+                if isinstance(step, Base):
+                    made[index] = (inputs if step.is_input else outputs)[step.index]
                 else:
-                    made[at] = write_to(step.index) if step.is_input else outputs[step.index]
-            return made[index]
-
-        if connect := getattr(outputs, "connect", None):
-            for position, index in enumerate(self.vertices):
-                connect(position, make(index))
-        for position in list(unwritten):
-            write_to(position)
+                    made[index] = step.apply(made[step.source], symbols)
         return self.filled(
-            lambda hole: make(hole.content) if hole.kind is Tensor else hole.kind(_evaluate(hole.content, symbols))
+            lambda hole: made[hole.content] if hole.kind is Tensor else hole.kind(_evaluate(hole.content, symbols))
         )
 
-    def _steps_to(self, index: int, made: Container[int]) -> list[int]:
-        """The tensors that are still to be made for this one, in order."""
-        steps = []
-        while index not in made:
-            steps.append(index)
-            if not isinstance(step := self.tensors[index], Replay):
-                break
-            index = step.source
-        return steps[::-1]
+    def _connect(
+        self, inputs: Sequence[Tensor], outputs: Any, symbols: Callable[[], dict[str, int]], made: list[Any]
+    ) -> Iterable[Write]:
+        """Make the vertices in order, since an output can be taken only once those that feed it are connected.
+
+        Returns the writes that are left.
+        """
+        unwritten = {write.input: write for write in self.writes}
+        for position, vertex in enumerate(self.vertices):
+            chain = [vertex]
+            while isinstance(step := self.tensors[chain[-1]], Replay):
+                chain.append(step.source)
+            if step.is_input and step.index in unwritten:
+                unwritten.pop(step.index).apply(inputs, outputs)
+            made[chain.pop()] = (inputs if step.is_input else outputs)[step.index]
+            for index in reversed(chain):
+                if made[index] is None and isinstance(view := self.tensors[index], Replay):
+                    made[index] = view.apply(made[view.source], symbols)
+            outputs.connect(position, made[vertex])
+        return unwritten.values()
 
 
 @functools.lru_cache(maxsize=4096)

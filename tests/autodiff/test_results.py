@@ -41,6 +41,12 @@ def twins(x, w):
     return features, features.clone(), (features * x.sin() * w).sum()
 
 
+def conversion(x, w):
+    narrow = x.float()
+    widened = narrow.double()
+    return widened, (widened * w).sum() + (narrow * w).square().sum()
+
+
 def view_that_feeds(x, w):
     hidden = x * w
     row, flat = hidden[1], hidden.view(-1)
@@ -117,7 +123,7 @@ PROGRAMS = [features_and_loss, chain, diamond, twins, view_that_feeds, view_of_a
 PROGRAMS += [written_input, products, independent]
 
 
-@pytest.mark.in_ci(cpu=6)
+@pytest.mark.in_ci(cpu=4)
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_hooks_and_gradients_at_all_results(function):
     for experiment in (nobody_looks, everything_is_hooked_and_retained, everything_is_asked_for):
@@ -248,6 +254,10 @@ def packs_what_is_saved(call, x, w):
 )
 def test_a_caller_that(experiment):
     both_ways(features_and_loss, experiment)
+
+
+def test_a_conversion_that_is_returned_is_not_shared_with_another_of_the_same_value():
+    both_ways(conversion, everything_is_hooked_and_retained, scale=100_000)
 
 
 def test_a_hook_may_register_another_further_up():
@@ -423,6 +433,9 @@ def test_a_file_of_format_1_trains_and_refuses_to_be_cut(tmp_path):
     assert_close(grad(features.sum(), x, retain_graph=True)[0], x.detach().tanh().square() - 1)
     with pytest.raises(sdfg_opt.UnsupportedError, match="Save the module again"):
         loss.backward()
+    features, loss = loaded(x, w)
+    with pytest.raises(sdfg_opt.UnsupportedError, match="Save the module again"):
+        grad(loss + features.sum(), features)
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="PyTorch was built without distributed training")

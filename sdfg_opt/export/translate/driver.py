@@ -143,7 +143,8 @@ class _Translation:
     def _unshared(self, ref: Ref, known: int) -> Ref:
         """The value under a name that nothing else has, so that the readers of that name are just its own."""
         g = self.g
-        is_new = len(g.types) > known and g.nodes[-1].outputs == (ref.name,) and g.nodes[-1].op != "Cast"
+        is_new = len(g.types) > known and g.nodes[-1].outputs == (ref.name,)
+        g.forget_conversion(ref)
         return ref if is_new and sum(map(bool, g.results)) == 1 else g.op("Identity", ref)
 
     def output(self, value: Value, taken: list[str]) -> str:

@@ -176,6 +176,10 @@ class Emitter:
             self._converted[value.name, dtype] = self.op("Cast", value, dtype=dtype, to=dtype)
         return self._converted[value.name, dtype]
 
+    def forget_conversion(self, result: Ref) -> None:
+        """Make later conversions emit a node of their own instead of reusing this result."""
+        self._converted = {key: ref for key, ref in self._converted.items() if ref.name != result.name}
+
     def optional(self, value: Any, default: float | None = None) -> Any:
         chosen = default if value is None else value
         return None if chosen is None else self.convert(chosen)
