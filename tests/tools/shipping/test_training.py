@@ -36,7 +36,7 @@ def train(module):
 """
 ELSEWHERE = f"""
 import json, sys, torch, safetensors.torch, sdfg_opt
-from sdfg_opt.runtime import openblas
+from sdfg_opt.runtime.libraries import openblas
 {TRAIN}
 safetensors.torch.save_file(train(sdfg_opt.load(sys.argv[1])), sys.argv[2])
 print(json.dumps([[name for name in ("dace", "onnx", "tests") if name in sys.modules], openblas.load() is not None]))
