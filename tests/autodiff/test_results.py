@@ -464,3 +464,62 @@ def test_ddp_finds_the_parameters_of_an_unused_result(tmp_path):
             assert_close(mine, theirs)
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.sweep
+def test_the_parts_of_a_cut_pass_use_the_masks_of_the_forward_pass():
+    def function(x):
+        features = nn.functional.dropout(x)
+        return features, nn.functional.dropout(features)
+
+    module, x = optimized(function), torch.ones(64, requires_grad=True)
+    for call in (module, lambda x: checkpoint(module, x, use_reentrant=False)):
+        features, dropped = call(x)
+        at_features, at_x = grad(dropped.sum(), [features, x])
+        assert_close(at_x, dropped.detach())
+        assert_close(at_features * features.detach(), dropped.detach())
+
+
+@pytest.mark.sweep
+def test_the_hidden_states_of_a_network():
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
+            self.conv, self.layer = nn.Conv2d(4, 4, 3, padding=1), nn.TransformerEncoderLayer(4, 2, 8, 0.0)
+
+        def forward(self, x):
+            stem = self.stem(x)
+            block = (stem + self.conv(stem)).relu_()
+            tokens = self.layer(block.flatten(2).permute(2, 0, 1))
+            return tokens.mean(0).logsumexp(-1).sum(), stem, block, tokens
+
+    def experiment(decorate, sizes):
+        torch.manual_seed(0)
+        module, found = decorate(Network().double()), []
+        for size in sizes:
+            loss, *states = module(leaf(size, 2, 5, 5, dtype=F64))
+            states[1].register_hook(torch.neg)
+            found += grad(loss, [states[0], states[2], *module.parameters()])
+        return found
+
+    actual = experiment(lambda module: optimized(module, dynamic=True), (3, 6))
+    for mine, theirs in zip(actual, experiment(lambda module: module, (3, 6)), strict=True):
+        assert_close(mine, theirs, scale=1000)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::sdfg_opt.FallbackWarning")
+def test_operators_of_pytorch_on_both_sides_of_a_cut():
+    def function(x, w):
+        features = (x * w).sort(1).values
+        return features, torch.linalg.matrix_exp(features).sum()
+
+    def experiment(call, x, w):
+        features, loss = call()
+        (slope,) = grad(loss, features, create_graph=True)
+        features.register_hook(torch.neg)
+        (slope.square().sum() + loss).backward()
+        return [slope]
+
+    both_ways(function, experiment, scale=1000, strict=False)
