@@ -55,7 +55,7 @@ class Topology:
         self.bundles: dict[frozenset[str], dict[str, int]] = {}
         """The saved arrays and their positions, by the regions that need them."""
         for name, regions in users.items():
-            self.bundles.setdefault(frozenset(regions), {})[name] = positions[name]
+            self.bundles.setdefault(frozenset(regions or self.results), {})[name] = positions[name]
         self.tracked = {*interface.differentiable, *plan.inputs}
 
     def reached(self, names: Iterable[str], ends: Collection[str]) -> set[str]:
