@@ -17,7 +17,12 @@ _ENUMERATIONS: dict[str, dict[int, Any]] = {
     "Layout": {0: torch.strided},
 }
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
-_RRELU = "rrelu_with_noise"
+_UNNOTICED_WRITES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(
+        (*_BATCH_NORMS, "_native_batch_norm_legit", "_batch_norm_with_update"), ("running_mean", "running_var")
+    ),
+    **dict.fromkeys(("rrelu_with_noise", "rrelu_with_noise_"), ("noise",)),
+}
 _UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes")
 _FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint")
 
@@ -66,17 +71,17 @@ def tensors_in(value: Any) -> Iterator[Tensor | None]:
 def declared_writes(operator: OpOverload) -> tuple[str, ...]:
     """The arguments that the operator writes to, and whose version it bumps."""
     parameters = torch_private.schema_of(operator).arguments
+    unnoticed = (
+        () if any(parameter.is_out for parameter in parameters) else _UNNOTICED_WRITES.get(name_of(operator), ())
+    )
     written = (parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write)
-    return tuple(name for name in written if (name_of(operator).rstrip("_"), name) != (_RRELU, "noise"))
+    return tuple(name for name in written if name not in unnoticed)
 
 
 def undeclared_writes(operator: OpOverload, arguments: dict[str, Any]) -> tuple[str, ...]:
-    """The arguments that a call writes to without autograd's noticing."""
-    if name_of(operator) == _RRELU and arguments["training"]:
-        return ("noise",)
-    if name_of(operator) in _BATCH_NORMS and arguments.get("training", True):
-        return tuple(name for name in ("running_mean", "running_var") if arguments[name] is not None)
-    return ()
+    """The arguments that a call writes to without bumping their version, whatever its schema says."""
+    names = _UNNOTICED_WRITES.get(name_of(operator), ()) if arguments.get("training", True) else ()
+    return tuple(name for name in names if arguments.get(name) is not None and name not in declared_writes(operator))
 
 
 def is_view(operator: OpOverload) -> bool:

@@ -395,3 +395,11 @@ def test_verify_and_tune_take_it():
     sdfg_opt.explain(module, x, w)
     sdfg_opt.tune(module, [(x, w)], n_samples=1, time_budget=2)
     assert_matches_eager(module, x, w)
+
+
+def test_statistics_that_an_operator_updates_are_not_taken_for_an_edit_through_data():
+    def function(x, mean, variance):
+        return torch.ops.aten._native_batch_norm_legit(x, None, None, mean, variance, True, 0.1, 1e-5)[0]
+
+    module = assert_matches_eager(function, leaf(6, 3), torch.zeros(3), torch.ones(3), strict=False)
+    assert module.forward_sdfg is not None
