@@ -33,6 +33,8 @@ _ABANDONED_AFTER = 24 * 3600
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
+    """How many builds the cache holds, their bytes, and its limit."""
+
     folder: Path
     count: int
     bytes: int
@@ -44,7 +46,7 @@ def folder() -> Path:
 
 
 def limit() -> int:
-    """In bytes."""
+    """The cache's limit in bytes, from `SDFG_OPT_CACHE_LIMIT`."""
     text = os.environ.get("SDFG_OPT_CACHE_LIMIT", "").strip()
     if not text:
         return _DEFAULT_LIMIT
@@ -56,7 +58,7 @@ def limit() -> int:
 
 
 def _files(*suffixes: str) -> list[tuple[Path, os.stat_result]]:
-    """Those used longest ago come first."""
+    """The cache's files with these suffixes, those used longest ago first."""
     found = []
     with contextlib.suppress(OSError):
         for path in folder().iterdir():
@@ -101,7 +103,10 @@ def _shrink_to(size: int) -> None:
 
 @functools.cache
 def _own_code() -> str:
-    """Any change to the compiler makes new keys, whether or not its version number changed."""
+    """A digest of this package's source and its dependencies' versions.
+
+    Any change to the compiler makes new keys, whether or not its version number changed.
+    """
     digest = hashlib.sha256()
     home = Path(__file__).parent
     # In a checkout without symbolic links, these two are text files that name the folders beside the package.
@@ -164,7 +169,10 @@ def _write(path: Path, files: Files, most: int) -> None:
 
 @contextlib.contextmanager
 def _turn(path: Path) -> Iterator[None]:
-    """The lock only saves work, since entries are written atomically. The system frees it if its process dies."""
+    """Hold an entry's lock.
+
+    The lock only saves work, since entries are written atomically. The system frees it if its process dies.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -174,7 +182,10 @@ def _turn(path: Path) -> Iterator[None]:
 
 
 def cached(name: str, build: Callable[[], Files]) -> Files:
-    """Processes that want the same entry take turns. A folder that cannot be written only costs the time to build."""
+    """The files of an entry, which `build` makes if it is missing.
+
+    Processes that want the same entry take turns. A folder that cannot be written only costs the time to build.
+    """
     path = folder() / f"{name}.build"
     if (files := _read(path)) is not None:
         return files

@@ -24,7 +24,7 @@ Module = TypeVar("Module", bound=nn.Module | type[nn.Module])
 
 
 def _dispatcher(module: Any) -> Dispatcher:
-    """Made at first use, so that the class needs no other `__init__`."""
+    """A module's dispatcher. It is made at first use, so that the class needs no other `__init__`."""
     state = module.__dict__
     if OWN_ATTRIBUTE not in state:
         state.setdefault(
@@ -54,7 +54,7 @@ def _can_be_adopted(module: nn.Module) -> bool:
 
 
 def _reset(module: nn.Module) -> None:
-    """The children that are compiled in its place have its hooks."""
+    """Forget a module's variants, and pass its hooks on to the children that are compiled in its place."""
     dispatcher = _dispatcher(module)
     dispatcher.reset()
     for child in _undecorated_below(module) if vars(module).keys() >= set(torch_private.MODULE_TABLES) else ():
@@ -249,7 +249,7 @@ def _subclass(base: Any, options: Options, adopted: bool) -> type[nn.Module]:
 
 
 def _new_instance(base: Any, options: dict[str, Any]) -> nn.Module:
-    """Pickles name this function, so it must stay."""
+    """Make an empty optimized instance of a class. Pickles name this function, so it must stay here."""
     return object.__new__(_subclass(base, Options(**options), False))
 
 
@@ -295,7 +295,7 @@ def optimized_module(  # type: ignore[misc]
     Args:
         cuda: None follows the tensors. True runs on a GPU, and False refuses one.
         backward: False builds inference only.
-        strict: Raise wherever PyTorch would otherwise stand in for our kernels.
+        strict: Raise wherever the module would otherwise fall back to PyTorch.
         auto_optimize: False leaves the default hooks out.
         dynamic: None makes a dimension symbolic once it changes, True at once, and False never.
         memory_budget: Below 1, save less for the backward pass and compute more again; 0 saves the least.

@@ -26,7 +26,7 @@ from sdfg_opt.errors import (
 from sdfg_opt.export import fallbacks
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
-from sdfg_opt.families import Family, Match, first_match
+from sdfg_opt.families import Family, Match, Refused, first_match
 from sdfg_opt.guards import first_calls, keys, recompiles
 from sdfg_opt.guards.guard_cache import Repeats
 from sdfg_opt.guards.keys import ArgumentKey
@@ -38,7 +38,7 @@ from sdfg_opt.runtime.autograd import Stage
 from sdfg_opt.tracing import refusals
 from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
-from sdfg_opt.tracing.guarded_trace import GuardedTrace, tensors_of
+from sdfg_opt.tracing.guarded_trace import GuardedTrace
 from sdfg_opt.variants import BUILDING, Build, Compiler, Variant, current_listener
 
 Forward = Callable[..., Any]
@@ -67,7 +67,7 @@ def _device(home: torch.device, cuda: bool | None) -> torch.device:
 
 
 def _refuse_mixed_devices(error: UnsupportedError, tensors: Sequence[Tensor]) -> None:
-    """Only if an operator has objected. A module may span devices on purpose, and then runs eagerly."""
+    """Raise `DeviceError` if an operator has objected to two devices. A module may span them on purpose."""
     devices = sorted({str(tensor.device) for tensor in tensors if tensor.ndim or tensor.device.type != "cpu"})
     if len(devices) > 1 and ("meta" in devices or refusals.is_about_devices(error)):
         raise DeviceError(
@@ -100,6 +100,8 @@ class _FastPath:
 
 
 class Dispatcher:
+    """Holds a module's options, hooks and variants, and sends each call to its variant or to eager PyTorch."""
+
     def __init__(self, options: Options, hooks: Sequence[Hook] | None = None, adopted: bool = False) -> None:
         """An `adopted` module is compiled because one above it runs eagerly. That one has given the warning."""
         self.options, self.adopted = options, adopted
@@ -185,12 +187,10 @@ class Dispatcher:
             result = call.run()
             outcome.if_it_succeeds()
             return result
-        if outcome:
+        if isinstance(outcome, Match):
             self._remember(call, arguments, outcome)
             return outcome.variant(outcome.tensors, outcome.values)
-        family = self._families.get((call.forward, arguments.key))
-        refused = family and family.refusal(call.module, arguments)
-        tree = refused and (refused.cache, refused.cache.replays)
+        tree = outcome and (outcome.cache, outcome.cache.replays)
         # A call that checkpointing repeats must run as it did the first time.
         if (not tree or tree != self._split_at) and not (self._cannot_build or first_calls.in_backward()):
             with BUILDING:
@@ -215,14 +215,14 @@ class Dispatcher:
             log.info("%s runs eagerly once, because this call completes it.", type(call.module).__name__)
         return admitted
 
-    def _find(self, call: Invocation, arguments: ArgumentKey) -> Match | _Once | None:
-        """The variant for a call, which is built if need be. None if the call runs eagerly."""
+    def _find(self, call: Invocation, arguments: ArgumentKey) -> Match | Refused | _Once | None:
+        """The variant for a call, which is built if need be. Otherwise the call runs eagerly."""
         module, key = call.module, (call.forward, arguments.key)
         family = self._families.get(key)
         if family and (match := first_match(family.candidates(module, arguments))):
             return match
-        if family and family.refusal(module, arguments):
-            return None
+        if family and (refused := family.refusal(module, arguments)):
+            return refused
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))) and self._initializes(call):
             return _Once()
         if self.options.cuda and not torch.cuda.is_available():
@@ -280,7 +280,7 @@ class Dispatcher:
         return self._gives_up(call, f"Each new value of {name} needs a build.", remedy)
 
     def _gives_up(self, call: Invocation, cause: str, remedy: str) -> bool:
-        """With `strict` it goes on building."""
+        """Whether to stop building and run eagerly, with a warning. Under `strict` it never does."""
         if not self.options.strict:
             self._run_eagerly(call, f"{cause} It has had {MOST_REBUILDS} already. {remedy}")
         return not self.options.strict
@@ -304,7 +304,9 @@ class Dispatcher:
             platforms.require_support()
             try:
                 traced = trace_call(call, axes, assumptions, self._floats)
-                guards, tensors = traced.cache.guards.ignoring(()), tensors_of(traced.run, call)
+                guards = traced.cache.guards.ignoring(())
+                if (tensors := traced.cache.check(call.module, arguments)) is None:
+                    raise UnsupportedError("Another thread has changed what it reads while it was traced.")
                 home = _home(traced.inputs(tensors) or arguments.tensors or keys.tensors_of(call.module))
                 target = targets.target_for(_device(home, self.options.cuda))
                 model = translate(traced.trace, name)
@@ -347,7 +349,7 @@ class Dispatcher:
             refuse(str(error))
 
     def _keep(self, key: Hashable, family: Family) -> None:
-        """Beyond the bound the oldest variants go. They are still in the cache."""
+        """Store a family as the newest. Beyond the bound the oldest variants go, which are still in the cache."""
         families = self._families
         families[key] = families.pop(key, family)
         while sum(len(each.variants) or 1 for each in families.values()) > MOST_VARIANTS:

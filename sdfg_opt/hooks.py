@@ -37,6 +37,8 @@ class BuiltIn:
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
+    """A named function that the pipeline calls at a stage. Pickles name this class, so it must stay here."""
+
     name: str
     stage: str
     function: Callable[..., object]

@@ -12,7 +12,7 @@ from sdfg_opt.guards import keys, structure
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec(structure.Leaf):
-    """Stands for the tensor at a position of the call's signature."""
+    """The type and layout of the tensor at a position of a call."""
 
     position: int
     dtype: torch.dtype
@@ -30,6 +30,8 @@ class TensorSpec(structure.Leaf):
 
 @dataclasses.dataclass(frozen=True)
 class ExampleCall:
+    """A call's arguments and modes, with specs in place of its tensors."""
+
     forward: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

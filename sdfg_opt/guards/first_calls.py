@@ -15,6 +15,8 @@ def _in_checkpoint() -> bool:
 
 
 class FirstCalls:
+    """Counts the calls in a row that have run eagerly to complete the module."""
+
     def __init__(self) -> None:
         self._in_a_row = 0
         self._awaits_repeat = self._was_repeated = False
@@ -31,7 +33,7 @@ class FirstCalls:
         self._in_a_row = 0
 
     def must_stay_eager(self) -> bool:
-        """Checkpointing repeats a call, which must save what it saved before. So the whole step stays eager."""
+        """Whether checkpointing will repeat, or is repeating, a call that ran eagerly. It must save the same."""
         if self._was_repeated and not in_backward():
             self._awaits_repeat = self._was_repeated = False
         if not (self._awaits_repeat and _in_checkpoint()):

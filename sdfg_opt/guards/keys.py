@@ -83,7 +83,7 @@ class GuardKey:
             self.add_named(kwargs)
 
     def add_module(self, module: nn.Module) -> None:
-        """All but the module's own hooks, which run outside its `forward`."""
+        """Add a module, but not its own hooks, which run outside its `forward`."""
         self.seen[id(module)] = len(self.seen)
         state, cls = module.__dict__, type(module)
         self.tokens.append(cls.__dict__.get(structure.PLAIN_CLASS, cls))
@@ -94,7 +94,10 @@ class GuardKey:
         self.add_named(own_attributes(module))
 
     def add_hooks(self, module: nn.Module) -> None:
-        """A hook that is traced counts with its code and all that it reads. Any other is refused."""
+        """Add a module's hooks.
+
+        A hook that is traced counts with its code and all that it reads. Any other is refused.
+        """
         if not has_hooks(module):
             self.tokens.append(False)
         elif module_hooks.untraceable(module) is not None:
@@ -164,7 +167,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def kind_of_tensor(tensor: Tensor) -> Hashable:
-    """All but its sizes."""
+    """All that guards compare of a tensor but its sizes and strides."""
     try:
         return (
             type(tensor),
@@ -204,7 +207,7 @@ MODES = (
 
 
 def modes() -> tuple[Hashable, ...]:
-    """In the order of `MODES`."""
+    """The modes of this thread that change a trace, in the order of `MODES`."""
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),

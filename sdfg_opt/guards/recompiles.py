@@ -82,7 +82,7 @@ class RecompileReasons(GuardKey):
         return found
 
     def reason(self, earlier: Iterable["RecompileReasons"]) -> str:
-        """Against the most similar of the earlier calls."""
+        """Why this call needs a build: how it differs from the most similar of the earlier ones."""
         found = min(map(self.differences, earlier), key=len, default=["this is its first call"])
         return summary(found) or "its arguments are passed in another way"
 

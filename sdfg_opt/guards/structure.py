@@ -28,6 +28,8 @@ Fact = TypeVar("Fact")
 
 
 class Kind(enum.Enum):
+    """How guards and copies treat the objects of a class."""
+
     VALUE = enum.auto()
     """Immutable, and compared with `==`."""
     NUMBER = enum.auto()
@@ -159,13 +161,13 @@ def is_copied(value: Any) -> bool:
 class Copier:
     """Copies containers and modules, and asks `replace(leaf, path)` for all else. Shared objects stay shared.
 
-    Unlike `copy.deepcopy` it runs none of the user's code, and opens exactly the objects that a signature covers.
+    Unlike `copy.deepcopy` it runs none of the user's code, and opens exactly the objects that a guard key covers.
     """
 
     def __init__(
         self, replace: Callable[[Any, Path], Any], unopened: Collection[str] = (), kept: Collection[Any] = ()
     ) -> None:
-        """The attributes that `unopened` names, and the objects in `kept`, are shared with the original."""
+        """Make a copier. The attributes that `unopened` names, and the objects in `kept`, are not copied."""
         self._replace, self._unopened = replace, {OWN_ATTRIBUTE, *unopened}
         self._copies: dict[int, tuple[Any, Any]] = {id(value): (value, value) for value in kept}
         self.modules: list[tuple[Path, nn.Module]] = []

@@ -40,6 +40,8 @@ def _same_layout(left: TensorType, right: TensorType) -> bool:
 
 
 class DispatchMode(TorchDispatchMode):
+    """Adds each ATen operator to the trace, and turns writes in place into new values."""
+
     def __init__(self, fake_inputs: FakeInputs, before_draw: Callable[[], None]) -> None:
         super().__init__()
         self.fake_inputs = fake_inputs
@@ -77,7 +79,7 @@ class DispatchMode(TorchDispatchMode):
         self.failure = self.failure or error
 
     def begin_function(self) -> None:
-        """The user's code has had control, and so may hold any tensor made so far."""
+        """Note that the user's code has had control, and so may hold any tensor made so far."""
         self._just_made = None
 
     def record_whole(self, target: OpOverload | str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -240,7 +242,7 @@ class DispatchMode(TorchDispatchMode):
         return result
 
     def _record_new_geometry(self, operator: OpOverload, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        """An operator such as `squeeze_` makes the tensor a view of what it was."""
+        """Record an operator such as `squeeze_`, which makes the tensor a view of what it was."""
         tensor, name = arguments["self"], schemas.name_of(operator)
         if name in ("squeeze_", "unsqueeze_", "t_", "transpose_") and not self.fake_inputs.is_input(tensor):
             twin = schemas.out_of_place(operator)

@@ -29,6 +29,8 @@ from sdfg_opt.tracing.traversal import Rewriter
 
 @dataclasses.dataclass(frozen=True)
 class Write:
+    """Copies an output into the input that `forward` has mutated."""
+
     input: int
     output: int
     has_history: bool
@@ -81,6 +83,8 @@ class Hole(structure.Leaf):
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
+    """The steps from a compiled pass's outputs to the effects and the result of the call."""
+
     writes: tuple[Write, ...]
     tensors: tuple[Base | Replay, ...]
     template: Any
@@ -174,7 +178,7 @@ class Planner:
 
     @property
     def roots(self) -> list[Alias]:
-        """In the order of the outputs."""
+        """The tensors that own the outputs' memory, in the order of the outputs."""
         return list(self._roots)
 
     def plan(self, result: Any) -> tuple[Epilogue, tuple[Value, ...]]:

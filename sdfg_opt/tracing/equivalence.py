@@ -99,7 +99,7 @@ class Expressions:
 
 
 class _Number(int):
-    """Prints unlike an integer argument."""
+    """The number of an expression. It prints unlike an integer argument."""
 
     def __repr__(self) -> str:
         return f"%{int(self)}"
@@ -126,7 +126,10 @@ def _keeps_order(name: str, arguments: dict[str, Any], source: TensorType) -> bo
 
 
 def _can_view(source: TensorType, view: TensorType) -> bool:
-    """A symbolic view may rest on a relation between strides that these sizes break."""
+    """Whether PyTorch can take this view.
+
+    A symbolic view may rest on a relation between strides that these sizes break.
+    """
     if min(*source.shape, *source.strides, *view.shape, 0, 0) < 0 or math.prod(source.shape) != math.prod(view.shape):
         return False
     try:

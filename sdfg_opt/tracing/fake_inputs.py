@@ -20,6 +20,8 @@ from sdfg_opt.tracing.trace_builder import TraceBuilder, type_of
 
 @dataclasses.dataclass
 class Input:
+    """A real tensor of the call, with the fake one that takes its place in the trace."""
+
     name: str
     real: Tensor
     fake: Tensor
@@ -36,12 +38,14 @@ class Input:
 
 
 class FakeInputs:
+    """Makes the fake tensors of a trace, and knows which value each holds."""
+
     def __init__(self, mode: FakeTensorMode, device: torch.device) -> None:
         self.mode = mode
         self.device = device
         self.builder = TraceBuilder()
         self.inputs: list[Input] = []
-        """The tensors of the call's signature, followed by those met on the way."""
+        """The module's tensors and the arguments', followed by those met on the way."""
         self.met_directly: set[int] = set()
         """The positions of the inputs whose real tensors `forward` has used."""
         self.borrowed: set[Memory] = set()
@@ -147,7 +151,10 @@ class FakeInputs:
         return {memory for _, _, memory, _ in self._saved}
 
     def check_saved(self) -> None:
-        """Eager's backward pass would read the new contents without noticing, and ours the old."""
+        """Refuse an unnoticed edit of a saved tensor.
+
+        Eager's backward pass would read the new contents without noticing, and ours the old.
+        """
         for fake, version, memory, writes in self._saved:
             if memory.declared_writes != writes and torch_private.version_of(fake) == version:
                 raise Refusal("it edits a tensor through .data that the backward pass needs", "Use a clone of it.")

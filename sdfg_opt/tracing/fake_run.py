@@ -46,6 +46,8 @@ _RETURN_IT = "Return the value instead, or update a buffer in place with copy_."
 
 @dataclasses.dataclass(frozen=True)
 class Invocation:
+    """A call of a module's plain `forward`."""
+
     forward: Callable[..., Any]
     module: nn.Module
     args: tuple[Any, ...]
@@ -68,7 +70,10 @@ class Generality:
 
 @dataclasses.dataclass(frozen=True)
 class FakeRun:
-    """Positions count the tensors of a call: the module's, then the arguments', then those met on the way."""
+    """What one run with fake tensors has found.
+
+    Positions count the tensors of a call: the module's, then the arguments', then those met on the way.
+    """
 
     trace: Trace
     epilogue: Epilogue
@@ -155,6 +160,8 @@ class _FakeTensors(FakeTensorMode):
 
 
 class _Session:
+    """One attempt to trace a call."""
+
     def __init__(self, call: Invocation, generality: Generality, infers: bool, kept: Sequence[Any]) -> None:
         """`kept` are the objects among the arguments to pass as they are. `infers` stands for inference mode."""
         self._call, self._generality, self._infers, self._kept = call, generality, infers, kept
@@ -196,7 +203,7 @@ class _Session:
         return self._arguments
 
     def run(self) -> FakeRun:
-        """If it returns, what the code has `changed` may stay changed."""
+        """Trace the call. If this returns, what the code has `changed` is a memo, and may stay."""
         arguments = self._prepare()
         try:
             run = self._assemble(*self._record(arguments))
@@ -301,7 +308,7 @@ class _Session:
         ), seen
 
     def guards_on_failure(self) -> StateGuards:
-        """They cover the tree of submodules too, since those are compiled in the module's place."""
+        """Guards on what was read before the failure, and on the submodules, which are compiled instead."""
         self._reader.module_tree(self._call.module, _TABLES)
         return self._guards()[0].ignoring({self._reader.reads[index].label for index in self.changed})
 

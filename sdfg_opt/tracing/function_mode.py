@@ -60,6 +60,8 @@ _SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 
 
 class FunctionMode(TorchFunctionMode):
+    """Swaps real tensors for fake ones, refuses what a trace would get wrong, and decomposes a few functions."""
+
     def __init__(self, dispatch_mode: DispatchMode) -> None:
         super().__init__()
         self._dispatch_mode = dispatch_mode
@@ -153,13 +155,19 @@ def _runs_users_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _rms_norm_arguments(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> tuple[Any, ...]:
-    """On a GPU, a symbol in the shape sends PyTorch another way than a number does, and no size could stay a symbol."""
+    """The arguments of `rms_norm`, with a fixed shape on a GPU.
+
+    On a GPU, a symbol in the shape sends PyTorch another way than a number does, and no size could stay a symbol.
+    """
     to_fix = input.is_cuda and isinstance(normalized_shape, Sequence)
     return input, list(map(int, normalized_shape)) if to_fix else normalized_shape, weight, eps
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """PyTorch's own clamps the norms behind autograd's back, so the gradient passes straight through the clamp."""
+    """`cosine_similarity` in plain operators.
+
+    PyTorch's own clamps the norms behind autograd's back, so the gradient passes straight through the clamp.
+    """
 
     def unit(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)

@@ -20,6 +20,8 @@ _RESHAPES = ("aten.view.default", "aten._reshape_alias.default")
 
 @dataclasses.dataclass(frozen=True)
 class View:
+    """How a tensor is taken from the one whose memory it shares."""
+
     operator: OpOverload
     call: Call | None
     """None if the view shows its parent unchanged."""
@@ -31,6 +33,8 @@ class View:
 
 @dataclasses.dataclass(eq=False)
 class Memory:
+    """The storage that a tree of views shares, with counts of the writes to it."""
+
     version: int = 0
     declared_writes: int = 0
     had_history: bool = False
@@ -83,10 +87,12 @@ def read(builder: TraceBuilder, alias: Alias) -> Value:
 
 
 def write(builder: TraceBuilder, alias: Alias, value: Value, recorded: bool) -> None:
-    """`recorded` says whether autograd sees the write.
+    """Give a tensor new contents, and update all that it is a view of.
 
-    Where it does not, the new contents carry no gradient although the tensor may still require one. A use that
-    needs that gradient is then refused.
+    `recorded` says whether autograd sees the write.
+
+    Where it does not, the new contents carry no gradient although the tensor may still require one. A use that needs
+    that gradient is then refused.
     """
     updates = [(alias, value)]
     while alias.origin:

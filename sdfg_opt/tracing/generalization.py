@@ -91,7 +91,10 @@ def _generalized(call: Invocation, fixed: FakeRun, generality: Generality, what:
 
 
 def _generalizations(tensors: Sequence[Tensor], wanted: Symbolic) -> Iterator[Symbolic]:
-    """Boldest first. Of the dimensions of size 0 or 1, symbols are made of all, of those of the batch, or of none."""
+    """The choices of symbolic dimensions to try.
+
+    Boldest first. Of the dimensions of size 0 or 1, symbols are made of all, of those of the batch, or of none.
+    """
     tried: list[Symbolic] = []
     for small_below in (math.inf, 1, 0):
         choice = {

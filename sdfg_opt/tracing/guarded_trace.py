@@ -25,7 +25,10 @@ REMEMBERED_FLOATS = 128
 
 
 class GuardedTrace:
-    """Its methods take the `tensors` that `cache.check` returned, for a call with the traced one's argument key."""
+    """A trace with its guards and its epilogue.
+
+    Its methods take the `tensors` that `cache.check` returned, for a call with the traced one's argument key.
+    """
 
     def __init__(self, run: FakeRun, call: Invocation) -> None:
         self.run, self.trace, self.cache = run, run.trace, run.cache

@@ -18,7 +18,10 @@ _OPERATORS = {
 
 
 def _scaled(extent: Any, factor: float) -> Any:
-    """A factor that is neither a whole number nor a half, a quarter and so on fixes the size."""
+    """A size times a scale factor.
+
+    A factor that is neither a whole number nor a half, a quarter and so on fixes the size.
+    """
     top, bottom = float(factor).as_integer_ratio()
     return extent * top // bottom if 1 in (top, bottom) else int(int(extent) * factor)
 
@@ -32,7 +35,10 @@ def interpolate(
     recompute_scale_factor: bool | None,
     antialias: bool,
 ) -> Tensor:
-    """PyTorch's own function checks the arguments, in the trace with fixed sizes that always comes first."""
+    """`F.interpolate`, keeping sizes symbolic.
+
+    PyTorch's own function checks the arguments, in the trace with fixed sizes that always comes first.
+    """
     rank, given = input.ndim - 2, scale_factor if size is None else size
     each = list(given) if isinstance(given, Sequence) else [given] * rank
     symbolic = any(isinstance(extent, torch.SymInt) for extent in (*input.shape, *each))

@@ -28,7 +28,10 @@ logging.getLogger(torch_private.FAKE_TENSOR_MODULE).addFilter(lambda _: not stat
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A trace makes many objects, which would set off full collections. Young ones are also quick to collect."""
+    """Pause the garbage collector.
+
+    A trace makes many objects, which would set off full collections. Young ones are also quick to collect.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -68,7 +71,10 @@ def run_isolated(work: Callable[[], Result]) -> Result:
 
 
 def _was_seeded(generator: torch.Generator, before: torch.Tensor) -> bool:
-    """Other threads may draw meanwhile, so only a state fresh from seeding counts."""
+    """Whether a generator has been seeded since it had the state `before`.
+
+    Other threads may draw meanwhile, so only a state fresh from seeding counts.
+    """
     now = generator.get_state()
     fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed()).get_state()
     return not torch.equal(now, before) and torch.equal(now, fresh)

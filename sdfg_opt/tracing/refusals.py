@@ -66,7 +66,7 @@ def definition_line(function: Any) -> str:
 
 
 class Refusal(Exception):
-    """Becomes an `UnsupportedError` on leaving the tracer, which by then knows a line for it."""
+    """Why a call cannot be traced, with a remedy. It becomes a `TracingError` on leaving the tracer."""
 
     def __init__(self, cause: str, remedy: str = OUTSIDE, location: str = "") -> None:
         super().__init__(cause)

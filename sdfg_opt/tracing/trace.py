@@ -43,6 +43,8 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
+    """The operators of one call, in order, between its inputs and its outputs."""
+
     inputs: tuple[Value, ...]
     calls: tuple[Call, ...]
     outputs: tuple[Value, ...]

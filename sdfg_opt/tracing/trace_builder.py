@@ -31,6 +31,8 @@ def type_of(tensor: Tensor) -> TensorType:
 
 
 class TraceBuilder:
+    """Collects the calls of a trace, and knows which values carry a gradient."""
+
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.vertices: tuple[Value, ...] = ()
