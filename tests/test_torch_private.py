@@ -82,8 +82,9 @@ def names_that_work():
         with private.without_autocast():
             yield "without_autocast", (x @ x).dtype == torch.float32
     seen = []
-    torch.jit.trace(lambda y: seen.append(private.is_jit_tracing()) or y + 1, x, check_trace=False)
-    yield "is_jit_tracing", seen.pop() and not private.is_jit_tracing()
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(lambda y: seen.append(private.is_jit_tracing()) or y + 1, x, check_trace=False)
+    yield "is_jit_tracing", all(seen) and not private.is_jit_tracing()
     torch.fx.symbolic_trace(lambda y: seen.append(private.is_fx_tracing()) or y)
     yield "is_fx_tracing", seen.pop() and not private.is_fx_tracing()
     torch.vmap(lambda y: seen.append(private.are_transforms_active() and private.is_transform_wrapper(y)) or y)(x)

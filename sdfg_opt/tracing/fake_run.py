@@ -26,6 +26,7 @@ from sdfg_opt.tracing.fake_arguments import FakeArguments
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.function_mode import FunctionMode
 from sdfg_opt.tracing.functionalization import Alias
+from sdfg_opt.tracing.read_log import ReadLog
 from sdfg_opt.tracing.read_tracer import ReadTracer
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.state_reader import StateReader
@@ -168,7 +169,8 @@ class _Session:
         self._key = keys.ArgumentKey(call.args, call.kwargs)
         self._symbols = Symbols(symbolic=generality.symbolic is not None)
         self._check_seed = isolation.SeedCheck()
-        self._reader = StateReader(call.module, self._stand_in)
+        self._log = ReadLog(call.module, self._stand_in)
+        self._reader = StateReader(self._log)
         self._state_floats: list[int] = []
         self._arguments: FakeArguments | None = None
         self._formats_sizes = self._is_undone = False
@@ -214,7 +216,7 @@ class _Session:
             self._reader.forget_arguments()
             fakes = self._fake_inputs.release()
             self._check_seed()
-        if self.changed and not (all(map(self._reader.can_keep, self.changed)) and _are_freed(fakes)):
+        if self.changed and not (all(map(self._log.can_keep, self.changed)) and _are_freed(fakes)):
             raise refusals.Initializing(f"it changes {self.changed_names()}", _RETURN_IT)
         if not _are_freed(fakes):
             kind = refusals.Initializing if self.clear_caches() and _are_freed(fakes) else Refusal
@@ -245,7 +247,7 @@ class _Session:
         try:
             result = self._follow(arguments, self._reader, dispatch_mode)
         finally:
-            self.changed = self._reader.finish()
+            self.changed = self._log.finish()
         if dispatch_mode.failure:
             raise dispatch_mode.failure
         if fake_inputs.floats.fixed:
@@ -264,11 +266,11 @@ class _Session:
 
     def _check_settled(self, arguments: FakeArguments) -> None:
         """Refuse the changes unless they only fill something in, as with a table that is computed at first use."""
-        first, again, has_settled = self._reader, StateReader(self._call.module), False
+        first, again, has_settled = self._log, ReadLog(self._call.module), False
         if not arguments.are_held_by(list(map(first.now, self.changed))):
             try:
                 with contextlib.suppress(Exception):
-                    self._follow(arguments, again, DispatchMode(self._fake_inputs, self._check_seed))
+                    self._follow(arguments, StateReader(again), DispatchMode(self._fake_inputs, self._check_seed))
                     has_settled = True
             finally:
                 again.undo(changed := again.finish())
@@ -277,7 +279,7 @@ class _Session:
             raise Refusal(f"it changes {self.changed_names()}", _RETURN_IT, first.line_of_change(self.changed))
 
     def changed_names(self) -> str:
-        labels = dict.fromkeys(f"`{self._reader.reads[index].label}`" for index in self.changed)
+        labels = dict.fromkeys(f"`{self._log.reads[index].label}`" for index in self.changed)
         return f"an attribute, a variable or a container ({summary(list(labels)) or 'a cache'})"
 
     def has_filled_caches(self) -> bool:
@@ -293,14 +295,14 @@ class _Session:
     def undo(self) -> None:
         if not self._is_undone:
             self._is_undone = True
-            self._reader.undo(self.changed)
+            self._log.undo(self.changed)
 
     def shared_arguments(self) -> list[Any]:
         """The objects among the arguments that were copied, although the code has also met them elsewhere."""
         return self._arguments.shared_with(self._reader) if self._arguments else []
 
     def _guards(self) -> tuple[StateGuards, dict[int, int]]:
-        found, seen = self._reader.sealed()
+        found, seen = self._log.sealed()
         floats = self._arguments.floats if self._arguments else ()
         conditions = tuple(self._fake_inputs.floats.conditions) if self._arguments else ()
         return StateGuards(
@@ -310,7 +312,7 @@ class _Session:
     def guards_on_failure(self) -> StateGuards:
         """Guards on what was read before the failure, and on the submodules, which are compiled instead."""
         self._reader.module_tree(self._call.module, _TABLES)
-        return self._guards()[0].ignoring({self._reader.reads[index].label for index in self.changed})
+        return self._guards()[0].ignoring({self._log.reads[index].label for index in self.changed})
 
     def _sources(self, used: Collection[int]) -> tuple[GuardCache, frozenset[int]]:
         """Where each call finds its tensors, and which of them the guards do not account for."""

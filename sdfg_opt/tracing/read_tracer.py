@@ -99,7 +99,7 @@ class ReadTracer:
             self._sealed, frame.f_trace_lines = origin, False
             return self._wait
         if not self._is_followed(frame, origin):
-            if reader.has_function(code):
+            if code in reader.functions:
                 reader.enter(code, _first_argument(frame))
             return None
         first = _first_argument(frame)
@@ -120,7 +120,7 @@ class ReadTracer:
         if origin is Origin.STANDARD:
             caller = frame.f_back
             is_called = bool(self.followers and caller and caller.f_code is self.followers[-1].code)
-            return is_called or self.reader.has_function(frame.f_code)
+            return is_called or frame.f_code in self.reader.functions
         if origin is Origin.LIBRARY:
             # A method of an object that is state, such as an optimizer's.
             first = _first_argument(frame) if frame.f_code.co_varnames[:1] == ("self",) else ABSENT

@@ -1,4 +1,4 @@
-"""Records the reads of Python state in one trace, and takes back what the trace changes.
+"""Turns what traced code does with objects into reads of Python state.
 
 An object is *known* once a read has led to it from the module, a global or a closure. All others are temporaries of
 the call, and need no guard. A known object *escapes* when it goes where the tracer cannot follow: from then on its
@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ from sdfg_opt import torch_private
 from sdfg_opt.guards import reads, structure
 from sdfg_opt.guards.reads import ABSENT, Read, Step
 from sdfg_opt.tracing import accessors, trust
-from sdfg_opt.tracing.refusals import Abort, current_line
+from sdfg_opt.tracing.function_index import LRU_CACHE, FunctionIndex, cells_of
+from sdfg_opt.tracing.read_log import ReadLog
+from sdfg_opt.tracing.refusals import Abort
 from sdfg_opt.tracing.trust import Origin
 
 UNKNOWN: Any = structure.Leaf()
@@ -31,7 +33,6 @@ UNKNOWN: Any = structure.Leaf()
 
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _BUFFERS = (np.ndarray, bytearray, array.array)
-_LRU_CACHE = type(functools.cache(abs))
 _NEVER_ASSIGNED_TO = (types.FunctionType, collections.OrderedDict)
 _ARRAY_LAYOUT = ("shape", "ndim", "size", "dtype")
 _CLASS_OF = vars(object)["__class__"]
@@ -48,25 +49,14 @@ class _Known:
 
 
 class StateReader:
-    def __init__(self, module: nn.Module, stand_in: Callable[[int, str, float], Any] | None = None) -> None:
-        """`stand_in(index, label, value)` may give an object for the code to find in place of a float."""
-        self.reads = [Read("self", Step.MODULE, 0, None)]
-        self.values: list[Any] = [module]
-        """What each read gave before the trace could change it."""
+    def __init__(self, log: ReadLog) -> None:
+        self.log, self.functions = log, FunctionIndex()
         self.caches: list[tuple[Any, int]] = []
         """The `lru_cache` functions that the trace has met, with how often each had missed."""
-        self._stand_in, self._stand_ins = stand_in, dict[int, Any]()
-        self._lines: dict[int, str] = {}
-        self._indices: dict[tuple[int, Any], int] = {}
         self._known: dict[int, _Known] = {}
         self._escaped: list[_Known] = []
         self._applied: dict[tuple[str, bool], tuple[int, int]] = {}
-        self._classes: list[type] = []
-        self._functions: dict[int, list[tuple[Any, tuple[type, str] | None]]] = collections.defaultdict(list)
-        self._entered: set[tuple[int, Any]] = set()
-        self._registered: set[int] = set()
-        self._cells: dict[str, list[types.CellType]] = collections.defaultdict(list)
-        self._meet(module, "self", 0)
+        self._meet(log.values[0], "self", 0)
 
     def forget_arguments(self) -> None:
         """Let go of the copies of the arguments, which hold fake tensors."""
@@ -86,28 +76,15 @@ class StateReader:
         self._known[id(value)] = _Known(value, label, index)
         cls = type(value)
         if cls is types.FunctionType:
-            self._register(value, None)
+            self.functions.add(value)
         elif issubclass(cls, type):
-            self._register_class(value)
+            self.functions.add_class(value)
         elif not issubclass(cls, Tensor) and not trust.is_inert(value):
-            self._register_class(cls)
+            self.functions.add_class(cls)
 
     def _record(self, owner: int, step: Step, key: Any, label: str) -> int:
-        """The number of a read, which is taken now if it is new."""
-        identity = owner, id(key) if step is Step.FIXED else (step, key)
-        if (index := self._indices.get(identity)) is None:
-            read = Read(label, step, owner, key)
-            value = read.take(self.values[owner])
-            index = self._indices[identity] = len(self.reads)
-            self.reads.append(read)
-            self.values.append(value)
-            self._meet(value, label, index)
-            if accessors.can_restore(read):
-                self._lines[index] = current_line()
-            can_stand_in = type(value) is float and self._stand_in and accessors.can_restore(read)
-            if can_stand_in and (other := self._stand_in(index, label, value)) is not None:  # type: ignore[misc]
-                self._stand_ins[index] = other
-                accessors.restore(read, self.values[owner], other)
+        index = self.log.record(owner, step, key, label)
+        self._meet(self.log.values[index], label, index)
         return index
 
     def fixed(self, value: Any, label: str) -> _Known:
@@ -131,7 +108,7 @@ class StateReader:
         if owner.index == _NO_READ:
             self.argument(value, label)
         elif guarded or not reads.is_plain(value):
-            recorded = self.values[self._record(owner.index, step, key, label)]
+            recorded = self.log.values[self._record(owner.index, step, key, label)]
             # Some steps make a new tuple or method each time, and only the first is known.
             if step is Step.CALL and type(value) in (tuple, types.MethodType) and not self.knows(value):
                 return recorded
@@ -152,7 +129,7 @@ class StateReader:
 
     def free_variable(self, name: str, value: Any, guarded: bool = True) -> None:
         """A frame does not show its cells, so this reads those of the known functions that could be meant."""
-        for cell in self._cells.get(name, ()):
+        for cell in self.functions.cells.get(name, ()):
             if accessors.cell_value(cell) is value:
                 self._read(self.fixed(cell, name), Step.CALL, accessors.cell_value, name, guarded)
 
@@ -238,7 +215,7 @@ class StateReader:
             return described.__func__
         if described is ABSENT or not hasattr(kind, "__get__") or kind is types.FunctionType:
             return described if described is not ABSENT else UNKNOWN
-        if kind is _LRU_CACHE:
+        if kind is LRU_CACHE:
             self.escape(described)
         elif structure.native_base(kind) is kind and kind not in (property, classmethod):
             # A native method may look at all of its object.
@@ -253,8 +230,8 @@ class StateReader:
     def any_attribute(self, name: str, writes: bool = False) -> None:
         """An attribute is taken from a value that may be any object that has escaped."""
         objects, classes = self._applied.get((name, writes), (0, 0))
-        self._applied[name, writes] = len(self._escaped), len(self._classes)
-        for cls in self._classes[classes:]:
+        self._applied[name, writes] = len(self._escaped), len(self.functions.classes)
+        for cls in self.functions.classes[classes:]:
             if name in accessors.class_dictionary(cls):
                 self.escape(self._class_attribute(cls, name))
         for owner in self._escaped[objects:]:
@@ -291,7 +268,7 @@ class StateReader:
                 self.argument(part, owner.label)
         else:
             index = self._record(owner.index, Step.CALL, reads.contents, owner.label)
-            found = self.values[index]
+            found = self.log.values[index]
             names = issubclass(type(owner.value), dict)
             parent = owner.label.removesuffix("._modules").removesuffix("._parameters").removesuffix("._buffers")
             for at in () if reads.is_plain(found) else range(len(found)):
@@ -328,7 +305,7 @@ class StateReader:
             part(accessors.buffer_contents)
         elif issubclass(cls, _VIEWS):
             self.escape(part(accessors.viewed))
-        elif cls is _LRU_CACHE:
+        elif cls is LRU_CACHE:
             self._escape_cache(owner)
         elif base is types.SimpleNamespace:
             # It compares and prints itself in native code.
@@ -371,43 +348,16 @@ class StateReader:
         label = self._known[id(value)].label if self.knows(value) else value.__name__
         raise Abort(*trust.complaint(value, label))
 
-    def _register(self, function: Any, place: tuple[type, str] | None) -> None:
-        """Remember a function's cells, and where to find it when a frame of its code begins."""
-        self._functions[id(function.__code__)].append((function, place))
-        if id(function) not in self._registered:
-            self._registered.add(id(function))
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                self._cells[name].append(cell)
-
-    def _register_class(self, cls: type) -> None:
-        for base in cls.__mro__:
-            if id(base) not in self._registered and structure.native_base(base) is not base and base is not Tensor:
-                self._registered.add(id(base))
-                self._classes.append(base)
-                for name, member in list(accessors.class_dictionary(base).items()):
-                    for function in _functions_in(member):
-                        self._register(function, (base, name))
-
     def _unwrap(self, function: Any) -> None:
         """A wrapper that is not followed, such as `torch.no_grad()`'s, calls what its cells hold."""
         if trust.origin_of(function.__code__.co_filename) not in (Origin.USER, Origin.LAYERS):
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            for name, cell in cells_of(function):
                 if callable(accessors.cell_value(cell)):
                     self.escape(self.call(cell, accessors.cell_value, name))
 
-    def has_function(self, code: types.CodeType) -> bool:
-        return id(code) in self._functions
-
     def enter(self, code: types.CodeType, first: Any) -> None:
         """A frame begins with this first argument. Read where its function was found, and its defaults."""
-        bases = (first if issubclass(type(first), type) else type(first)).__mro__
-        candidates = self._functions.get(id(code), [])
-        # The wrappers that one decorator makes share their code, in all classes.
-        is_method = any(place and place[0] in bases for _, place in candidates)
-        for function, place in candidates[:]:
-            if (is_method and place and place[0] not in bases) or (id(function), place) in self._entered:
-                continue
-            self._entered.add((id(function), place))
+        for function, place in self.functions.newly_entered(code, first):
             if place and place[0] is not nn.Module:
                 self._class_attribute(*place)
             owner = self.fixed(function, function.__qualname__)
@@ -430,59 +380,6 @@ class StateReader:
         if self.is_state(value):
             self._read(self._known[id(value)], Step.CALL, id, f"id({self._known[id(value)].label})")
 
-    def finish(self) -> list[int]:
-        """Take the stand-ins out again, and give the numbers of the reads whose values the trace has changed."""
-        overwritten = self._remove_stand_ins()
-        for index, read in enumerate(self.reads):
-            if read.key is accessors.setting:
-                # The trace may have asked inside a `with` block of its own. What counts is the caller's setting.
-                self.values[index] = self.now(index)
-        return [
-            index
-            for index, read in enumerate(self.reads)
-            if index in overwritten
-            or (accessors.can_change(read) and not reads.is_same(self.now(index), self.values[index]))
-        ]
-
-    def now(self, index: int) -> Any:
-        """What a read would give now."""
-        return self.reads[index].take(self.values[self.reads[index].owner])
-
-    def _remove_stand_ins(self) -> list[int]:
-        """Gives the reads whose stand-ins the code has overwritten."""
-        overwritten = [index for index, other in self._stand_ins.items() if self.now(index) is not other]
-        for index in self._stand_ins.keys() - overwritten:
-            accessors.restore(self.reads[index], self.values[self.reads[index].owner], self.values[index])
-        return overwritten
-
-    def undo(self, changed: list[int]) -> None:
-        """Put back what was first read, the earliest last."""
-        for index in reversed(changed):
-            read = self.reads[index]
-            accessors.restore(read, self.values[read.owner], self.values[index])
-        # A container that was read later may have brought one back.
-        self._remove_stand_ins()
-
-    def can_keep(self, index: int) -> bool:
-        """Whether a change may stay, as that of a memo: it is neither in the module nor in a context variable."""
-        if not accessors.can_restore(self.reads[index]):
-            return False
-        while index and self.reads[index].step is not Step.FIXED:
-            index = self.reads[index].owner
-        return index != 0
-
-    def sealed(self) -> tuple[tuple[Read, ...], dict[int, int]]:
-        """The reads with their tokens, and for the identity of each replaceable object the first read of it."""
-        seen: dict[int, int] = {}
-        for index, (read, value) in enumerate(zip(self.reads, self.values, strict=True)):
-            read.token = reads.ANY_FLOAT if index in self._stand_ins else reads.token_of(value, index, seen)
-            read.text = reads.text_of(value)
-        return tuple(self.reads), seen
-
-    def line_of_change(self, changed: list[int]) -> str:
-        """The user's line that first touched the first of the changed values."""
-        return self._lines.get(changed[0], "")
-
     def filled_caches(self) -> list[Any]:
         """The caches to which the trace has added more than plain values. It has taken those for temporaries."""
         missed = [function for function, misses in self.caches if function.cache_info().misses != misses]
@@ -498,20 +395,3 @@ class StateReader:
         for function in (function for function, _ in self.caches if function not in filled):
             held = accessors.StillCached(tuple(accessors.cached_results(function)))
             self.call(function, held, f"the cache of {self._known[id(function)].label}")
-
-
-def _functions_in(member: Any) -> Iterator[Any]:
-    """The Python functions that an entry of a class's dictionary may run, through decorators too."""
-    pending, seen = [member], {id(member)}
-    for each in pending:
-        if type(each) is types.FunctionType:
-            yield each
-            inner = [accessors.cell_value(cell) for cell in each.__closure__ or ()]
-        elif issubclass(type(each), property):
-            inner = [each.fget, each.fset]
-        elif type(each) in (staticmethod, classmethod, _LRU_CACHE):
-            inner = [each.__wrapped__]
-        else:
-            inner = [each.func] if type(each) in (functools.cached_property, functools.partialmethod) else []
-        pending += [part for part in inner if id(part) not in seen]
-        seen.update(map(id, inner))

@@ -242,6 +242,7 @@ class Scriptable(nn.Module):
         return F.softplus(x) * gain
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_torchscript_compiles_the_plain_code_and_leaves_the_module_as_it_is():
     module = nn.Sequential(Scriptable(), optimized(Pair()))

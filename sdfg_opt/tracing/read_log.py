@@ -1,0 +1,93 @@
+"""The reads of one trace, in order, with what each gave. It finds and takes back what the trace has changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from sdfg_opt.guards import reads
+from sdfg_opt.guards.reads import Read, Step
+from sdfg_opt.tracing import accessors
+from sdfg_opt.tracing.refusals import current_line
+
+StandIn = Callable[[int, str, float], Any]
+"""From a read's number, label and value to an object for the code to find in place of that float, or None."""
+
+
+class ReadLog:
+    def __init__(self, module: nn.Module, stand_in: StandIn = lambda *_: None) -> None:
+        self.reads = [Read("self", Step.MODULE, 0, None)]
+        self.values: list[Any] = [module]
+        """What each read gave before the trace could change it."""
+        self._stand_in, self._stand_ins = stand_in, dict[int, Any]()
+        self._lines: dict[int, str] = {}
+        self._indices: dict[tuple[int, Any], int] = {}
+
+    def record(self, owner: int, step: Step, key: Any, label: str) -> int:
+        """The number of a read, which is taken now if it is new."""
+        identity = owner, id(key) if step is Step.FIXED else (step, key)
+        if (index := self._indices.get(identity)) is None:
+            read = Read(label, step, owner, key)
+            value = read.take(self.values[owner])
+            index = self._indices[identity] = len(self.reads)
+            self.reads.append(read)
+            self.values.append(value)
+            if accessors.can_restore(read):
+                self._lines[index] = current_line()
+                if type(value) is float and (other := self._stand_in(index, label, value)) is not None:
+                    self._stand_ins[index] = other
+                    accessors.restore(read, self.values[owner], other)
+        return index
+
+    def finish(self) -> list[int]:
+        """Take the stand-ins out again, and give the numbers of the reads whose values the trace has changed."""
+        overwritten = self._remove_stand_ins()
+        for index, read in enumerate(self.reads):
+            if read.key is accessors.setting:
+                # The trace may have asked inside a `with` block of its own. What counts is the caller's setting.
+                self.values[index] = self.now(index)
+        return [
+            index
+            for index, read in enumerate(self.reads)
+            if index in overwritten
+            or (accessors.can_change(read) and not reads.is_same(self.now(index), self.values[index]))
+        ]
+
+    def now(self, index: int) -> Any:
+        """What a read would give now."""
+        return self.reads[index].take(self.values[self.reads[index].owner])
+
+    def _remove_stand_ins(self) -> list[int]:
+        """Gives the reads whose stand-ins the code has overwritten."""
+        overwritten = [index for index, other in self._stand_ins.items() if self.now(index) is not other]
+        for index in self._stand_ins.keys() - overwritten:
+            accessors.restore(self.reads[index], self.values[self.reads[index].owner], self.values[index])
+        return overwritten
+
+    def undo(self, changed: list[int]) -> None:
+        """Put back what was first read, the earliest last."""
+        for index in reversed(changed):
+            read = self.reads[index]
+            accessors.restore(read, self.values[read.owner], self.values[index])
+        # A container that was read later may have brought one back.
+        self._remove_stand_ins()
+
+    def can_keep(self, index: int) -> bool:
+        """Whether a change may stay, as that of a memo: it is neither in the module nor in a context variable."""
+        if not accessors.can_restore(self.reads[index]):
+            return False
+        while index and self.reads[index].step is not Step.FIXED:
+            index = self.reads[index].owner
+        return index != 0
+
+    def sealed(self) -> tuple[tuple[Read, ...], dict[int, int]]:
+        """The reads with their tokens, and for the identity of each replaceable object the first read of it."""
+        seen: dict[int, int] = {}
+        for index, (read, value) in enumerate(zip(self.reads, self.values, strict=True)):
+            read.token = reads.ANY_FLOAT if index in self._stand_ins else reads.token_of(value, index, seen)
+            read.text = reads.text_of(value)
+        return tuple(self.reads), seen
+
+    def line_of_change(self, changed: list[int]) -> str:
+        """The user's line that first touched the first of the changed values."""
+        return self._lines.get(changed[0], "")
