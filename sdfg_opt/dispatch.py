@@ -253,7 +253,7 @@ class Dispatcher:
         if len(candidates) >= MOST_REBUILDS and self.options.dynamic is not False:
             remedy = "Pad the inputs to a few sizes, or use dynamic=False to build for each."
             if self._gives_up(call, f"No build serves other sizes, and now {why}.", remedy):
-                family.refuse(first.cache.guards.ignoring(()), None)
+                family.refuse(first.cache.guards.loosened(), None)
                 return None
         return self._add(call, arguments, family, first.layouts, why)
 
@@ -262,9 +262,9 @@ class Dispatcher:
         labels = [difference.label for difference in differences]
         family.traces_for.update(set(labels))
         self._floats |= {difference.label for difference in differences if difference.is_float}
-        restless = [label for label in labels if family.traces_for[label] >= MOST_REBUILDS]
-        if restless and self._gives_up_on(call, f"`{restless[0]}`"):
-            family.refuse(guards.ignoring(restless), None)
+        restless = [each for each in differences if family.traces_for[each.label] >= MOST_REBUILDS]
+        if restless and self._gives_up_on(call, f"`{restless[0].label}`", restless[0].line):
+            family.refuse(guards.loosened([each.label for each in restless]), None)
             return None
         why = recompiles.summary(differences) or "it could not be traced at other sizes"
         had_repeats, self._previous = self._previous is not None, None
@@ -275,9 +275,9 @@ class Dispatcher:
             family.traces_for.subtract(set(labels))
         return outcome
 
-    def _gives_up_on(self, call: Invocation, name: str) -> bool:
-        remedy = "Keep the value in a tensor, and update that in place."
-        return self._gives_up(call, f"Each new value of {name} needs a build.", remedy)
+    def _gives_up_on(self, call: Invocation, name: str, line: str = "") -> bool:
+        remedy = "Keep what changes in a tensor, and update that in place." + (f"\n  at {line}" if line else "")
+        return self._gives_up(call, f"Each new value of {name} needs a variant.", remedy)
 
     def _gives_up(self, call: Invocation, cause: str, remedy: str) -> bool:
         """Whether to stop building and run eagerly, with a warning. Under `strict` it never does."""
@@ -304,10 +304,10 @@ class Dispatcher:
             platforms.require_support()
             try:
                 traced = trace_call(call, axes, assumptions, self._floats)
-                guards = traced.cache.guards.ignoring(())
+                guards = traced.cache.guards.loosened()
                 if (tensors := traced.cache.check(call.module, arguments)) is None:
                     raise UnsupportedError("Another thread has changed what it reads while it was traced.")
-                home = _home(traced.inputs(tensors) or arguments.tensors or keys.tensors_of(call.module))
+                home = _home(traced.inputs(tensors) or arguments.tensors or keys.module_tensors(call.module))
                 target = targets.target_for(_device(home, self.options.cuda))
                 model = translate(traced.trace, name)
             except UnsupportedError as error:

@@ -228,6 +228,7 @@ def test_decorated_modules_nest():
     assert_matches_eager(nn.Sequential(optimized(Mish()), Gain()), leaf(3, 5))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_torchscripts_tracer_sees_the_plain_module():
     traced, x = torch.jit.trace(optimized(Mish()), leaf(5)), leaf(5)
     assert_close(traced(x), Mish()(x))

@@ -46,17 +46,23 @@ def _tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return lambda *now: list(map(keys.describe, now)) == described
 
 
+def _address_of_referent(reference: Any) -> int:
+    return id(reads.referent(reference))
+
+
 class _Snapshot:
     """The objects that a replay has found, and where each was.
 
     It holds neither the module nor its dictionary unless the state does, so deleting the module frees it at once.
+    Nor does it hold what the user refers to only weakly.
     """
 
     def __init__(self, guards: StateGuards, replay: Replay) -> None:
         module, values = replay.values[0], replay.values
         self.seen, self._module = replay.seen, (id(module), type(module))
         # While these live, no argument can have an address that `seen` lists.
-        self._alive = [value for value in values[1:] if value is not vars(module)]
+        weak = {id(value) for read, value in zip(guards.reads, values, strict=True) if read.key is reads.referent}
+        self._alive = [value for value in values[1:] if value is not vars(module) and id(value) not in weak]
         self.float_getters = [self._getter(guards.reads[at], values) for at in guards.state_floats]
         own, entries, holders, calls, filled, tensors, objects = (list[Any]() for _ in range(7))
         self._empty: list[Any] = []
@@ -69,14 +75,16 @@ class _Snapshot:
             elif read.key is reads.contents:
                 is_empty = type(owner) in structure.COLLECTIONS and not owner
                 (self._empty if is_empty else filled).extend([] if type(owner) in (tuple, frozenset) else [owner])
+            elif read.key is reads.referent:
+                calls.append((_address_of_referent, owner, id(value)))
             elif read.key is reads.dictionary:
-                holders.append((owner, None, value))
+                holders += [] if id(owner) in weak else [(owner, None, value)]
             elif read.step is Step.CALL:
                 calls.append((read.key if value is ABSENT else getattr(read.key, "native", read.key), owner, value))
         for at in list(replay.seen.values())[1:]:
             if issubclass(type(values[at]), Tensor):
                 tensors.append(values[at])
-            elif type(values[at]) not in (tuple, *structure.COLLECTIONS):
+            elif type(values[at]) not in structure.COLLECTIONS and id(values[at]) not in weak:
                 objects.append(values[at])
         _, self._own_keys, self._own_values = _columns(own)
         self._dictionaries, self._keys, self._values = _columns(entries)
@@ -140,8 +148,6 @@ class GuardCache:
         """Goes up whenever something that was read has been replaced, even by its equal."""
         self._float_inputs = [(at - len(after), s.compute) for at, s in enumerate(after) if isinstance(s, FloatInput)]
         self.has_floats = bool(guards.state_floats or guards.conditions or self._float_inputs)
-        # A snapshot would keep alive what the user refers to only weakly.
-        self._can_keep = not any(read.key is reads.referent for read in guards.reads)
         self._kept: tuple[_Snapshot, list[Any], list[Any]] | None = None
 
     def check_quickly(self, module: nn.Module, arguments: keys.ArgumentKey) -> list[Any] | None:
@@ -163,8 +169,7 @@ class GuardCache:
         if replay.failed:
             return None
         self.replays += 1
-        if self._can_keep:
-            self._kept = _Snapshot(self.guards, replay), *self._state_tensors(replay)
+        self._kept = _Snapshot(self.guards, replay), *self._state_tensors(replay)
         return self.tensors(replay, arguments)
 
     def tensors(self, replay: Replay, arguments: keys.ArgumentKey) -> list[Any] | None:
@@ -205,7 +210,7 @@ class GuardCache:
         are_alike, same_modes = _tensor_check(args), torch_private.GlobalStateGuard().check
         function_modes, hooks = torch_private.function_mode_count, torch_private.has_global_module_hooks
 
-        def tensors_of(module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
+        def tensors_if_alike(module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
             if len(args) != count or not (are_alike(*args) and same_modes() and holds(module)):
                 return None
             for arg in args:
@@ -215,4 +220,4 @@ class GuardCache:
                 return None
             return before + args + after if count == 1 or len(set(map(id, args))) == count else None
 
-        return tensors_of if tensors_of(module, args) else None
+        return tensors_if_alike if tensors_if_alike(module, args) else None

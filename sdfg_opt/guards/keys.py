@@ -244,7 +244,7 @@ class ArgumentKey(GuardKey):
         self.floats.append(value)
 
 
-def tensors_of(module: nn.Module) -> list[Tensor]:
+def module_tensors(module: nn.Module) -> list[Tensor]:
     """The distinct tensors that hang on a module anywhere, in a fixed order."""
     found = GuardKey()
     found.add_module(module)

@@ -58,6 +58,8 @@ class Read:
     token: Hashable = UNCHECKED
     """What must be equal in a later call."""
     text: str = ""
+    line: str = ""
+    """Where the user's code first reads it."""
 
     def take(self, owner: Any) -> Any:
         if self.step is Step.ITEM:
@@ -233,7 +235,7 @@ class StateGuards:
         for index in now.failed:
             read, value = self.reads[index], now.values[index]
             is_float = type(value) is float and isinstance(read.token, tuple) and read.token[0] is float
-            found.append(Difference(read.label, read.text, text_of(value), is_float))
+            found.append(Difference(read.label, read.text, text_of(value), is_float, read.line))
         if not found and not self.admits(arguments, now.seen):
             found.append(Difference("which arguments the module also holds", "", "", False))
         names = [name for name, _ in self.argument_floats] + [self.reads[at].label for at in self.state_floats]
@@ -242,8 +244,8 @@ class StateGuards:
             found.append(Difference(", ".join(names), "", "", False))
         return found
 
-    def ignoring(self, labels: Collection[str]) -> "StateGuards":
-        """These guards, but for the values with those labels. For a call that runs eagerly, which is never wrong."""
+    def loosened(self, labels: Collection[str] = ()) -> "StateGuards":
+        """These guards without those on run-time floats and on these labels, for calls that run eagerly."""
         kept, dropped = list(self.reads), set()
         for index, read in enumerate(self.reads[1:], 1):
             follows = isinstance(read.token, tuple) and read.token[0] is _SAME_AS and read.token[1] in dropped
@@ -274,6 +276,7 @@ class Difference:
     old: str
     new: str
     is_float: bool
+    line: str = ""
 
     def __str__(self) -> str:
         return f"`{self.label}` was {self.old} and is {self.new}" if self.old != self.new else f"`{self.label}` changed"

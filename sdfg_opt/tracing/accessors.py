@@ -79,13 +79,13 @@ def has_own(value: Any, name: str) -> bool:
     tables = [own.get(table, ()) for table in torch_private.MODULE_TABLES if issubclass(cls, nn.Module)]
     member = class_member(cls, name)
     is_slot = name == "__dict__" or type(member) is types.MemberDescriptorType
-    is_default = member is not ABSENT and not hasattr(type(member), "__get__")
+    is_default = type(member) is types.FunctionType or (member is not ABSENT and not hasattr(type(member), "__get__"))
     return is_slot or is_default or any(name in table for table in (own, *tables))
 
 
 @dataclasses.dataclass(frozen=True)
 class Element:
-    """An element of a list."""
+    """An element of a list, or of a NumPy vector."""
 
     index: int
 
@@ -187,6 +187,13 @@ _RESTORERS: dict[Any, Callable[[Any, Any], None]] = {
     reads.contents: _restore_contents,
     buffer_contents: _restore_buffer,
 }
+
+
+WHOLE_CONTENTS = (reads.contents, buffer_contents)
+
+
+def takes_all(read: Read) -> bool:
+    return read.step is Step.CALL and read.key in WHOLE_CONTENTS
 
 
 def can_restore(read: Read) -> bool:

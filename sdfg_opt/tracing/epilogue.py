@@ -22,6 +22,7 @@ from sdfg_opt.tracing.dispatch_mode import unrecorded_gradient
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias
 from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.runtime_floats import RuntimeFloat
 from sdfg_opt.tracing.trace import Value
 from sdfg_opt.tracing.trace_builder import size_of
 from sdfg_opt.tracing.traversal import Rewriter
@@ -200,6 +201,8 @@ class Planner:
     def _hole(self, leaf: Any, _: structure.Path) -> Any:
         if isinstance(leaf, Tensor):
             return Hole(Tensor, self._add_result(self._fake_inputs.swap(leaf)))
+        if type(leaf) is RuntimeFloat:
+            return float(leaf)
         if isinstance(leaf, torch.Size):
             return Hole(torch.Size, tuple(map(size_of, leaf)))
         if type(leaf) in (int, torch.SymInt):

@@ -29,6 +29,7 @@ from sdfg_opt.tracing.functionalization import Alias
 from sdfg_opt.tracing.read_log import ReadLog
 from sdfg_opt.tracing.read_tracer import ReadTracer
 from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.runtime_floats import CLOCK, RuntimeFloat
 from sdfg_opt.tracing.state_reader import StateReader
 from sdfg_opt.tracing.substitutes import Substitutes
 from sdfg_opt.tracing.symbols import Symbols
@@ -187,7 +188,7 @@ class _Session:
         call, given, symbolic = self._call, self._key.tensors, self._generality.symbolic or {}
         if self._key.tokens == [RecursionError]:
             raise Refusal("its arguments are nested too deeply", "Pass fewer levels of containers.")
-        owned = [tensor for tensor in keys.tensors_of(call.module) if id(tensor) not in self._key.seen]
+        owned = [tensor for tensor in keys.module_tensors(call.module) if id(tensor) not in self._key.seen]
         self._given = slice(len(owned), len(owned) + len(given))
         for tensor in owned + given:
             refusals.check_input(tensor)
@@ -228,9 +229,9 @@ class _Session:
         call, fake_inputs = self._call, self._fake_inputs
         reader.escape(reader.fixed(call.forward, "forward").value)
         arguments.introduce(reader)
-        substitutes = Substitutes(reader, lambda value: arguments.pin(reader, value), self._infers)
+        substitutes = Substitutes(reader, fake_inputs.floats, lambda value: arguments.pin(reader, value), self._infers)
         tracer = ReadTracer(reader, substitutes)
-        fake_inputs.floats.is_showing = lambda: tracer.is_showing
+        fake_inputs.floats.is_showing, fake_inputs.floats.is_logging = tracer.is_showing, tracer.is_logging
         saving = torch.autograd.graph.saved_tensors_hooks(fake_inputs.note_saved, lambda packed: packed)
         try:
             with fake_inputs.mode, saving, dispatch_mode, FunctionMode(dispatch_mode), tracer.following():
@@ -239,7 +240,7 @@ class _Session:
             raise abort.refusal from None
         finally:
             self._formats_sizes |= tracer.formats_sizes
-            fake_inputs.floats.is_showing = bool
+            fake_inputs.floats.is_showing = fake_inputs.floats.is_logging = bool
 
     def _record(self, arguments: FakeArguments) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:
         fake_inputs, modes = self._fake_inputs, keys.modes()
@@ -248,10 +249,9 @@ class _Session:
             result = self._follow(arguments, self._reader, dispatch_mode)
         finally:
             self.changed = self._log.finish()
+        self._forgive_renewals()
         if dispatch_mode.failure:
             raise dispatch_mode.failure
-        if fake_inputs.floats.fixed:
-            raise FloatsNeeded(fake_inputs.floats.fixed)
         if keys.modes() != modes:
             raise Refusal("it leaves gradients or another mode switched on or off", "Switch them in a `with` block.")
         if arguments.have_changed():
@@ -262,7 +262,28 @@ class _Session:
             epilogue, outputs = planner.plan(result)
             inputs = [entry.fake for entry in fake_inputs.inputs]
             refusals.check_autograd_graph(planner.returned + inputs, dispatch_mode.whole_nodes)
+        floats = fake_inputs.floats
+        if CLOCK in floats.fixed or (floats.clock_line and self._keeps_a_stand_in()):
+            raise Refusal("it reads the clock", "Pass the time as an argument, or only log it.", floats.clock_line)
+        if floats.fixed:
+            raise FloatsNeeded(floats.fixed)
         return epilogue, outputs, planner.roots
+
+    def _keeps_a_stand_in(self) -> bool:
+        """Whether the code has stored a run-time float in the state or in a cache."""
+        found = keys.GuardKey()
+        found.add((*map(self._log.now, self.changed), *self._reader.cached_results()))
+        return any(token is RuntimeFloat for token in found.tokens)
+
+    def _forgive_renewals(self) -> None:
+        """An empty container that ends up replaced by another, as by `parametrize.cached`, has not changed."""
+        if renewed := self._log.only_renews(self.changed):
+            self._log.undo(self.changed)
+            if any(self._log.values[index] for index in renewed):
+                raise Refusal(f"it changes {self.changed_names()}", _RETURN_IT, self._log.line_of_change(renewed))
+            self.changed = []
+            for index in renewed:
+                self._reader.escape(self._log.values[index])
 
     def _check_settled(self, arguments: FakeArguments) -> None:
         """Refuse the changes unless they only fill something in, as with a table that is computed at first use."""
@@ -312,7 +333,7 @@ class _Session:
     def guards_on_failure(self) -> StateGuards:
         """Guards on what was read before the failure, and on the submodules, which are compiled instead."""
         self._reader.module_tree(self._call.module, _TABLES)
-        return self._guards()[0].ignoring({self._log.reads[index].label for index in self.changed})
+        return self._guards()[0].loosened({self._log.reads[index].label for index in self.changed})
 
     def _sources(self, used: Collection[int]) -> tuple[GuardCache, frozenset[int]]:
         """Where each call finds its tensors, and which of them the guards do not account for."""

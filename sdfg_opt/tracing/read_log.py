@@ -1,5 +1,6 @@
 """The reads of one trace, in order, with what each gave. It finds and takes back what the trace has changed."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,8 @@ class ReadLog:
         self.values: list[Any] = [module]
         """What each read gave before the trace could change it."""
         self._stand_in, self._stand_ins = stand_in, dict[int, Any]()
-        self._lines: dict[int, str] = {}
+        self._by_owner: dict[int, list[int]] = collections.defaultdict(list)
+        """The reads of each container's parts that can be written."""
         self._indices: dict[tuple[int, Any], int] = {}
 
     def record(self, owner: int, step: Step, key: Any, label: str) -> int:
@@ -28,16 +30,42 @@ class ReadLog:
         identity = owner, id(key) if step is Step.FIXED else (step, key)
         if (index := self._indices.get(identity)) is None:
             read = Read(label, step, owner, key)
-            value = read.take(self.values[owner])
+            value = self._untouched(read) if accessors.takes_all(read) else read.take(self.values[owner])
             index = self._indices[identity] = len(self.reads)
             self.reads.append(read)
             self.values.append(value)
             if accessors.can_restore(read):
-                self._lines[index] = current_line()
+                read.line = current_line()
+                self._by_owner[owner].append(index)
                 if type(value) is float and (other := self._stand_in(index, label, value)) is not None:
                     self._stand_ins[index] = other
                     accessors.restore(read, self.values[owner], other)
         return index
+
+    def has_taken_all(self, owner: int) -> bool:
+        """Whether a container's whole contents are guarded. From then on it may be changed unseen."""
+        return any((owner, (Step.CALL, key)) in self._indices for key in accessors.WHOLE_CONTENTS)
+
+    def _untouched(self, read: Read) -> Any:
+        """A container's contents, without what the trace has so far written to single entries."""
+        owner = self.values[read.owner]
+        written = {
+            at: now for at in self._by_owner[read.owner] if not reads.is_same(now := self.now(at), self.values[at])
+        }
+        for at in written:
+            accessors.restore(self.reads[at], owner, self.values[at])
+        value = read.take(owner)
+        for at, now in written.items():
+            accessors.restore(self.reads[at], owner, now)
+        return value
+
+    def only_renews(self, changed: list[int]) -> list[int] | None:
+        """If the trace has only put new empty containers in place of others, the reads of those. Otherwise None."""
+        renewed = [at for at in changed if type(self.values[at]) in (dict, list, set) and self._is_empty_now(at)]
+        return renewed if all(at in renewed or self.reads[at].owner in renewed for at in changed) else None
+
+    def _is_empty_now(self, index: int) -> bool:
+        return type(self.now(index)) is type(self.values[index]) and not self.now(index)
 
     def finish(self) -> list[int]:
         """Take the stand-ins out again, and give the numbers of the reads whose values the trace has changed."""
@@ -69,8 +97,6 @@ class ReadLog:
         for index in reversed(changed):
             read = self.reads[index]
             accessors.restore(read, self.values[read.owner], self.values[index])
-        # A container that was read later may have brought one back.
-        self._remove_stand_ins()
 
     def can_keep(self, index: int) -> bool:
         """Whether a change may stay, as that of a memo: it is neither in the module nor in a context variable."""
@@ -90,4 +116,4 @@ class ReadLog:
 
     def line_of_change(self, changed: list[int]) -> str:
         """The user's line that first touched the first of the changed values."""
-        return self._lines.get(changed[0], "")
+        return self.reads[changed[0]].line

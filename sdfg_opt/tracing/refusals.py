@@ -36,15 +36,19 @@ def _line(file: str, number: int) -> str:
 
 
 def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The user's line or, when the module is one of PyTorch's own layers, that layer's."""
-    layer = ""
+    """The innermost line of the user's code or of a package's `forward`, or else of one of PyTorch's layers."""
+    layer = package = ""
     for frame, number in frames:
         file = frame.f_code.co_filename
-        if _is_users(file):
+        if trust.may_be_edited(file) and not file.startswith("<string"):
             return _line(file, number)
+        if _is_users(file):
+            package = package or _line(file, number)
+            if frame.f_code.co_name == "forward":
+                return _line(file, number)
         if not layer and file.startswith(_LAYERS):
             layer = _line(file, number)
-    return layer
+    return package or layer
 
 
 def current_line() -> str:

@@ -18,8 +18,12 @@ from torch import Tensor
 from sdfg_opt import torch_private
 from sdfg_opt.guards.reads import Condition
 from sdfg_opt.guards.structure import Leaf
+from sdfg_opt.tracing.refusals import current_line
 
 Compute = Callable[[Sequence[float]], Any]
+
+CLOCK = "the clock"
+"""The label of a clock's readings."""
 
 MATH = tuple(function for name, function in vars(math).items() if callable(function) and not name.startswith("_"))
 
@@ -80,7 +84,12 @@ _FUNCTIONS = _ARITHMETIC | frozenset(
 class FloatTable:
     """The run-time floats of one trace."""
 
-    is_showing: Callable[[], bool] = lambda: False
+    is_showing: Callable[[], bool] = bool
+    """Whether text that is made now is only shown."""
+    is_logging: Callable[[], bool] = bool
+    """Whether all that is computed now is only shown."""
+    clock_line: str = ""
+    """Where the code has first read a clock."""
     conditions: list[Condition] = dataclasses.field(default_factory=list)
     fixed: set[str] = dataclasses.field(default_factory=set)
     """The labels of those whose values were needed, which spoils the trace."""
@@ -91,6 +100,15 @@ class FloatTable:
     def new(self, number: int, label: str, value: float) -> "RuntimeFloat":
         self.are_in_use = True
         return RuntimeFloat(self, value, operator.itemgetter(number), frozenset([label]))
+
+    def clock(self, read: Callable[[], float]) -> Callable[[], "RuntimeFloat"]:
+        """A clock whose readings may be subtracted and logged. Any other use needs their value."""
+
+        def reading() -> RuntimeFloat:
+            self.are_in_use, self.clock_line = True, self.clock_line or current_line()
+            return RuntimeFloat(self, read(), len, frozenset([CLOCK]))
+
+        return reading
 
     def as_arguments(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The arguments of one of PyTorch's functions, with a marker or its value for each run-time float."""
@@ -106,7 +124,12 @@ class FloatTable:
         is_checked = name not in _ARITHMETIC or "alpha" in kwargs
 
         def convert(number: RuntimeFloat) -> float:
-            if name not in _FUNCTIONS or is_constant or (is_checked and not _fits(number, dtype)):
+            if (
+                name not in _FUNCTIONS
+                or is_constant
+                or CLOCK in number.labels
+                or (is_checked and not _fits(number, dtype))
+            ):
                 return float(number)
             return self._marker(number)
 
@@ -135,12 +158,14 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
     def compute(floats: Sequence[float]) -> Any:
         return function(*[each(floats) for each in computers])
 
-    if type(value) is not float:
-        table.conditions += [] if table.is_showing() else [Condition(compute, value)]
-        return value
-    # Eager would raise where this does.
-    table.conditions.append(Condition(lambda floats: type(compute(floats)), float))
-    return RuntimeFloat(table, value, compute, frozenset().union(*(operand.labels for operand in varying)))
+    labels = frozenset[str]().union(*(operand.labels for operand in varying))
+    if CLOCK in labels:
+        table.fixed |= set() if type(value) is float or table.is_logging() else {CLOCK}
+    elif not table.is_logging():
+        # For a float, that eager does not raise.
+        kept = (lambda floats: type(compute(floats)), float) if type(value) is float else (compute, value)
+        table.conditions.append(Condition(*kept))
+    return RuntimeFloat(table, value, compute, labels) if type(value) is float else value
 
 
 def _are_numbers(operands: Sequence[Any]) -> bool:

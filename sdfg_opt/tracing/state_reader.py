@@ -9,6 +9,7 @@ import array
 import collections
 import contextvars
 import dataclasses
+import enum
 import functools
 import threading
 import types
@@ -33,10 +34,16 @@ UNKNOWN: Any = structure.Leaf()
 
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _BUFFERS = (np.ndarray, bytearray, array.array)
+_TRANSPARENT: tuple[type, ...] = (
+    *(*structure.COLLECTIONS, *reads.REFERENCES, *_VIEWS, *_BUFFERS, LRU_CACHE, Tensor, threading.local, slice, type),
+    *(types.ModuleType, types.SimpleNamespace, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
+    *(types.MethodWrapperType, functools.partial, staticmethod, classmethod, enum.Enum),
+)
 _NEVER_ASSIGNED_TO = (types.FunctionType, collections.OrderedDict)
 _ARRAY_LAYOUT = ("shape", "ndim", "size", "dtype")
 _CLASS_OF = vars(object)["__class__"]
 _NO_READ = -1
+_SMALL = 64
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -55,6 +62,8 @@ class StateReader:
         """The `lru_cache` functions that the trace has met, with how often each had missed."""
         self._known: dict[int, _Known] = {}
         self._escaped: list[_Known] = []
+        self._opaque: list[Any] = []
+        """Native objects that have escaped, and that are harmless until one of their attributes is taken."""
         self._applied: dict[tuple[str, bool], tuple[int, int]] = {}
         self._meet(log.values[0], "self", 0)
 
@@ -107,6 +116,8 @@ class StateReader:
         value = Read(label, step, 0, key).take(owner.value)
         if owner.index == _NO_READ:
             self.argument(value, label)
+        elif self.log.has_taken_all(owner.index) and (step is Step.ITEM or type(key) is accessors.Element):
+            return value
         elif guarded or not reads.is_plain(value):
             recorded = self.log.values[self._record(owner.index, step, key, label)]
             # Some steps make a new tuple or method each time, and only the first is known.
@@ -119,10 +130,20 @@ class StateReader:
         owner = self._known.get(id(container))
         if owner and type(container) in (dict, collections.OrderedDict) and type(key) in (str, int, bytes):
             return self._read(owner, Step.ITEM, key, label or f"{owner.label}[{key!r}]", guarded)
-        if owner and type(container) is list and type(key) is int:
+        is_vector = type(container) is np.ndarray and container.ndim == 1 and not container.dtype.hasobject
+        if owner and (type(container) is list or is_vector) and type(key) is int:
             return self._read(owner, Step.CALL, accessors.Element(key), f"{owner.label}[{key}]", guarded)
         self.escape(container)
         return UNKNOWN
+
+    def length(self, container: Any) -> None:
+        """`len(container)`, where nothing else of the container is read."""
+        owner, is_array = self._known.get(id(container)), type(container) is np.ndarray
+        if owner and (is_array or type(container) in structure.COLLECTIONS):
+            if not self.log.has_taken_all(owner.index) and not (is_array and container.ndim == 0):
+                self._read(owner, Step.CALL, len, f"len({owner.label})")
+        else:
+            self.escape(container)
 
     def global_variable(self, scope: dict[str, Any], name: str, guarded: bool = True) -> Any:
         return self._read(self.fixed(scope, "globals()"), Step.ITEM, name, name, guarded)
@@ -145,12 +166,19 @@ class StateReader:
     def attribute(self, value: Any, name: str, guarded: bool = True, writes: bool = False) -> Any:
         """`value.name`, found as Python would but without running any code. UNKNOWN if code decides it."""
         cls, owner = type(value), self._known.get(id(value))
+        if owner is None and writes and issubclass(cls, type) and value not in self.functions.classes:
+            # It is being made by this call.
+            return UNKNOWN
         if owner is None and issubclass(cls, type | types.ModuleType):
             owner = self.fixed(value, value.__name__)
         if reads.is_plain(value) or trust.is_inert(value) or (owner is None and issubclass(cls, Tensor)):
             if owner and cls is contextvars.ContextVar:
                 self.escape(self._read(owner, Step.CALL, accessors.context_value, f"{owner.label}.get()"))
+            if name == "locked":
+                self._refuse(value)
             return UNKNOWN
+        if issubclass(cls, enum.Enum) and name == "value":
+            name = "_value_"
         if owner and cls in reads.REFERENCES[1:]:
             return self.attribute(self._read(owner, Step.CALL, reads.referent, owner.label), name, guarded, writes)
         if issubclass(cls, type):
@@ -221,7 +249,7 @@ class StateReader:
             # A native method may look at all of its object.
             if issubclass(type(instance), type):
                 self.use_class(instance)
-            elif type(instance) is torch.Generator:
+            elif self.knows(instance) and _is_opaque(instance) and described is not _CLASS_OF:
                 self._refuse(instance)
             elif not issubclass(type(instance), Tensor | types.ModuleType) and described is not _CLASS_OF:
                 self.escape(instance)
@@ -229,6 +257,13 @@ class StateReader:
 
     def any_attribute(self, name: str, writes: bool = False) -> None:
         """An attribute is taken from a value that may be any object that has escaped."""
+        for value in self._opaque:
+            if (
+                accessors.class_member(type(value), name) is not ABSENT
+                and not hasattr(object, name)
+                and name not in trust.STREAM_WRITES
+            ):
+                self._refuse(value)
         objects, classes = self._applied.get((name, writes), (0, 0))
         self._applied[name, writes] = len(self._escaped), len(self.functions.classes)
         for cls in self.functions.classes[classes:]:
@@ -291,10 +326,14 @@ class StateReader:
 
         if cls.__dictoffset__ or cls in reads.REFERENCES or base is not cls:
             self._escaped.append(owner)
+        if base is object and callable(value):
+            self._class_attribute(cls, "__call__")
         if issubclass(base, structure.COLLECTIONS):
             self._contents(owner)
             if base is collections.defaultdict:
                 self.escape(part(structure.settings))
+        elif value is torch.load:
+            self._refuse(value)
         elif cls is types.FunctionType:
             self._unwrap(value)
         elif structure.kind_of(cls) is structure.Kind.WRAPPER or issubclass(cls, functools.partial):
@@ -309,14 +348,14 @@ class StateReader:
             self._escape_cache(owner)
         elif base is types.SimpleNamespace:
             # It compares and prints itself in native code.
-            for name in [name for name, item in vars(value).items() if reads.is_plain(item)]:
-                self.attribute(value, name)
-        elif cls in (types.BuiltinFunctionType, types.MethodWrapperType):
+            for name in [name for name, item in vars(value).items() if _is_small_setting(item)]:
+                self.escape(self.attribute(value, name))
+        elif issubclass(cls, types.BuiltinFunctionType | types.MethodWrapperType):
             self._escape_native(owner)
-        elif base not in (object, threading.local, torch.Generator, staticmethod, classmethod) and not issubclass(
-            cls, Tensor | type | types.ModuleType
-        ):
-            self._refuse(value)
+        elif _is_opaque(value):
+            if not trust.is_used_by_name_only(value):
+                self._refuse(value)
+            self._opaque.append(value)
 
     def _escape_native(self, owner: _Known) -> None:
         bound = owner.value.__self__
@@ -329,6 +368,8 @@ class StateReader:
                 self._refuse(owner.value)
         elif type(bound).__name__ != "PyCapsule" or not trust.is_pure(owner.value):
             self.escape(self._read(owner, Step.CALL, accessors.bound_object, owner.label))
+            if _is_opaque(bound) and not (trust.is_stream(bound) and owner.value.__name__ in trust.STREAM_WRITES):
+                self._refuse(bound)
 
     def _escape_cache(self, owner: _Known) -> None:
         """A hit runs no code, so what the cache holds is state. It must still hold that in later calls."""
@@ -345,7 +386,7 @@ class StateReader:
             self._refuse(cls)
 
     def _refuse(self, value: Any) -> None:
-        label = self._known[id(value)].label if self.knows(value) else value.__name__
+        label = self._known[id(value)].label if self.knows(value) else getattr(value, "__name__", type(value).__name__)
         raise Abort(*trust.complaint(value, label))
 
     def _unwrap(self, function: Any) -> None:
@@ -380,14 +421,20 @@ class StateReader:
         if self.is_state(value):
             self._read(self._known[id(value)], Step.CALL, id, f"id({self._known[id(value)].label})")
 
+    def _missed_caches(self) -> list[Any]:
+        return [function for function, misses in self.caches if function.cache_info().misses != misses]
+
+    def cached_results(self) -> list[Any]:
+        """All that the caches hold to which the trace has added."""
+        return [result for function in self._missed_caches() for result in accessors.cached_results(function)]
+
     def filled_caches(self) -> list[Any]:
         """The caches to which the trace has added more than plain values. It has taken those for temporaries."""
-        missed = [function for function, misses in self.caches if function.cache_info().misses != misses]
-        return [
-            function
-            for function in missed
-            if not all(reads.is_plain(each) or self.knows(each) for each in accessors.cached_results(function))
-        ]
+
+        def is_old(result: Any) -> bool:
+            return self.knows(result) or (reads.is_plain(result) and not isinstance(result, structure.Leaf))
+
+        return [each for each in self._missed_caches() if not all(map(is_old, accessors.cached_results(each)))]
 
     def guard_caches(self) -> None:
         """Guard that the results which the caches hold now stay in them."""
@@ -395,3 +442,17 @@ class StateReader:
         for function in (function for function, _ in self.caches if function not in filled):
             held = accessors.StillCached(tuple(accessors.cached_results(function)))
             self.call(function, held, f"the cache of {self._known[id(function)].label}")
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether it is a native object with state that no read can take."""
+    cls = type(value)
+    if reads.is_plain(value) or trust.is_inert(value) or issubclass(cls, _TRANSPARENT):
+        return issubclass(cls, np.ndarray) and value.dtype.hasobject
+    return structure.native_base(cls) is not object
+
+
+def _is_small_setting(value: Any) -> bool:
+    if type(value) in structure.COLLECTIONS:
+        return len(value) <= _SMALL and all(map(reads.is_plain, reads.contents(value)))
+    return reads.is_plain(value)

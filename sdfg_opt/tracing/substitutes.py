@@ -3,6 +3,9 @@
 `type` and `isinstance` answer as for real tensors, sizes and floats. `getattr` and its kin report to the reader.
 """
 
+import functools
+import operator
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +14,7 @@ from torch import Tensor, nn
 
 from sdfg_opt.torch_private import FakeTensor
 from sdfg_opt.tracing import runtime_floats
-from sdfg_opt.tracing.runtime_floats import RuntimeFloat
+from sdfg_opt.tracing.runtime_floats import FloatTable, RuntimeFloat
 from sdfg_opt.tracing.state_reader import StateReader
 from sdfg_opt.tracing.trust import Origin
 
@@ -31,7 +34,9 @@ def _like(cls: type, call: Callable[..., Any]) -> type:
 
 
 class Substitutes:
-    def __init__(self, reader: StateReader, on_address: Callable[[Any], None], infers: bool) -> None:
+    def __init__(
+        self, reader: StateReader, floats: FloatTable, on_address: Callable[[Any], None], infers: bool
+    ) -> None:
         """`on_address` hears of each object whose address is taken. `infers` stands for inference mode."""
         self._reader, self._on_address = reader, on_address
         everywhere: dict[Any, Any] = {
@@ -40,6 +45,12 @@ class Substitutes:
             setattr: self._writer(setattr),
             delattr: self._writer(delattr),
             vars: self._vars,
+            operator.attrgetter: self._attrgetter,
+            operator.methodcaller: lambda name, *args, **kwargs: lambda it: self._getattr(it, name)(*args, **kwargs),
+            **{
+                clock: floats.clock(clock)
+                for clock in (time.time, time.perf_counter, time.monotonic, time.process_time)
+            },
             # Packing the weights for cuDNN needs their memory, and our decomposition gains nothing from it.
             nn.RNNBase.flatten_parameters: lambda: None,
             **{function: runtime_floats.lifted(function) for function in runtime_floats.MATH},
@@ -56,6 +67,8 @@ class Substitutes:
     def __call__(self, function: Any, origin: Origin, is_called: bool) -> Any:
         if function is float:
             return runtime_floats.as_float if is_called else None
+        if function is getattr and is_called:
+            return self.followed_getattr
         if function is type and is_called and origin is Origin.USER:
             return self._type
         if not is_called and origin is not Origin.USER:
@@ -66,6 +79,19 @@ class Substitutes:
         if type(name) is str:
             self._reader.escape(self._reader.attribute(owner, name))
         return getattr(owner, name, *default)
+
+    def followed_getattr(self, owner: Any, name: Any, *default: Any) -> Any:
+        """`getattr` where the tracer sees the result, which therefore need not escape."""
+        if type(name) is str:
+            self._reader.attribute(owner, name)
+        return getattr(owner, name, *default)
+
+    def _attrgetter(self, *paths: str) -> Callable[[Any], Any]:
+        def get(owner: Any) -> Any:
+            found = tuple(functools.reduce(self._getattr, path.split("."), owner) for path in paths)
+            return found if len(paths) > 1 else found[0]
+
+        return get
 
     def _hasattr(self, owner: Any, name: Any) -> bool:
         if type(name) is str:

@@ -9,8 +9,10 @@ import datetime
 import decimal
 import enum
 import functools
+import gc
 import io
 import logging
+import operator
 import os
 import re
 import struct
@@ -53,7 +55,7 @@ def _paths(root: str, names: str) -> tuple[str, ...]:
 _TORCH, _OURS = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))
 _STANDARD = sysconfig.get_path("stdlib")
 _BY_PREFIX = (
-    (Origin.LOGGING, _paths(_STANDARD, "logging warnings _py_warnings traceback") + _paths(_TORCH, "_logging")),
+    (Origin.LOGGING, _paths(_STANDARD, "logging warnings _py_warnings pprint traceback") + _paths(_TORCH, "_logging")),
     (Origin.SEALED, _paths(_STANDARD, "abc enum importlib inspect linecache re typing annotationlib")),
     (Origin.SEALED, ("<frozen abc>", "<frozen importlib", "<frozen zipimport>")),
     (Origin.SEALED, _paths(_TORCH, "_subclasses fx/experimental utils/_sympy")),
@@ -63,7 +65,7 @@ _BY_PREFIX = (
     (Origin.LAYERS, _paths(_TORCH, "nn distributions ao")),
     (Origin.LIBRARY, (_TORCH + os.sep, _OURS + os.sep)),
 )
-_LOGGING_PACKAGES = re.compile(r"-packages[/\\](loguru|structlog|tqdm|absl[/\\]logging)[/\\]")
+_LOGGING_PACKAGES = re.compile(r"-packages[/\\](loguru|rich|structlog|tqdm|absl[/\\]logging)[/\\]")
 _SEALED_PACKAGES = re.compile(r"-packages[/\\](_pytest|typing_extensions\.py|packaging|debugpy)\b")
 
 
@@ -79,6 +81,10 @@ def origin_of(file: str) -> Origin:
     # Installed packages may lie inside the standard library's folder.
     is_standard = file.startswith("<frozen ") or (file.startswith(_STANDARD + os.sep) and "-packages" not in file)
     return Origin.STANDARD if is_standard else Origin.USER
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS + os.sep)
 
 
 def may_be_edited(file: str) -> bool:
@@ -103,7 +109,7 @@ def is_logger(value: Any) -> bool:
 def only_shows(value: Any) -> bool:
     """Whether it is a function that prints or logs its arguments."""
     if type(value) is types.FunctionType:
-        return origin_of(value.__code__.co_filename) is Origin.LOGGING
+        return origin_of(value.__code__.co_filename) is Origin.LOGGING and not hasattr(value, "__wrapped__")
     return value is print or value is warnings.warn
 
 
@@ -114,7 +120,16 @@ def is_stream(value: Any) -> bool:
 STREAM_WRITES = ("write", "writelines", "flush")
 
 _INERT = (
-    *(enum.Enum, re.Pattern, re.Match, struct.Struct, decimal.Decimal, datetime.date, datetime.timedelta),
+    *(
+        operator.itemgetter,
+        re.Pattern,
+        re.Match,
+        struct.Struct,
+        decimal.Decimal,
+        datetime.date,
+        datetime.timedelta,
+        datetime.tzinfo,
+    ),
     *(types.CodeType, types.GenericAlias, types.UnionType, types.NotImplementedType, BaseException),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, property, dataclasses.Field, contextvars.ContextVar),
@@ -122,7 +137,7 @@ _INERT = (
 )
 _TORCH_MACHINERY = (
     "torch._",
-    "torch.amp",
+    "torch.amp.autocast_mode",
     "torch.autograd",
     "torch.profiler",
     "torch.utils._",
@@ -136,11 +151,15 @@ def is_inert(value: Any) -> bool:
     cls = type(value)
     if issubclass(cls, torch.Tensor | torch.nn.Module | types.ModuleType | type) or cls is torch.Generator:
         return False
-    if issubclass(cls, _INERT) or cls is object or value is sys.modules or is_logger(value):
+    if issubclass(cls, _INERT) or cls is object or value is sys.modules:
+        return True
+    if type(cls).__name__ == "pybind11_type" and hasattr(cls, "__members__"):
         return True
     if cls.__module__ == "torch" or cls.__module__.startswith(_TORCH_MACHINERY):
         return not issubclass(cls, structure.COLLECTIONS)
-    return _origin_of_module(cls.__module__) is Origin.SEALED or cls.__name__ == "_tuplegetter"
+    return (
+        _origin_of_module(cls.__module__) is Origin.SEALED and not issubclass(cls, enum.Enum)
+    ) or cls.__name__ == "_tuplegetter"
 
 
 _PURE_MODULES = frozenset(
@@ -180,10 +199,39 @@ _PURE_MODULES = frozenset(
 )
 _IMPURE = {"open", "input", "breakpoint", "globals", "dir", "fromfile", "frombuffer", "memmap"}
 _PURE_ANYWAY = (
-    *(time.sleep, sys._getframe, sys.exc_info, sys.intern, sys.getsizeof, os.fspath),
+    *(
+        time.sleep,
+        sys._getframe,
+        sys.exc_info,
+        sys.intern,
+        sys.getsizeof,
+        os.fspath,
+        os.cpu_count,
+        gc.collect,
+        operator.itemgetter,
+    ),
     *(threading.Lock, type(threading.RLock()), io.StringIO, io.BytesIO),
 )
 _CLOCKS = ("time", "datetime", "_datetime")
+
+
+_PROTOCOLS = (
+    "__next__",
+    "__iter__",
+    "__call__",
+    "__getitem__",
+    "__len__",
+    "__float__",
+    "__int__",
+    "__array_interface__",
+)
+
+
+def is_used_by_name_only(native: Any) -> bool:
+    """Whether code must take an attribute of a native object to learn anything of it, unlike of an iterator."""
+    if is_stream(native):
+        return native is sys.stdout or native is sys.stderr or native.closed or not native.readable()
+    return not any(name in vars(base) for base in type(native).__mro__ for name in _PROTOCOLS)
 
 
 def _module_of(native: Any) -> str:
@@ -207,8 +255,13 @@ def is_clock(native: Any) -> bool:
 
 
 def may_be_shown(value: Any) -> bool:
-    """Whether it is a clock or a stream, which a call that only logs may use although their state is not guarded."""
-    return is_stream(value) or (issubclass(type(value), type | types.BuiltinFunctionType) and is_clock(value))
+    """Whether a call that only logs may use it although it cannot be guarded, as a clock or a stream."""
+    return (
+        is_stream(value)
+        or value is os.getpid
+        or value is threading.get_ident
+        or (issubclass(type(value), type | types.BuiltinFunctionType) and is_clock(value))
+    )
 
 
 _QUERIES = re.compile(r"_?(get|is|are|current)_\w+|initial_seed|device_count")
@@ -232,12 +285,14 @@ def complaint(value: Any, label: str) -> tuple[str, str]:
     native = structure.native_base(value if isinstance(value, type) else type(value))
     owner = getattr(value, "__self__", None) if is_code else None
     modules = " ".join([_module_of(value) if is_code else "", native.__module__, type(owner).__module__])
-    as_an_argument = "Get the value outside the decorated module, and pass it as an argument."
+    as_an_argument = "Do that outside the decorated module and pass on the result, or decorate only its submodules."
     if "random" in modules:
         return f"it draws random numbers from Python or NumPy (`{label}`)", "Draw them as tensors, with torch.rand."
     if is_code and is_clock(value):
         return f"it reads the clock (`{label}`)", as_an_argument
     if hasattr(type(value), "__next__") and not is_stream(value):
         return f"it takes values from the iterator `{label}`", as_an_argument
+    if value is torch.load:
+        return f"it reads a file (`{label}`)", as_an_argument
     what = "native code" if is_code else f"a {type(value).__name__}"
     return f"it uses `{label}`, which is {what} whose state cannot be guarded", as_an_argument

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from sdfg_opt.guards.keys import ArgumentKey, tensors_of
+from sdfg_opt.guards.keys import ArgumentKey, module_tensors
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -48,7 +48,7 @@ def test_different_arguments_differ_and_equal_ones_do_not():
 def test_tensors_are_distinct_and_found_anywhere():
     module, x, y = nn.BatchNorm1d(2), torch.ones(2), torch.ones(2)
     module.extra = {"plain": torch.ones(1)}
-    tensors = tensors_of(module) + ArgumentKey((Batch([x, x]),), {"pair": Pair(y, x)}).tensors
+    tensors = module_tensors(module) + ArgumentKey((Batch([x, x]),), {"pair": Pair(y, x)}).tensors
     expected = [*module.parameters(), *module.buffers(), module.extra["plain"], x, y]
     assert list(map(id, tensors)) == list(map(id, expected))
 

@@ -29,6 +29,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import tqdm
+import typing_extensions
 from torch import nn
 
 from sdfg_opt import UnsupportedError, optimized_module
@@ -360,6 +362,83 @@ def changes_what_forward_resets():
     return module, setter(module, "gain")
 
 
+def changes_in_a_progress_bar():
+    layers = nn.ModuleList([nn.Identity(), nn.Identity()])
+    return scaled(lambda _: sum(1 for _ in tqdm.tqdm(layers, disable=True))), lambda: layers.append(nn.Identity())
+
+
+def changes_argument_of_a_progress_bar():
+    return scaled(lambda _: sum(1 for _ in tqdm.trange(GAIN, disable=True))), lambda: globals().update(GAIN=3)
+
+
+def changes_under_a_sealed_decorator():
+    settings = Settings()
+    read = typing_extensions.deprecated("old", category=DeprecationWarning)(lambda _: settings.gain)
+    return scaled(read), setter(settings, "gain")
+
+
+def changes_class_pattern():
+    def read(self):
+        match self.settings:
+            case Settings(gain=2):
+                return 2
+        return 3
+
+    settings = Settings()
+    return scaled(read, settings=settings), setter(settings, "gain")
+
+
+def changes_format_field():
+    settings = Settings()
+    return scaled(lambda _: int("{0.gain}".format(settings))), setter(settings, "gain")  # noqa: UP030, UP032
+
+
+def changes_attribute_getter():
+    settings = Settings()
+    return scaled(lambda _: operator.attrgetter("gain")(settings)), setter(settings, "gain")
+
+
+def changes_method_of_an_indexed_layer():
+    layers = nn.ModuleList([type("Local", (nn.Module,), {"gain": lambda self: 2})()])
+    return scaled(lambda _: layers[0].gain()), setter(layers[0], "gain", lambda: 3)
+
+
+def changes_call_of_a_class():
+    cls = type("Local", (nn.Module,), {"forward": lambda self: 2})
+    return scaled(lambda self: self.layer(), layer=cls()), setter(cls, "__call__", lambda self: 3)
+
+
+def changes_compared_namespace():
+    settings, usual = types.SimpleNamespace(sizes=[1]), types.SimpleNamespace(sizes=[1])
+    return scaled(lambda _: 2 if settings == usual else 3), lambda: settings.sizes.append(1)
+
+
+def changes_length():
+    items = [0, 0]
+    return scaled(lambda _: len(items)), lambda: items.append(0)
+
+
+def changes_membership():
+    return scaled(lambda _: 3 if "other" in TABLE else 2), lambda: TABLE.update(other=None)
+
+
+def changes_element_of_an_array():
+    gains = np.array([0, 2])
+    return scaled(lambda _: int(gains[1])), lambda: operator.setitem(gains, 1, 3)
+
+
+def changes_gradient_scaler():
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
+    return scaled(lambda _: int(scaler.get_scale())), lambda: scaler.load_state_dict(
+        scaler.state_dict() | {"scale": 3.0}
+    )
+
+
+def changes_log_level():
+    own = logging.Logger("own", logging.INFO)
+    return scaled(lambda _: 3 if own.getEffectiveLevel() < logging.INFO else 2), lambda: own.setLevel(logging.DEBUG)
+
+
 def named(prefix):
     return {name.removeprefix(prefix): value for name, value in globals().items() if name.startswith(prefix)}
 
@@ -367,6 +446,7 @@ def named(prefix):
 CHANGES = named("changes_")
 
 
+@pytest.mark.filterwarnings("ignore:old")
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_is_seen_at_the_next_call(name):
     module, change = CHANGES[name]()
@@ -537,6 +617,9 @@ def test_state_that_a_call_uses_up_makes_it_eager_and_the_trace_uses_none(name):
         ("random numbers", lambda _: np.random.default_rng().random()),
         ("random numbers", lambda _: random.Random().random()),
         ("random", lambda _: secrets.randbelow(9)),
+        ("the clock", lambda _: 2 if time.perf_counter() > 0 else 3),
+        ("the clock", lambda _: TABLE.setdefault("start", time.time()) and 2),
+        ("reads a file", lambda _: torch.load("gain")),
         ("`open`", lambda _: len(open(__file__).read())),  # noqa: SIM115
         ("os.stat", lambda _: os.path.exists("gain")),
         ("os.getpid", lambda _: os.getpid()),
@@ -588,6 +671,44 @@ def harmless_arithmetic(self, x):
     return x * int(math.sqrt(np.prod([2, 2])) * functools.reduce(operator.mul, itertools.repeat(1, 2)))
 
 
+def harmless_timer(self, x):
+    start = time.perf_counter()
+    y = x * 2
+    if STEP % 100 == 0:
+        logging.getLogger(__name__).debug(f"{os.getpid()} took {time.perf_counter() - start:.3f} s: {np.ones(2)}")
+    return y
+
+
+def harmless_contexts(self, x):
+    with (
+        nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+        nn.utils.parametrize.cached(),
+        np.errstate(all="raise"),
+    ):
+        return x * 2
+
+
+def harmless_override(self, x):
+    before = dict(TABLE)
+    TABLE.update(gain=1)
+    TABLE["rows"].append(2)
+    y = x * (TABLE["gain"] * TABLE["rows"][-1])
+    TABLE["rows"].pop()
+    TABLE.update(before)
+    return y
+
+
+def harmless_entry_that_is_put_back(self, x):
+    TABLE["gain"] = 1
+    count = len(list(TABLE.items()))
+    TABLE["gain"] = 2
+    return x * count
+
+
+def harmless_neighbours(self, x):
+    return (x * self.table.get("gain")).data.add(0) if "gain" in self.table and len(self.table) else x
+
+
 HARMLESS = named("harmless_")
 
 
@@ -596,11 +717,14 @@ HARMLESS = named("harmless_")
 def test_harmless_code_compiles_once_whatever_else_changes(name):
     config = types.SimpleNamespace(gain=2, file=sys.stdin, steps=itertools.count())
     module = Net(HARMLESS[name], lock=threading.Lock(), busy=False, steps=itertools.count(), config=config, history=[])
+    module.table, module.data = {"gain": 2, "generator": random.Random()}, itertools.count()
     builds = counting(optimized_module(module, strict=True))
     for module.step in range(12):
         globals().update(STEP=module.step)
+        module.table["step"] = module.step
         module.history.append(module(ONE))
-        assert len(builds) == 1 and module.history[-1].item() == 2
+        assert len(builds) == len(module._sdfg_opt.variants()) == 1 and module.history[-1].item() == 2
+    assert TABLE == {"gain": 2, "rows": [[2]]}
 
 
 def test_state_that_is_not_read_is_not_guarded():
@@ -674,6 +798,13 @@ def test_the_trace_sees_what_eager_sees(is_as_in_eager):
 LAYER = nn.Identity()
 
 
+def matched(size):
+    match size:
+        case int(7):
+            return 3
+    return 2
+
+
 @pytest.mark.parametrize(
     "gain",
     [
@@ -681,13 +812,14 @@ LAYER = nn.Identity()
         lambda n: 3 if "%s" % (n,) == "7" else 2,  # noqa: UP031
         lambda n: 3 if repr(torch.Size([n])) == "torch.Size([7])" else 2,
         lambda n: 3 if isinstance(n, int) and n == 7 else 2,
+        matched,
         lambda n: n**23 % 1000003,
         lambda n: (n << 60) % 1009,
         lambda n: n * 6364136223846793005 % 1009,
         lambda n: n**12 % 1000003,
     ],
 )
-@pytest.mark.in_ci(cpu=8, emulated=1)
+@pytest.mark.in_ci(cpu=9, emulated=1)
 def test_a_symbolic_size_is_the_integer_that_it_stands_for(gain, device):
     module = optimized_module(Net(lambda self, x: x * gain(x.shape[0])), strict=True)
     for size in (4, 5, 7, 40, 6):

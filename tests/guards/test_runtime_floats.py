@@ -99,3 +99,18 @@ def test_a_saved_module_serves_the_values_that_were_passed(tmp_path):
         assert_close(loaded(x, t), x / t * VALUES[2])
     with pytest.raises(sdfg_opt.UnsupportedError):
         loaded(x, 9.0)
+
+
+def test_an_assertion_on_it_goes_on_raising():
+    module, x = optimized(lambda x, t: torch._assert(t > 0, f"{t} is too small") or x * t, strict=False), torch.ones(3)
+    builds = counting(module)
+    for t in VALUES:
+        assert_close(module(x, t), x * t)
+    with pytest.raises(AssertionError, match="too small"):
+        module(x, -1.0)
+    assert len(builds) == 2
+
+
+def test_one_that_is_returned_is_this_calls():
+    module, x = optimized(lambda x, t: (x * t, 2 * t)), torch.ones(3)
+    assert [module(x, t)[1] for t in VALUES[:3]] == [2 * t for t in VALUES[:3]]

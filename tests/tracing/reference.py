@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 from sdfg_opt.export.size_assumptions import assumptions
-from sdfg_opt.guards.keys import ArgumentKey, tensors_of
+from sdfg_opt.guards.keys import ArgumentKey, module_tensors
 from sdfg_opt.ir import sizes
 from sdfg_opt.tracing import schemas
 from sdfg_opt.tracing.fake_run import Invocation
@@ -94,7 +94,7 @@ def tensors_for(traced, target, *args, **kwargs):
 
 
 def all_tensors(module, args, kwargs):
-    return list({id(t): t for t in tensors_of(module) + ArgumentKey(tuple(args), kwargs).tensors}.values())
+    return list({id(t): t for t in module_tensors(module) + ArgumentKey(tuple(args), kwargs).tensors}.values())
 
 
 def serves(traced, target, *args, **kwargs):
