@@ -66,7 +66,9 @@ _BY_PREFIX = (
     (Origin.LIBRARY, (_TORCH + os.sep, _OURS + os.sep)),
 )
 _LOGGING_PACKAGES = re.compile(r"-packages[/\\](loguru|rich|structlog|tqdm|absl[/\\]logging)[/\\]")
-_SEALED_PACKAGES = re.compile(r"-packages[/\\](_pytest|typing_extensions\.py|packaging|debugpy)\b")
+_SEALED_PACKAGES = re.compile(
+    r"-packages[/\\](_pytest|typing_extensions\.py|packaging|debugpy|numpy.*(arrayprint|getlimits))\b"
+)
 
 
 @functools.cache

@@ -88,7 +88,7 @@ NEEDING_ELEMENTS = {
 @pytest.mark.parametrize("name", NEEDING_ELEMENTS)
 def test_an_empty_operand_raises_as_in_eager(name):
     function, x = NEEDING_ELEMENTS[name], torch.randn(2, 3, 5, 0)
-    with pytest.raises((RuntimeError, IndexError)) as expected:
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as expected:
         function(x)
     with pytest.raises(expected.type):
         optimized(function, strict=False)(x)
