@@ -37,7 +37,7 @@ USES = {
 }
 
 
-@pytest.mark.in_ci(cpu=3)
+@pytest.mark.in_ci(cpu=2)
 @pytest.mark.parametrize("use", USES)
 def test_bad_contents_raise_however_little_of_the_result_is_read(use):
     def function(*operands):

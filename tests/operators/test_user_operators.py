@@ -179,6 +179,7 @@ def test_threads_keep_their_own_saved_values():
         list(pool.map(step, range(40)))
 
 
+@pytest.mark.sweep
 def test_a_saved_module_and_the_tools_take_it(noisy_module, tmp_path):
     sdfg_opt.save(noisy_module, tmp_path / "noisy")
     both_ways(sdfg_opt.load(tmp_path / "noisy"), STORIES["plain"])
@@ -218,6 +219,7 @@ def test_a_number_that_it_returns_is_not_frozen():
 shaky = define("users::shaky", lambda x, w: x + w, lambda ctx, g: (g * torch.rand_like(g), None))
 
 
+@pytest.mark.sweep
 def test_backward_formulas_draw_in_eagers_order():
     assert_matches_eager(lambda x, y: shaky(x, y).sin() + shaky(y, x).exp().cos(), leaf(6), leaf(6), strict=False)
 
@@ -240,6 +242,7 @@ def test_a_gradient_of_none_stays_none_where_no_other_path_leads():
         module = assert_matches_eager(module, *(leaf(3) for _ in range(5)), strict=False)
 
 
+@pytest.mark.sweep
 def test_it_stays_none_under_a_gradient_penalty():
     module, x, w = optimized(lambda x, w: gain(x.sin(), w).square(), strict=False), leaf(3), leaf(3)
     FROZEN["w"] = True
@@ -257,6 +260,7 @@ def test_the_formula_sees_which_inputs_need_a_gradient():
     assert SEEN == [(True, False)]
 
 
+@pytest.mark.sweep
 def test_a_formula_of_atens_may_return_none_for_an_empty_tensor():
     assert_matches_eager(torch.ormqr, leaf(0, 5, 2), leaf(0, 2), leaf(0, 5, 3), strict=False)
 
@@ -371,6 +375,7 @@ def test_each_missing_operator_gets_advice_that_can_be_followed():
     assert "`eps`" in advice["aten.logit.default"]
 
 
+@pytest.mark.sweep
 def test_it_runs_once_between_two_results_of_which_one_is_hooked():
     def function(x, w):
         features = gain(noisy(x)[0], w).sin()
@@ -397,6 +402,7 @@ def test_verify_and_tune_take_it():
     assert_matches_eager(module, x, w)
 
 
+@pytest.mark.sweep
 def test_statistics_that_an_operator_updates_are_not_taken_for_an_edit_through_data():
     def function(x, mean, variance):
         return torch.ops.aten._native_batch_norm_legit(x, None, None, mean, variance, True, 0.1, 1e-5)[0]
