@@ -7,6 +7,7 @@ import tempfile
 import pytest
 import torch
 
+from sdfg_opt.onnx_impls.registry import REGISTERED
 from tests.support import harness
 
 
@@ -53,3 +54,12 @@ def device(request, monkeypatch):
 def empty_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SDFG_OPT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def restored_registry():
+    """Takes back the operators that a test registers."""
+    before = dict(REGISTERED)
+    yield
+    REGISTERED.clear()
+    REGISTERED.update(before)

@@ -6,6 +6,7 @@ assumes the worst.
 """
 
 import collections
+import contextlib
 import importlib.util
 import logging
 import re
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _ACCESSORS = ("__getattribute__", "__getattr__", "__setattr__", "__delattr__")
 _LOOKUPS = (Effect.ITEM, Effect.WRITE_ITEM, Effect.CONTAINS)
+_WRITES, _NOT_WRITING = (Effect.WRITE_ITEM, Effect.WRITE_GLOBAL, Effect.WRITE_FREE), contextlib.nullcontext()
 _ASSERT = vars(torch)["_assert"]
 _NOTHING = object()
 
@@ -117,7 +119,8 @@ class Follower:
         for effect, name in instruction.effects:
             if effect is not Effect.KEEP:
                 operand, self._operand = self._operand, UNKNOWN
-                self._operand = self._apply(frame, effect, name, operand)
+                with self._reader.log.writing() if effect in _WRITES else _NOT_WRITING:
+                    self._operand = self._apply(frame, effect, name, operand)
         if instruction.call and self._operand is not UNKNOWN:
             self._before_call(instruction.call, self._operand)
 

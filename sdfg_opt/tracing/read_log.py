@@ -1,13 +1,14 @@
 """The reads of one trace, in order, with what each gave. It finds and takes back what the trace has changed."""
 
 import collections
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from sdfg_opt.guards import reads
-from sdfg_opt.guards.reads import Read, Step
+from sdfg_opt.guards.reads import ABSENT, Read, Step
 from sdfg_opt.tracing import accessors
 from sdfg_opt.tracing.refusals import current_line
 
@@ -20,6 +21,8 @@ class ReadLog:
         self.reads = [Read("self", Step.MODULE, 0, None)]
         self.values: list[Any] = [module]
         """What each read gave before the trace could change it."""
+        self._written: set[int] = set()
+        self._is_writing = False
         self._stand_in, self._stand_ins = stand_in, dict[int, Any]()
         self._by_owner: dict[int, list[int]] = collections.defaultdict(list)
         """The reads of each container's parts that can be written."""
@@ -40,7 +43,26 @@ class ReadLog:
                 if type(value) is float and (other := self._stand_in(index, label, value)) is not None:
                     self._stand_ins[index] = other
                     accessors.restore(read, self.values[owner], other)
+        if self._is_writing:
+            self._written.add(index)
         return index
+
+    @contextlib.contextmanager
+    def writing(self, writes: bool = True) -> Iterator[None]:
+        """What is read in here is about to be written."""
+        before, self._is_writing = self._is_writing, self._is_writing or writes
+        try:
+            yield
+        finally:
+            self._is_writing = before
+
+    def _is_changed(self, index: int) -> bool:
+        """Whether the trace has changed a value. A number that it has only read was changed by another thread."""
+        read, before = self.reads[index], self.values[index]
+        if not accessors.can_change(read) or reads.is_same(now := self.now(index), before):
+            return False
+        is_only_read = index not in self._written and accessors.can_restore(read) and not accessors.takes_all(read)
+        return not (is_only_read and ABSENT is not before and ABSENT is not now and reads.is_plain(now))
 
     def has_taken_all(self, owner: int) -> bool:
         """Whether a container's whole contents are guarded. From then on it may be changed unseen."""
@@ -74,12 +96,7 @@ class ReadLog:
             if read.key is accessors.setting:
                 # The trace may have asked inside a `with` block of its own. What counts is the caller's setting.
                 self.values[index] = self.now(index)
-        return [
-            index
-            for index, read in enumerate(self.reads)
-            if index in overwritten
-            or (accessors.can_change(read) and not reads.is_same(self.now(index), self.values[index]))
-        ]
+        return [index for index in range(len(self.reads)) if index in overwritten or self._is_changed(index)]
 
     def now(self, index: int) -> Any:
         """What a read would give now."""

@@ -165,6 +165,10 @@ class StateReader:
 
     def attribute(self, value: Any, name: str, guarded: bool = True, writes: bool = False) -> Any:
         """`value.name`, found as Python would but without running any code. UNKNOWN if code decides it."""
+        with self.log.writing(writes):
+            return self._attribute(value, name, guarded, writes)
+
+    def _attribute(self, value: Any, name: str, guarded: bool, writes: bool) -> Any:
         cls, owner = type(value), self._known.get(id(value))
         if owner is None and writes and issubclass(cls, type) and value not in self.functions.classes:
             # It is being made by this call.

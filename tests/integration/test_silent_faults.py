@@ -2,16 +2,9 @@
 
 import pytest
 
-from sdfg_opt.onnx_impls.registry import REGISTERED
 from tests.support.silent_faults import STORIES, check
 
-
-@pytest.fixture(autouse=True)
-def _registrations_undone():
-    before = dict(REGISTERED)
-    yield
-    REGISTERED.clear()
-    REGISTERED.update(before)
+pytestmark = pytest.mark.usefixtures("restored_registry")
 
 
 @pytest.mark.filterwarnings("ignore::sdfg_opt.FallbackWarning")

@@ -10,17 +10,10 @@ import torch.nn.functional as F
 import sdfg_opt
 from sdfg_opt import UnsupportedError
 from sdfg_opt.onnx_impls import python_pure_op_implementation
-from sdfg_opt.onnx_impls.registry import REGISTERED
 from tests.integration.common import counting
 from tests.support.harness import assert_close, assert_matches_eager, kernels_in, leaf, optimized
 
-
-@pytest.fixture(autouse=True)
-def _restored_registry():
-    before = dict(REGISTERED)
-    yield
-    REGISTERED.clear()
-    REGISTERED.update(before)
+pytestmark = pytest.mark.usefixtures("restored_registry")
 
 
 @torch.library.custom_op("sdfg_opt_tests::soft_cap", mutates_args=())

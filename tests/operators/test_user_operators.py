@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 import sdfg_opt
 from sdfg_opt import UnsupportedError
 from sdfg_opt.onnx_impls import python_pure_op_implementation
-from sdfg_opt.onnx_impls.registry import REGISTERED
 from tests.operators.runner import exported
 from tests.support.harness import Function, assert_close, assert_matches_eager, kernels_in, leaf, optimized
 
@@ -28,11 +27,8 @@ FROZEN = {"w": True}
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
-    before = dict(REGISTERED)
+def _fresh_state(restored_registry):
     yield
-    REGISTERED.clear()
-    REGISTERED.update(before)
     for record in (RUNS, NOISES, SEEN):
         record.clear()
     FROZEN["w"] = True
