@@ -79,6 +79,9 @@ def _generalized(call: Invocation, fixed: FakeRun, generality: Generality, what:
     try:
         run = run_fake(call, generality)
         general = GuardedTrace(run, call)
+        if not run.cache.guards.cover(fixed.cache.guards):
+            # A first run reads more wherever a library sets itself up lazily.
+            fixed = run_fake(call, Generality())
         if general.agrees_with(fixed, call, tensors_of(run, call)):
             return general
         raise Refusal("the code then goes another way")
