@@ -18,6 +18,7 @@ from sdfg_opt.onnx_files.limits import MOST_FOLDED_ELEMENTS
 from sdfg_opt.onnx_files.program import Input, Program
 from sdfg_opt.onnx_files.protos import quoted
 from sdfg_opt.onnx_files.values import Known, Value, to_tensor, type_of
+from sdfg_opt.tracing import trial_calls
 
 
 def _converted(value: Any) -> Any:
@@ -142,7 +143,7 @@ class OnnxModule(nn.Module):
         leaves = [leaf for value in values for leaf in (value if isinstance(value, list) else [value])]
         tensors = [t for t in (*leaves, *self._parameters.values(), *self._buffers.values()) if isinstance(t, Tensor)]
         device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
-        with device or contextlib.nullcontext():
+        with device or contextlib.nullcontext(), trial_calls.waived():
             try:
                 results = self._interpret(values, tensors, fold_sizes=False)
             except UntraceableError as error:

@@ -5,6 +5,7 @@ integers, a negative `beta`, a fill value that overflows. Asking the kernel cove
 """
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,17 @@ _MOST_REMEMBERED = 1 << 12
 _NUMBERS = ("self", "other", "exponent")
 """Operands that are filled with ones, since they may divide. Other integers may be indices, and get zeros."""
 _accepted: set[str] = set()
+_are_waived = contextvars.ContextVar("sdfg_opt_trials_are_waived", default=False)
+
+
+@contextlib.contextmanager
+def waived() -> Iterator[None]:
+    """Try no kernel, for code that eager PyTorch does not define: ONNX adds unsigned integers, and PyTorch cannot."""
+    token = _are_waived.set(True)
+    try:
+        yield
+    finally:
+        _are_waived.reset(token)
 
 
 class _Placeholder(tuple[Any, ...]):
@@ -78,7 +90,8 @@ def _call(operator: OpOverload, arguments: dict[str, Any], largest: float) -> No
 def try_kernel(operator: OpOverload, arguments: dict[str, Any], result: Tensor) -> None:
     """Raises if the operator's CPU kernel refuses arguments like these. It draws nothing and adds no guard."""
     tensors = (result, *schemas.tensors_in(list(arguments.values())))
-    if schemas.draws(operator, arguments) or any(tensor is not None and not tensor.is_cpu for tensor in tensors):
+    is_elsewhere = any(tensor is not None and not tensor.is_cpu for tensor in tensors)
+    if _are_waived.get() or is_elsewhere or schemas.draws(operator, arguments):
         return
     try:
         return _call(operator, arguments, _LARGEST)
