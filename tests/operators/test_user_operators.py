@@ -300,29 +300,29 @@ def test_a_body_keeps_the_operators_own_gradient():
     assert "Call" not in [node.op for node in exported(module.function, x.detach(), w.detach()).nodes]
 
 
-blend = define("users::blend", lambda x, w: x + w)
-other_blend = define("other_users::blend", lambda x, w: x - w)
+merge = define("users::merge", lambda x, w: x + w)
+other_merge = define("other_users::merge", lambda x, w: x - w)
 own_nextafter = define("users::nextafter", _never)
 own_swish = define("users::swish", _never)
 
 
 def test_a_body_with_op_serves_only_that_operator():
-    python_pure_op_implementation(op="users::blend")(lambda X, W, Y: Y.__setitem__(..., X + 10 * W))
+    python_pure_op_implementation(op="users::merge")(lambda X, W, Y: Y.__setitem__(..., X + 10 * W))
     x = torch.ones(2)
-    assert [y.tolist() for y in optimized(lambda x: (blend(x, x), other_blend(x, x)), strict=False)(x)] == [
+    assert [y.tolist() for y in optimized(lambda x: (merge(x, x), other_merge(x, x)), strict=False)(x)] == [
         [11, 11],
         [0, 0],
     ]
 
     @python_pure_op_implementation
-    def Blend(X, W, Y):
+    def Merge(X, W, Y):
         Y[:] = X - W
 
-    assert exported(lambda x: (blend(x, x), other_blend(x, x)), x).fallbacks == ()
+    assert exported(lambda x: (merge(x, x), other_merge(x, x)), x).fallbacks == ()
 
 
 AMBIGUOUS = {
-    "Blend": (lambda x: other_blend(x, x), "other_users::blend and users::blend"),
+    "Merge": (lambda x: other_merge(x, x), "other_users::merge and users::merge"),
     "nextafter": (lambda x: torch.nextafter(x, x), "aten::nextafter and users::nextafter"),
     "Swish": (F.silu, "aten::silu and users::swish"),
 }
@@ -350,7 +350,7 @@ def test_a_namesake_in_aten_that_the_module_does_not_call_is_no_obstacle():
 
 @pytest.mark.parametrize(
     ("op", "message"),
-    [("blend", "library::name"), ("aten::add.Tensor", "overload"), ("users::blond", "no operator"), (blend, "string")],
+    [("merge", "library::name"), ("aten::add.Tensor", "overload"), ("users::marge", "no operator"), (merge, "string")],
 )
 def test_op_must_name_an_operator(op, message):
     with pytest.raises((TypeError, ValueError), match=message):
