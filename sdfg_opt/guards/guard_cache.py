@@ -9,6 +9,7 @@ import functools
 import gc
 import itertools
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,7 +79,8 @@ class _Snapshot:
             elif read.key is reads.referent:
                 calls.append((_address_of_referent, owner, id(value)))
             elif read.key is reads.dictionary:
-                holders += [] if id(owner) in weak else [(owner, None, value)]
+                # A Python module's dictionary cannot be replaced.
+                holders += [] if id(owner) in weak or type(owner) is types.ModuleType else [(owner, None, value)]
             elif read.step is Step.CALL:
                 calls.append((read.key if value is ABSENT else getattr(read.key, "native", read.key), owner, value))
         for at in list(replay.seen.values())[1:]:
@@ -111,7 +113,7 @@ class _Snapshot:
         if (id(module), type(module)) != self._module or any(self._empty):
             return False
         is_not = operator.is_not
-        if any(map(is_not, map(module.__dict__.get, self._own_keys, _ABSENCES), self._own_values)):
+        if self._own_keys and any(map(is_not, map(module.__dict__.get, self._own_keys, _ABSENCES), self._own_values)):
             return False
         if any(map(is_not, map(dict.get, self._dictionaries, self._keys, _ABSENCES), self._values)):
             return False
@@ -119,7 +121,7 @@ class _Snapshot:
             len(now := self._contents_now()) != len(self._contents) or any(map(is_not, now, self._contents))
         ):
             return False
-        if any(map(is_not, map(object.__getattribute__, self._holders, _DICT), self._holdings)):
+        if self._holders and any(map(is_not, map(object.__getattribute__, self._holders, _DICT), self._holdings)):
             return False
         try:
             results = list(map(operator.call, self._functions, self._owners))

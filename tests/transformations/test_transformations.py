@@ -61,8 +61,11 @@ def test_map_fusion_goes_through_views_and_cheap_broadcasts_and_keeps_results_th
         hidden = x.t().sin() * -w
         return hidden.cos(), hidden
 
-    module = steered(function, leaf(3, 5), leaf(3), before=repeatedly(MapFusion, TaskletFusion))
-    assert len(kernels_in(module.sdfg)) == 1
+    x, w, fuse = leaf(3, 5), leaf(3), repeatedly(MapFusion, TaskletFusion)
+    assert len(kernels_in(steered(function, x.detach(), w.detach(), before=fuse).sdfg)) == 1
+    # A backward pass may have to be cut at `hidden`, so with gradients its reader joins it only after autodiff.
+    assert len(kernels_in(steered(function, x, w, before=fuse).sdfg)) == 2
+    assert len(kernels_in(assert_matches_eager(function, x, w).forward_sdfg)) == 1
 
 
 @pytest.mark.parametrize(
