@@ -24,6 +24,7 @@ Repeats = Callable[[nn.Module, tuple[Any, ...]], tuple[Tensor, ...] | None]
 """From a module and its arguments to the call's tensors, or None if the call may need another variant."""
 
 _ABSENCES, _DICT = itertools.repeat(ABSENT), itertools.repeat("__dict__")
+_FEW = 8
 _END = (object(),)
 """Stands between containers, so that an item which moves from one to the next shows."""
 
@@ -88,9 +89,11 @@ class _Snapshot:
                 tensors.append(values[at])
             elif type(values[at]) not in structure.COLLECTIONS and id(values[at]) not in weak:
                 objects.append(values[at])
-        _, self._own_keys, self._own_values = _columns(own)
-        self._dictionaries, self._keys, self._values = _columns(entries)
-        self._functions, self._owners, self._results = _columns(calls)
+        self._own = [(key, value) for _, key, value in own]
+        # Setting up a loop in C costs more than a few turns of one in Python.
+        self._few_entries = entries if len(entries) <= _FEW else []
+        self._dictionaries, self._keys, self._values = _columns(entries[len(self._few_entries) :])
+        self._calls = calls
         self._filled = [part for container in filled for part in (container, _END)]
         # A dictionary with strings for keys names only its values among its referents.
         self._mappings = [container for container in filled if issubclass(type(container), dict)]
@@ -113,9 +116,13 @@ class _Snapshot:
         if (id(module), type(module)) != self._module or any(self._empty):
             return False
         is_not = operator.is_not
-        if self._own_keys and any(map(is_not, map(module.__dict__.get, self._own_keys, _ABSENCES), self._own_values)):
-            return False
-        if any(map(is_not, map(dict.get, self._dictionaries, self._keys, _ABSENCES), self._values)):
+        for key, value in self._own:
+            if module.__dict__.get(key, ABSENT) is not value:
+                return False
+        for dictionary, key, value in self._few_entries:
+            if dict.get(dictionary, key, ABSENT) is not value:
+                return False
+        if self._keys and any(map(is_not, map(dict.get, self._dictionaries, self._keys, _ABSENCES), self._values)):
             return False
         if self._filled and (
             len(now := self._contents_now()) != len(self._contents) or any(map(is_not, now, self._contents))
@@ -124,14 +131,12 @@ class _Snapshot:
         if self._holders and any(map(is_not, map(object.__getattribute__, self._holders, _DICT), self._holdings)):
             return False
         try:
-            results = list(map(operator.call, self._functions, self._owners))
+            for function, owner, before in self._calls:
+                if (now := function(owner)) is not before and not reads.is_same(now, before):
+                    return False
         except (AttributeError, ValueError):
             # A slot or a cell has been emptied.
             return False
-        if any(map(is_not, results, self._results)):
-            differs = list(map(is_not, results, self._results))
-            if not all(map(reads.is_same, *(itertools.compress(side, differs) for side in (results, self._results)))):
-                return False
         if self._objects and any(map(is_not, map(type, self._objects), self._classes)):
             return False
         return self._tensors_hold is None or self._tensors_hold()
