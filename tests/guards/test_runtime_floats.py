@@ -25,6 +25,7 @@ def uses(x, t):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.sweep)])
+@pytest.mark.in_ci(cpu=1, emulated=0)
 def test_all_values_cost_two_builds(device, dtype):
     module, x = optimized(Net(lambda self, x: uses(x, self.t), t=0.0)), leaf(6, 5, dtype=dtype)
     builds = counting(module)
