@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.support.processes import ROOT, python, search_path
 
@@ -28,7 +29,8 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     drawings = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})]
     assert len(drawings) == 4
     assert not any("<script src=" in drawing for drawing in drawings)
-    assert all(name in outputs[-1].text for name in ("eager", "TorchScript", "torch.compile", "sdfg-opt"))
+    assert all(name in outputs[-1].text for name in ("eager", "torch.compile", "sdfg-opt"))
+    assert ("TorchScript" in outputs[-1].text) == hasattr(torch.jit, "script")
     assert not list(tmp_path.iterdir())
 
 
