@@ -19,7 +19,8 @@ from benchmarks.results import BUILT_IN, COMPILED, EAGER, OURS, Result, Results
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", help=f"workloads, or groups: {', '.join(catalog.GROUPS)} (default: all)")
+    groups = f"{', '.join(catalog.GROUPS)} (default: {' '.join(catalog.DEFAULT_GROUPS)})"
+    add("names", nargs="*", help=f"workloads, or groups: {groups}")
     add("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .svg or .png")
     add("--results", type=Path, metavar="FILE", help="keep the results as JSON; a later run replaces its own rows")
     add("--no-run", action="store_true", help="only report what --results holds")
@@ -30,8 +31,10 @@ def _parser() -> argparse.ArgumentParser:
         "--kept",
         nargs="*",
         metavar="NAME",
-        help="race these again with an allocator that keeps its memory (default: kernels, on the CPU)",
+        help="race these again with an allocator that keeps its memory "
+        f"(default: {' '.join(catalog.KEPT)}, on the CPU)",
     )
+    add("--only-kept", action="store_true", help="do not also race those of --kept with the default allocator")
     add(
         "--apart",
         nargs="*",
@@ -50,10 +53,11 @@ def _resolve(arguments: argparse.Namespace) -> Results:
     on_cpu = arguments.device == "cpu"
     if not on_cpu and not torch.cuda.is_available():
         raise ValueError("PyTorch sees no GPU.")
-    arguments.names = catalog.select(arguments.names or [g for g in catalog.GROUPS if on_cpu or g != "inference"])
-    if not on_cpu and not catalog.INFERENCE.keys().isdisjoint(arguments.names):
+    groups = [group for group in catalog.DEFAULT_GROUPS if on_cpu or group != "inference"]
+    arguments.names = catalog.select(arguments.names or groups)
+    if not on_cpu and not set(catalog.INFERENCE).isdisjoint(arguments.names):
         raise ValueError("Inference is raced on the CPU only. Add --device cpu.")
-    for option, default in (("kept", ["kernels"] * on_cpu), ("apart", catalog.APART * (arguments.jobs == 1))):
+    for option, default in (("kept", catalog.KEPT * on_cpu), ("apart", catalog.APART * (arguments.jobs == 1))):
         given = getattr(arguments, option)
         chosen = catalog.select(default if given is None else given)
         setattr(arguments, option, [name for name in chosen if name in catalog.WORKLOADS])
@@ -82,7 +86,7 @@ def _measure(arguments: argparse.Namespace, results: Results) -> None:
     fresh: dict[str, Result] = {}
     with tempfile.TemporaryDirectory(prefix="sdfg-opt-benchmarks-", ignore_cleanup_errors=True) as folder:
         peers = (arguments.peer_cache or Path(folder, "peers")).absolute()
-        launcher = Launcher(settings, Path(folder), peers, time.monotonic() + deadline)
+        launcher = Launcher(settings, Path(folder), peers, time.monotonic() + deadline, arguments.only_kept)
         for part in launcher.measure(arguments.names, arguments.apart, arguments.kept, arguments.jobs):
             fresh.setdefault(part.name, Result(part.name)).absorb(part)
             row = results.rows[part.name] = Result(part.name)

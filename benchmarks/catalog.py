@@ -6,26 +6,43 @@ from collections.abc import Callable, Iterable
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.attention import ATTENTION
 from benchmarks.compositions import COMPOSITIONS, Expression
-from benchmarks.workloads import KERNELS, MODELS, Mish, leaf
+from benchmarks.pairwise import PAIRWISE
+from benchmarks.workloads import FAMILIES, KERNELS, LONG, MODELS, Mish, leaf
 
-WORKLOADS = KERNELS | COMPOSITIONS | MODELS | {"mish_64": lambda: (Mish(), (leaf(64),))}
+WITH_FLOOR = KERNELS | COMPOSITIONS | {"mish_64": lambda: (Mish(), (leaf(64),))}
+"""Memory bounds these, and arithmetic the others."""
+WORKLOADS = WITH_FLOOR | MODELS | FAMILIES | ATTENTION | PAIRWISE | LONG
 """Each is timed as forward plus backward."""
-INFERENCE = {"mobilenetv3_inference": "mobilenetv3", "resnet18_inference": "resnet18"}
-LAYERS, ELEMENTS = "ten_times_the_layers", "ten_times_the_elements"
+FROZEN = {"mobilenetv3_inference": "mobilenetv3", "resnet18_inference": "resnet18"}
+UNFROZEN = {"mobilenetv3_unfrozen_inference": "mobilenetv3", "resnet18_unfrozen_inference": "resnet18"}
+MINILM = "minilm_inference"
+AGAINST_RUNTIME = [*FROZEN, MINILM]
+INFERENCE = [*AGAINST_RUNTIME, *UNFROZEN]
+LAYERS, ELEMENTS, LENGTH = "ten_times_the_layers", "ten_times_the_elements", "ten_times_the_length"
 START_UP = "(start-up)"
 
-GROUPS = {
+DEFAULT_GROUPS = {
     "kernels": list(KERNELS),
     "compositions": list(COMPOSITIONS),
     "overhead": ["mish_64"],
     "models": ["milstm_cell", "bert", "gpt2", "llama"],
     "vision": ["efficientnet_b0", "mobilenetv3", "resnet18"],
-    "inference": list(INFERENCE),
+    "inference": INFERENCE,
     "scaling": [LAYERS, ELEMENTS],
 }
+GROUPS = DEFAULT_GROUPS | {
+    "families": list(FAMILIES),
+    "attention": list(ATTENTION),
+    "pairwise": list(PAIRWISE),
+    "long": list(LONG),
+    "memory": [LENGTH],
+}
 NAMES = [name for names in GROUPS.values() for name in names]
-APART = ["mish", "bert", "efficientnet_b0"]
+KEPT = ["kernels", "attention", "pairwise", "long"]
+"""Those that are by default raced with an allocator that keeps its memory, too."""
+APART = ["mish", "bert", "efficientnet_b0", "linear_cross_entropy"]
 """Those whose first calls and peak memory are measured by default, in processes of their own."""
 
 

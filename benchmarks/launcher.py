@@ -30,6 +30,8 @@ class Launcher:
     peer_folder: Path
     """Holds those of torch.compile."""
     deadline: float = math.inf
+    only_kept: bool = False
+    """Whether a race with memory kept replaces that with the default allocator."""
 
     def __post_init__(self) -> None:
         self._filled = {path.name for path in self.peer_folder.glob("*")}
@@ -80,7 +82,7 @@ class Launcher:
             if who != EAGER and not (who == COMPILED and name in self._filled):
                 yield from self._run("starting cold", [name], name, who=who)
             yield from self._run("starting warm", [name], name, who=who)
-        for result in self._run("racing", [name], name):
+        for result in self._run("racing", [name] * (not (kept and self.only_kept)), name):
             yield dataclasses.replace(result, build_seconds={})
         yield from self._run("racing", [name] * kept, name, kept=True)
 
@@ -93,9 +95,9 @@ class Launcher:
             with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
                 for results in pool.map(lambda name: list(self._run("building", [name])), ahead):
                     yield from results
-        if shared:
-            yield from self._run("racing", [START_UP, *shared])
-            yield from self._run("racing", [name for name in shared if name in kept], kept=True)
+        if by_default := [name for name in shared if not (name in kept and self.only_kept)]:
+            yield from self._run("racing", [START_UP, *by_default])
+        yield from self._run("racing", [name for name in shared if name in kept], kept=True)
         for name in names:
             if name in apart:
                 yield from self._apart(name, name in kept)

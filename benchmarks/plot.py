@@ -12,8 +12,8 @@ _COLOURS = {OURS: "#0072b2", COMPILED: "#e69f00", RUNTIME: "#999999"}
 
 
 def draw(results: Results, path: Path) -> None:
-    """Bars start at eager's speed, on a logarithmic axis."""
-    rows = [row for row in report.ordered(results) if row.milliseconds]
+    """Bars start at eager's speed, on a logarithmic axis. An ONNX file has no such speed, and is left out."""
+    rows = [row for row in report.ordered(results) if EAGER in row.milliseconds]
     figure = Figure(figsize=(8, 1.6 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
     shown = [1.0]

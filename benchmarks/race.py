@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 import sdfg_opt
-from benchmarks.catalog import BUILT_INS, WORKLOADS
+from benchmarks.catalog import BUILT_INS, WITH_FLOOR, WORKLOADS
 from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLOOR, OURS, Result
 from benchmarks.step import Step, check, seeds_for
-from benchmarks.workloads import MODELS, Workload
+from benchmarks.workloads import Workload
 from sdfg_opt.profiling import time_funcs
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 2000
@@ -45,7 +45,7 @@ def contenders(name: str, workload: Workload, settings: Settings) -> dict[str, S
     return {who: Step(module.to(settings.device), args, seeds) for who, module in modules.items()}
 
 
-def _compiled(module: nn.Module) -> nn.Module:
+def compiled(module: nn.Module) -> nn.Module:
     # Otherwise the workloads would share Dynamo's limit on recompilations, past which it runs eagerly.
     torch.compiler.reset()
     return cast(nn.Module, torch.compile(module, dynamic=False))
@@ -54,7 +54,7 @@ def _compiled(module: nn.Module) -> nn.Module:
 def first_calls(steps: dict[str, Step]) -> dict[str, float]:
     """Hands the modules to their compilers. The seconds include that, and whatever the compilers then import."""
     compilers: dict[str, Callable[[nn.Module], nn.Module]] = {
-        COMPILED: _compiled,
+        COMPILED: compiled,
         OURS: lambda module: sdfg_opt.optimized_module(module, strict=True),
     }
     seconds = {}
@@ -109,8 +109,7 @@ def prepare(name: str, settings: Settings) -> tuple[dict[str, Step], Result]:
 def race(name: str, settings: Settings) -> Result:
     steps, result = prepare(name, settings)
     functions: dict[str, Callable[[], object]] = dict(steps)
-    # Arithmetic bounds a model, not memory.
-    if name not in MODELS:
+    if name in WITH_FLOOR:
         functions[FLOOR] = _copier(steps[EAGER].fewest_bytes(), settings.device)
     timed = functools.partial(time_funcs, list(functions.values()), list(functions))
     one_round = sum(series[0] for series in timed(warmups=1, num_iters=1)) / 1e3

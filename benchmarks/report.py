@@ -43,19 +43,24 @@ def _table(title: str, legend: str, rows: Mapping[str, Mapping[str, float | None
     return f"## {title}\n\n{legend}\n\n{table}\n"
 
 
-def _means(results: Results) -> str:
+def _mean(speedups: Sequence[float | None]) -> float | None:
     """A mean is given only for a group that was measured whole, since a part of one says little."""
+    return statistics.geometric_mean(filter(None, speedups)) if all(speedups) else None
 
+
+def _means(results: Results) -> str:
     def mean(names: Sequence[str], kept: bool) -> float | None:
-        speedups = [speedup for name in names if (speedup := results[name].speedup(kept))]
-        return statistics.geometric_mean(speedups) if len(speedups) == len(names) else None
+        return _mean([results[name].speedup(kept) for name in names])
 
     groups = {"kernels": list(KERNELS), "compositions": catalog.GROUPS["compositions"], "models": list(MODELS)}
+    groups |= {group: catalog.GROUPS[group] for group in ("families", "attention", "pairwise", "long")}
     rows = {
         f"{len(names)} {group}": {"default allocator": mean(names, False), "memory kept": mean(names, True)}
         for group, names in groups.items()
     }
-    legend = "Our speed as a multiple of the peer's: the faster of eager and torch.compile."
+    frozen = [ratio(results[name].milliseconds, RUNTIME, OURS) for name in catalog.AGAINST_RUNTIME]
+    rows[f"{len(frozen)} inference, against {RUNTIME}"] = {"default allocator": _mean(frozen), "memory kept": None}
+    legend = "Our speed as a multiple of the peer's: the faster of eager and torch.compile, unless another is named."
     return _table("Geometric means", legend, {name: row for name, row in rows.items() if any(row.values())})
 
 
@@ -72,7 +77,7 @@ def _times(results: Sequence[Result], kept: bool) -> str:
     legend = (
         "Forward plus backward, or inference where the name says so: the median of interleaved rounds. The other "
         "columns are multiples of our time: above 1, we are faster. The floor is a copy that moves as many bytes as "
-        "the workload must."
+        "the workload must. Inference has `freeze=True` unless the name says unfrozen."
     )
     return _table("Time, default allocator", legend, rows)
 
@@ -120,6 +125,16 @@ def _scaling(results: Sequence[Result]) -> str:
     return _table("Scaling", legend, rows, digits=".3g")
 
 
+def _growth(results: Sequence[Result]) -> str:
+    rows = {
+        result.name: {f"{case}, MB": peak / 1e6 for case, peak in found.items()}
+        | {"ratio": ratio(found, "large", "small")}
+        for result in results
+        if (found := result.scaling_bytes)
+    }
+    return _table("Scaling of memory", "Our peak memory in a step of `causal`, at 1,024 and 10,240 tokens.", rows)
+
+
 def _builds(results: Sequence[Result]) -> str:
     rows = {r.name: {who: r.build_seconds.get(who) for who in (OURS, COMPILED)} for r in results if r.build_seconds}
     legend = (
@@ -156,6 +171,7 @@ def markdown(results: Results) -> str:
         ),
         _first_calls(rows),
         _scaling(rows),
+        _growth(rows),
         _builds(rows),
         failures and f"## Failures\n\n{failures}",
     ]

@@ -27,6 +27,8 @@ class Result:
     peak_bytes: dict[str, float] = dataclasses.field(default_factory=dict)
     scaling_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     """Ours, for the `small` and the `large` case."""
+    scaling_bytes: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Our peak memory, likewise."""
     failure: str = ""
 
     def absorb(self, other: "Result") -> None:

@@ -1,4 +1,4 @@
-"""How compile time grows with the layers, and run time with the elements."""
+"""How compile time grows with the layers, run time with the elements, and attention's memory with the length."""
 
 import statistics
 import time
@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.attention import ATTENTION
+from benchmarks.footprint import peak_bytes
 from benchmarks.results import Result
 from benchmarks.step import Step, seeds_for
 from benchmarks.workloads import AddLayerNorm, Mish
@@ -57,3 +59,16 @@ def elements(name: str, device: str, fewest_rows: int = 6144) -> Result:
     steps = [_step(NormalizedMish(1024), (count, 1024), device) for count in rows.values()]
     times = time_funcs(steps, list(rows), warmups=2, num_iters=9)
     return Result(name, scaling_seconds={case: statistics.median(t) / 1e3 for case, t in zip(rows, times, strict=True)})
+
+
+def length(name: str, device: str, shortest: int = 1024) -> Result:
+    """Unless it is fused, the large case needs about 14 GB."""
+    peaks = {}
+    for case, tokens in (("small", shortest), ("large", 10 * shortest)):
+        module, examples = ATTENTION["causal"](tokens)
+        args = [tensor.detach().to(device).requires_grad_() for tensor in examples]
+        # `seeds_for` would run eager, whose memory is quadratic. The result has the shape of the values.
+        step = Step(optimized_module(module, strict=True), args, [torch.randn_like(args[-1])])
+        step()
+        peaks[case] = peak_bytes(step, device)
+    return Result(name, scaling_bytes={case: peak for case, peak in peaks.items() if peak is not None})

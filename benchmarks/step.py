@@ -82,11 +82,15 @@ def _as_accurate(actual: Sequence[Tensor], expected: Sequence[Tensor], exact: Se
 
 
 def check(
-    actual: Sequence[Tensor], expected: Sequence[Tensor], who: str, exact: Callable[[], list[Tensor]] | None = None
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    who: str,
+    exact: Callable[[], list[Tensor]] | None = None,
+    reference: str = "eager",
 ) -> None:
     """Where the two differ, the `exact` results decide whether that is eager's rounding as much as ours."""
     if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
-        raise AssertionError(f"{who} differs from eager in the shapes of its results")
+        raise AssertionError(f"{who} differs from {reference} in the shapes of its results")
     # A gradient that is zero on paper, such as that of attention's key bias, is all rounding noise.
     noise = 1e-7 * max(tensor.detach().abs().max().item() for tensor in expected)
     for position, (mine, theirs) in enumerate(zip(actual, expected, strict=True)):
@@ -95,4 +99,4 @@ def check(
         if not difference <= allowed:
             if exact and _as_accurate(actual, expected, exact()):
                 return
-            raise AssertionError(f"{who} differs from eager by {difference:.3g} in result {position}")
+            raise AssertionError(f"{who} differs from {reference} by {difference:.3g} in result {position}")

@@ -18,17 +18,22 @@ from benchmarks.race import Settings
 from benchmarks.results import Result
 from benchmarks.workloads import leaf
 
+_SCALING = {catalog.LAYERS: scaling.layers, catalog.ELEMENTS: scaling.elements, catalog.LENGTH: scaling.length}
+
 
 def _race(name: str, settings: Settings) -> Result:
     if name == START_UP:
         # Both compilers import much at their first build, which is no workload's fault.
         steps = race.contenders(name, (Expression(torch.exp), (leaf(64),)), settings)
         return Result(name, build_seconds=race.first_calls(steps))
-    if name in catalog.INFERENCE:
-        module, (images,) = catalog.WORKLOADS[catalog.INFERENCE[name]]()
-        return inference.race(name, module, images[:1].clone(), settings.seconds)
-    if name in catalog.GROUPS["scaling"]:
-        return (scaling.layers if name == catalog.LAYERS else scaling.elements)(name, settings.device)
+    if name in catalog.FROZEN:
+        return inference.race_frozen(name, *inference.one_image(catalog.FROZEN[name]), settings.seconds)
+    if name in catalog.UNFROZEN:
+        return inference.race_unfrozen(name, *inference.one_image(catalog.UNFROZEN[name]), settings)
+    if name == catalog.MINILM:
+        return inference.race_file(name, *inference.minilm(), settings.seconds)
+    if name in _SCALING:
+        return _SCALING[name](name, settings.device)
     return race.race(name, settings)
 
 

@@ -6,7 +6,11 @@ from torch import nn
 
 from benchmarks import catalog, inference, report, scaling, workloads
 from benchmarks.__main__ import main
+from benchmarks.attention import ATTENTION
 from benchmarks.footprint import peak_bytes
+from benchmarks.launcher import Launcher
+from benchmarks.pairwise import PAIRWISE
+from benchmarks.race import Settings
 from benchmarks.results import COMPILED, EAGER, FLOOR, OURS, RUNTIME, Result, Results
 from benchmarks.step import Step, check, seeds_for
 from tests.support.harness import leaf
@@ -71,6 +75,47 @@ def test_means_are_of_whole_groups_against_the_faster_peer(tmp_path, capsys):
     assert "swish" in (tmp_path / "plot.svg").read_text()
 
 
+def test_the_report_has_inference_attention_and_the_growth_of_memory(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    rows = [Result(name, milliseconds={EAGER: 9, RUNTIME: 2, OURS: 1}) for name in catalog.FROZEN]
+    rows += [Result(name, kept_milliseconds={EAGER: 5, COMPILED: 3, OURS: 1}) for name in ATTENTION]
+    rows += [Result(catalog.MINILM, milliseconds={RUNTIME: 1, OURS: 4})]
+    rows += [Result(catalog.LENGTH, scaling_bytes={"small": 2e6, "large": 21e6})]
+    Results("A machine.", {result.name: result for result in rows}).save(tmp_path / "results.json")
+    assert main(["--no-run", "--results", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.svg")]) == 0
+    text = capsys.readouterr().out
+    assert row(text, "3 inference") == ["1.00", ""] and row(text, "8 attention") == ["", "3.00"]
+    assert row(text, catalog.LENGTH) == ["2.00", "21.00", "10.50"]
+
+
+@pytest.mark.parametrize(
+    ("words", "with_default", "with_kept"),
+    [
+        ([], catalog.select(catalog.DEFAULT_GROUPS), workloads.KERNELS),
+        (["pairwise", "gpt2"], [*PAIRWISE, "gpt2"], PAIRWISE),
+        (["pairwise", "gpt2", "--only-kept"], ["gpt2"], PAIRWISE),
+    ],
+)
+def test_which_races_a_run_holds(words, with_default, with_kept, monkeypatch):
+    raced = {False: set(), True: set()}
+
+    def process(self, task, names, cache, kept, who):
+        if task == "racing":
+            raced[kept] |= {*names} - {catalog.START_UP}
+        return [Result(name) for name in names], ""
+
+    monkeypatch.setattr(Launcher, "_process", process)
+    assert main([*words, "--device", "cpu"]) == 0
+    assert raced == {False: {*with_default}, True: {*with_kept}}
+
+
+@pytest.mark.parametrize("name", ATTENTION | PAIRWISE)
+def test_a_workload_over_pairs_takes_any_length(name):
+    module, args = catalog.WORKLOADS[name](19)
+    assert all(19 in tensor.shape for tensor in args)
+    assert all(result.isfinite().all() and result.any() for result in step_of(module, *args)())
+
+
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [("{", "holds no results"), ('{"version": 2}', "version 2"), ('{"version": 1, "hardware": "", "rows": []}', "on:")],
@@ -91,8 +136,12 @@ def test_a_run_that_is_cut_short_keeps_the_earlier_rows(tmp_path):
 
 @pytest.mark.sweep
 def test_inference_and_scaling_at_tiny_sizes():
-    result = inference.race("tiny", nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.randn(1, 8), 0)
-    assert result.milliseconds.keys() == {EAGER, RUNTIME, OURS}
+    module, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.randn(1, 8)
+    assert inference.race_frozen("", module, x, 0).milliseconds.keys() == {EAGER, RUNTIME, OURS}
+    assert inference.race_file("", inference._exported(module, x), {"x": x}, 0).milliseconds.keys() == {RUNTIME, OURS}
+    unfrozen = inference.race_unfrozen("", module, x, Settings("cpu", [EAGER, COMPILED, OURS], 0))
+    assert unfrozen.milliseconds.keys() == {EAGER, COMPILED, OURS}
+    assert scaling.length("", "cpu", 16).scaling_bytes.keys() == SCALED.keys()
     for result in (scaling.layers("", "cpu", 1), scaling.elements("", "cpu", 2)):
         assert result.scaling_seconds.keys() == SCALED.keys()
 
