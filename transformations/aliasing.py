@@ -12,9 +12,11 @@ from sdfg_opt.ir.operations import (
     Foreign,
     Loop,
     Operation,
-    Rows,
+    Scope,
     Store,
     by_array,
+    is_row_kernel,
+    is_tiled,
     loops_in,
     map_loops,
     store_counts,
@@ -36,7 +38,7 @@ class _Aliaser:
         self.exact: set[str] = set()
         for operation in graph.operations:
             operator = operation.operator if isinstance(operation, Call) else None
-            if isinstance(operation, Foreign) or isinstance(operator, Alias):
+            if isinstance(operation, Foreign) or isinstance(operator, Alias) or is_tiled(operation):
                 self.fixed.update(operation.inputs, operation.outputs)
             elif operator and operator.needs_strides:
                 self.fixed.update(operation.outputs)
@@ -91,7 +93,7 @@ class _Aliaser:
         """Make an array that is only a copy of another, or of a value stored beside it, a view of that."""
         reread = {name for loop in loops_in(operation) for name in loop.inputs}
         for loop in loops_in(operation):
-            extents = {**operation.extents, **loop.extents} if isinstance(operation, Rows) else loop.extents
+            extents = {**operation.extents, **loop.extents} if isinstance(operation, Scope) else loop.extents
             stores = [store for store in loop.stores if self._is_plain(store) and self.counts[store.array] == 1]
             # The interior of a padded array serves those who want the same values without the padding.
             pieces = [s for s in loop.stores if self._is_plain(s) and self.counts[s.array] > 1 and not s.positions]
@@ -116,15 +118,16 @@ def alias_copies(graph: Graph) -> list[Operation]:
         if isinstance(operation, Loop):
             aliaser.write_in_place(operation)
     for operation in graph.operations:
-        aliaser.view_sources(operation)
+        if not is_tiled(operation):
+            aliaser.view_sources(operation)
 
     def without_copies(loop: Loop) -> Loop:
         return loop.with_stores(store for store in loop.stores if store not in aliaser.aliases)
 
     operations = []
     for operation in (map_loops(operation, without_copies) for operation in graph.operations):
-        if isinstance(operation, Rows) and not all(loop.stores for loop in operation.passes):
-            operation = dataclasses.replace(operation, passes=tuple(loop for loop in operation.passes if loop.stores))
+        if is_row_kernel(operation) and not all(loop.stores for loop in operation.loops):
+            operation = dataclasses.replace(operation, body=tuple(loop for loop in operation.loops if loop.stores))
         if operation.outputs or isinstance(operation, Call):
             operations.append(operation)
     return [*operations, *aliaser.aliases.values()]

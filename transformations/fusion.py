@@ -8,7 +8,7 @@ from sdfg_opt.dace_bridge.graph import Graph, editing
 from sdfg_opt.dace_bridge.scopes import without_locals
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr, rewrite, walk
-from sdfg_opt.ir.operations import Arrays, Loop, Operation, Rows, Store, in_order, label_of, map_loops, needed_for
+from sdfg_opt.ir.operations import Arrays, Loop, Operation, Scope, Store, in_order, label_of, map_loops, needed_for
 from sdfg_opt.transformations.grouping import Group, group
 from sdfg_opt.transformations.inlining import inline
 from sdfg_opt.transformations.picking import pick
@@ -36,7 +36,7 @@ def single_pass(fused: Group, pass_on: PassOn) -> Loop:
     return Loop(label_of(loop.label for loop in _members(fused)), fused.extents, tuple(stores))
 
 
-def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Rows:
+def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Scope:
     """Fuse a group into a row kernel, with each store in the earliest pass that can hold it.
 
     Even steps run once per row, and odd ones over its columns. A pass recomputes what an earlier one did not have to
@@ -64,7 +64,7 @@ def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Rows:
     columns = {name: extent for name, extent in fused.extents.items() if name not in fused.rows}
     loops = [Loop(label, columns if step % 2 else {}, tuple(steps[step])) for step in sorted(steps)]
     passes = tuple(loop for loop in needed_for(loops, needed) if isinstance(loop, Loop))
-    return Rows(label, {name: extent for name, extent in fused.extents.items() if name in fused.rows}, passes)
+    return Scope(label, {name: extent for name, extent in fused.extents.items() if name in fused.rows}, passes)
 
 
 def _kernels(parts: list[Operation | Group], arrays: Arrays, external: Collection[str]) -> list[Operation]:

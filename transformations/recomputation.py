@@ -8,7 +8,7 @@ from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import expr, indexing
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr
-from sdfg_opt.ir.operations import Arrays, Foreign, Loop, Operation, Rows, in_order, renamed
+from sdfg_opt.ir.operations import Arrays, Foreign, Loop, Operation, in_order, renamed
 from sdfg_opt.ir.rows import separate
 
 _DIFFERENTIATED_BY_RESULT = ("exp", "exp2", "rsqrt", "sigmoid", "sqrt", "tan", "tanh")
@@ -91,7 +91,7 @@ def recomputing(
     forward: Sequence[Operation], backward: Sequence[Operation], saved: Collection[str], arrays: Arrays
 ) -> list[Operation]:
     """Prepend to `backward` copies of the forward operations that lead from the `saved` arrays to what it reads."""
-    forward = [part for op in in_order(forward) for part in (separate(op) if isinstance(op, Rows) else [op])]
+    forward = separate(in_order(forward))
     values = _saved_values(forward, saved, arrays)
     result = [_reading(op, values) if isinstance(op, Loop) else op for op in backward]
     own = {name for operation in backward for name in operation.outputs}

@@ -11,7 +11,7 @@ from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.expr import symbols_used
-from sdfg_opt.ir.operations import Arrays, Lanes, Loop, Operation, Rows, loops_in, map_loops
+from sdfg_opt.ir.operations import Arrays, Lanes, Loop, Operation, is_row_kernel, is_tiled, loops_in, map_loops
 from sdfg_opt.ir.rows import loop_order
 from sdfg_opt.ir.sizes import Size
 
@@ -51,7 +51,7 @@ def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays
 
 def vectorized(operation: Operation, arrays: Arrays, width: int = 0) -> Operation:
     """The operation vectorized along its innermost axis, if it can be. A `width` of 0 suits the target."""
-    loops = [loop for loop in loops_in(operation) if loop.extents]
+    loops = [loop for loop in loops_in(operation) if loop.extents and not is_tiled(operation)]
     lanes = _lanes_for(loops, loops[0].extents, arrays, width) if loops else None
 
     def change(loop: Loop) -> Loop:
@@ -118,11 +118,11 @@ class LaneVectorization(dace.transformation.SingleStateTransformation):
         except UnreadableError:
             return False
         rows = graph.operation_at(entry)
-        if isinstance(rows, Rows):
+        if is_row_kernel(rows):
             graph.update(
                 [vectorized(op, graph.arrays, self.vector_len) if op is rows else op for op in graph.operations]
             )
-        return isinstance(rows, Rows)
+        return is_row_kernel(rows)
 
 
 Vectorization = LaneVectorization

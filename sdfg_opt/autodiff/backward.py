@@ -15,7 +15,7 @@ from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir.dtypes import TensorType
-from sdfg_opt.ir.operations import Foreign, Operation, Rows, needed_for
+from sdfg_opt.ir.operations import Foreign, Operation, Scope, needed_for
 from sdfg_opt.ir.rows import separate
 from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.recomputation import reading_results, recomputing
@@ -48,10 +48,10 @@ class Differentiator:
     def __init__(self, sdfg: Any) -> None:
         self.forward = graph = _read(sdfg)
         # What a row kernel keeps to itself cannot be saved.
-        parts = [part for op in graph.operations for part in (separate(op) if isinstance(op, Rows) else [op])]
-        graph.update(expanded(parts, graph.arrays))
+        graph.update(expanded(separate(graph.operations), graph.arrays))
         self.plain = graph
-        if plain_loops(graph.operations) != graph.operations or any(isinstance(op, Foreign) for op in graph.operations):
+        is_nested = any(isinstance(operation, Foreign | Scope) for operation in graph.operations)
+        if is_nested or plain_loops(graph.operations) != graph.operations:
             self.plain = _with_one_scalar_tasklet_per_map(copy.deepcopy(sdfg))
         self.activity = Activity(self.plain.state, self.plain.arrays)
 

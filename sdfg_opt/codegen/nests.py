@@ -9,7 +9,7 @@ from sdfg_opt.dace_bridge.scopes import without_locals
 from sdfg_opt.ir import expr, indexing, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Access, Expr
-from sdfg_opt.ir.operations import Arrays, Loop, Rows, Store, loops_in, param
+from sdfg_opt.ir.operations import Arrays, Loop, Scope, Store, loops_in, param
 from sdfg_opt.ir.rows import is_reduction, loop_order
 from sdfg_opt.ir.sizes import Size
 
@@ -114,7 +114,7 @@ def _offsets(loops: Collection[Loop]) -> Iterator[Size]:
 
 
 def nest_of(
-    operation: Loop | Rows, arrays: Arrays, counts: Mapping[str, int], needed: Collection[str]
+    operation: Loop | Scope, arrays: Arrays, counts: Mapping[str, int], needed: Collection[str]
 ) -> tuple[Nest, Arguments]:
     """An operation as a nest, and the arrays that its kernel takes.
 
@@ -122,7 +122,7 @@ def nest_of(
     """
     loops = loops_in(operation)
     widest = max(loops, key=lambda loop: len(loop.extents))
-    row_extents = operation.extents if isinstance(operation, Rows) else {}
+    row_extents = operation.extents if isinstance(operation, Scope) else {}
     extents = {**row_extents, **widest.extents}
     stores = [(loop, store) for loop in loops for store in loop.stores]
     scattered = {
@@ -131,7 +131,7 @@ def nest_of(
     per_row = {
         store.array
         for loop, store in stores
-        if isinstance(operation, Rows) and not store.target.symbols.intersection(widest.extents)
+        if isinstance(operation, Scope) and not store.target.symbols.intersection(widest.extents)
     }
 
     flat = [flattened(loop, arrays) for loop in loops]
@@ -166,7 +166,7 @@ def nest_of(
         passes.append(Pass(bool(loop.extents) or isinstance(operation, Loop), own))
     private = per_row.intersection(name for loop in loops for name in loop.inputs).difference(needed)
     nest = Nest(
-        rows=tuple((names[name], n) for name, n in rows.items()) if isinstance(operation, Rows) else None,
+        rows=tuple((names[name], n) for name, n in rows.items()) if isinstance(operation, Scope) else None,
         columns=tuple((names[name], n) for name, n in columns.items()),
         passes=tuple(passes),
         dtypes=tuple((short[name], arrays[name].dtype) for name in short),

@@ -28,9 +28,10 @@ from sdfg_opt.ir.operations import (
     Foreign,
     Loop,
     Operation,
-    Rows,
+    Scope,
     by_array,
     identity_of,
+    is_tiled,
     loops_in,
     postorder,
     store_counts,
@@ -144,7 +145,7 @@ class Planner:
                     "Make it float32, and convert it in a second map."
                 )
         if any(0 in part.extents.values() for part in (operation, *loops_in(operation))):
-            for part in separate(operation) if isinstance(operation, Rows) else ():
+            for part in separate([operation]) if isinstance(operation, Scope) else ():
                 self.loops(part, counts, operation.outputs)
             for store in stores if isinstance(operation, Loop) else ():
                 if store.combine:
@@ -210,7 +211,7 @@ def plan(
             first = len(planner.steps)
             if isinstance(operation, Call):
                 planner.call(operation)
-            elif isinstance(operation, Foreign):
+            elif isinstance(operation, Foreign) or is_tiled(operation):
                 planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
             else:
                 planner.loops(operation, counts, needed)

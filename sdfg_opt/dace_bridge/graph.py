@@ -6,17 +6,17 @@ import contextvars
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sdfg_opt.dace_bridge import scopes
+from sdfg_opt.dace_bridge import nested, scopes
 from sdfg_opt.dace_bridge.scopes import Node
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import rows, sizes
 from sdfg_opt.ir.expr import Access
-from sdfg_opt.ir.operations import Call, Foreign, Lanes, Loop, Operation, Operator, Rows, in_order, postorder
+from sdfg_opt.ir.operations import Call, Foreign, Lanes, Loop, Operation, Operator, Scope, in_order, postorder
 from sdfg_opt.ir.sizes import Size
 
 
@@ -122,17 +122,21 @@ class Graph:
 
     def _read_map(self, entry: Node) -> Operation:
         try:
-            inner = [node for node in self._children[entry] if isinstance(node, dace.nodes.EntryNode)]
-            if not inner:
+            if not any(isinstance(node, dace.nodes.EntryNode) for node in self._children[entry]):
                 return self._read_loop(entry)
-            return self._read_rows(entry, inner)
+            scope = self._read_scope(entry, frozenset(), outermost=True)
+            nested.check(scope, self._foreign(entry, self.state.exit_node(entry), ""), self.arrays)
+            return scope
         except UnreadableError as error:
             return self._foreign(entry, self.state.exit_node(entry), str(error))
 
-    def _extents(self, entry: Node, lanes: Lanes | None) -> dict[Size, Size]:
+    def _extents(
+        self, entry: Node, lanes: Lanes | None, outer: Collection[Size] = (), schedule: str = "Default"
+    ) -> dict[Size, Size]:
+        """The extents of a map, which may depend on the `outer` parameters."""
         if not isinstance(entry, dace.nodes.MapEntry):
             raise UnreadableError(f"`{entry.label}` is not a map")
-        if entry.map.schedule != dace.ScheduleType.Default or entry.map.unroll:
+        if entry.map.schedule.name != schedule or entry.map.unroll:
             raise UnreadableError(f"map `{entry.label}` has a schedule of its own")
         extents = {}
         for name, bounds in zip(map(sizes.symbol, entry.map.params), entry.map.range.ranges, strict=True):
@@ -140,7 +144,7 @@ class Graph:
             if (start, step) != (0, lanes.width if lanes and lanes.param == name else 1):
                 raise UnreadableError(f"`{name}` in map `{entry.label}` does not count up from zero")
             extents[name] = sizes.normal(last + 1)
-        if any(not sizes.symbols_in(extent).issubset(self._sizes) for extent in extents.values()):
+        if any(not sizes.symbols_in(extent).issubset(self._sizes.union(outer)) for extent in extents.values()):
             raise UnreadableError(f"the range of map `{entry.label}` depends on another parameter")
         if lanes and extents.get(lanes.param) != lanes.stop:
             raise UnreadableError(f"the vectors in map `{entry.label}` do not follow its range")
@@ -150,24 +154,35 @@ class Graph:
     def _sizes(self) -> frozenset[Size]:
         return frozenset(map(sizes.symbol, self.sdfg.symbols))
 
-    def _read_loop(self, entry: Node) -> Loop:
+    def _read_loop(self, entry: Node, outer: Collection[Size] = ()) -> Loop:
         stores, lanes = scopes.read_body(self.state, entry, self._children[entry], self.arrays)
-        extents = self._extents(entry, lanes)
+        extents = self._extents(entry, lanes, outer)
         single = {name: 0 for name, extent in extents.items() if extent == 1}
         loop = Loop(entry.label, extents, tuple(stores), None if lanes and lanes.param in single else lanes)
         return loop.substitute(single, {name: extent for name, extent in extents.items() if name not in single})
 
-    def _read_rows(self, entry: Node, inner: list[Node]) -> Rows:
-        if any(isinstance(node, dace.nodes.CodeNode) for node in self._children[entry]):
+    def _read_scope(self, entry: Node, outer: frozenset[Size], outermost: bool = False) -> Scope:
+        members = self._children[entry]
+        if any(isinstance(node, dace.nodes.CodeNode) for node in members):
             raise UnreadableError(f"map `{entry.label}` holds both maps and tasklets")
-        extents = self._extents(entry, None)
-        passes: Any = in_order([self._read_loop(node) for node in inner])
-        found = Rows(entry.label, {name: n for name, n in extents.items() if n != 1}, tuple(passes))
-        plain = all(n != 1 for n in extents.values()) or list(extents) == [_ONCE]
-        outer = self._foreign(entry, self.state.exit_node(entry), "")
-        if not (plain and set(found.inputs) <= set(outer.inputs) and rows.is_valid(found, self.arrays)):
-            raise UnreadableError(f"the maps inside `{entry.label}` are not passes over a row")
-        return found
+        own = frozenset(map(sizes.symbol, getattr(entry, "params", ()))) - {_ONCE}
+        if not own.isdisjoint(outer):
+            raise UnreadableError(f"map `{entry.label}` takes the name of a parameter around it")
+        parts: Any = []
+        for node in (node for node in members if isinstance(node, dace.nodes.EntryNode)):
+            holds_maps = any(isinstance(member, dace.nodes.EntryNode) for member in self._children[node])
+            parts.append((self._read_scope if holds_maps else self._read_loop)(node, outer | own))
+        body: Any = tuple(in_order(parts))
+        scope = Scope(entry.label, {}, body, nested.locals_among(self.state, members, self._nodes_of, self.arrays, own))
+        extents = self._extents(entry, None, outer, "Sequential" if scope.carries and not outermost else "Default")
+        if any(extents[name] == 1 for name in own):
+            raise UnreadableError(f"map `{entry.label}` has a parameter with a single value")
+        return dataclasses.replace(scope, extents={name: n for name, n in extents.items() if name in own})
+
+    @functools.cached_property
+    def _nodes_of(self) -> Mapping[str, int]:
+        """How many access nodes each array had when the graph was read."""
+        return collections.Counter(node.data for node in self.state.data_nodes())
 
     def update(self, operations: Sequence[Operation]) -> None:
         """Make the SDFG hold exactly these operations. Those that it already holds keep their nodes."""
@@ -175,7 +190,8 @@ class Graph:
         kept = set(operations)
         for operation in [operation for operation in self.nodes if operation not in kept]:
             self.state.remove_nodes_from(self.nodes.pop(operation))
-        for name in dict.fromkeys(name for op in operations for name in (*op.inputs, *op.outputs)):
+        local = (name for operation in operations if isinstance(operation, Scope) for name in operation.all_locals)
+        for name in dict.fromkeys([*(name for op in operations for name in (*op.inputs, *op.outputs)), *local]):
             self.declare(name)
         users = collections.Counter(name for operation in operations for name in operation.inputs)
         for operation in operations:
@@ -214,10 +230,14 @@ class Graph:
         if isinstance(operation, Call):
             self._write_call(operation)
         elif isinstance(operation, Loop):
-            self._write_loop(operation, lambda n: (self._node_for(n), None), lambda n: (self._node_for(n), None), {})
+            self._write_loop(operation, self._at_the_top, self._at_the_top, {})
         else:
-            assert isinstance(operation, Rows), "a foreign operation cannot be rebuilt"
-            self._write_rows(operation, {n for n in operation.outputs if users.get(n) or n in self.external})
+            assert isinstance(operation, Scope), "a foreign operation cannot be rebuilt"
+            needed = {name for name in operation.outputs if users.get(name) or name in self.external}
+            self._write_scope(operation, self._at_the_top, self._at_the_top, needed, outermost=True)
+
+    def _at_the_top(self, name: str) -> tuple[Node, None]:
+        return self._node_for(name), None
 
     def _write_call(self, call: Call) -> None:
         inputs = {f"in{position}": name for position, name in enumerate(call.inputs)}
@@ -262,33 +282,44 @@ class Graph:
         )
         return scopes.whole_memlet(name, self.arrays, combine, Access(name, index))
 
-    def _write_rows(self, operation: Rows, needed: set[str]) -> None:
-        entry, exit_node = self._add_map(operation.label, operation.extents)
-        reread = {name for loop in operation.passes for name in loop.inputs} & set(operation.outputs)
-        inner = {name: self.state.add_access(name) for name in operation.outputs if name in reread}
-        combines = {store.array: store.combine for loop in operation.passes for store in loop.stores}
-        for name in operation.inputs:
+    def _write_scope(
+        self, scope: Scope, source: "_End", sink: "_End", needed: Collection[str] = (), outermost: bool = False
+    ) -> Node:
+        """Of the results that its own parts read again, only the `needed` ones leave it."""
+        entry, exit_node = self._add_map(scope.label, scope.extents)
+        if scope.carries and not outermost:
+            entry.map.schedule = dace.ScheduleType.Sequential
+        reread = {name for part in scope.body for name in part.inputs}
+        inner = {name: self.state.add_access(name) for name in (*scope.locals, *scope.outputs) if name in reread}
+        combines = {store.array: store.combine for loop in scope.loops for store in loop.stores}
+        for name in scope.inputs:
             entry.add_scope_connectors(name)
-            self.state.add_edge(self._node_for(name), None, entry, f"IN_{name}", scopes.whole_memlet(name, self.arrays))
-        for name in operation.outputs:
+            self.state.add_edge(*source(name), entry, f"IN_{name}", scopes.whole_memlet(name, self.arrays))
+        for name in scope.outputs:
             if name in needed or name not in inner:
                 exit_node.add_scope_connectors(name)
                 memlet = scopes.whole_memlet(name, self.arrays, None if name in inner else combines[name])
-                self.state.add_edge(exit_node, f"OUT_{name}", self._node_for(name), None, memlet)
-        for loop in operation.passes:
-            first = self._write_loop(
-                loop,
-                lambda name: (inner[name], None) if name in inner else (entry, f"OUT_{name}"),
-                lambda name: (inner[name], None) if name in inner else (exit_node, f"IN_{name}"),
-                operation.extents,
-            )
-            if not loop.inputs:
+                self.state.add_edge(exit_node, f"OUT_{name}", *sink(name), memlet)
+
+        def inner_source(name: str) -> tuple[Node, str | None]:
+            return (inner[name], None) if name in inner else (entry, f"OUT_{name}")
+
+        def inner_sink(name: str) -> tuple[Node, str | None]:
+            return (inner[name], None) if name in inner else (exit_node, f"IN_{name}")
+
+        for part in scope.body:
+            if isinstance(part, Scope):
+                first = self._write_scope(part, inner_source, inner_sink)
+            else:
+                first = self._write_loop(part, inner_source, inner_sink, scope.extents)
+            if not part.inputs:
                 self.state.add_nedge(entry, first, dace.Memlet())
         for name, node in inner.items():
             if name in needed:
                 memlet = dace.Memlet.from_memlet(self.state.in_edges(node)[0].data)
                 memlet.wcr = None
                 self.state.add_edge(node, None, exit_node, f"IN_{name}", memlet)
+        return entry
 
 
 _ONCE = sizes.symbol("once")
@@ -299,11 +330,10 @@ _End = Callable[[str], tuple[Node, str | None]]
 def plain_loops(operations: Iterable[Operation]) -> list[Operation]:
     """The operations with each loop on its own, scalar, and around a single tasklet."""
     found: list[Operation] = []
-    for operation in operations:
-        for part in rows.separate(operation) if isinstance(operation, Rows) else [operation]:
-            if isinstance(part, Loop):
-                part = (dataclasses.replace(part, lanes=None) if part.lanes else part).rewrite(scopes.without_locals)
-            found.append(part)
+    for part in rows.separate(operations):
+        if isinstance(part, Loop):
+            part = (dataclasses.replace(part, lanes=None) if part.lanes else part).rewrite(scopes.without_locals)
+        found.append(part)
     return found
 
 

@@ -11,7 +11,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.calls import CallKind
@@ -146,27 +146,56 @@ class Loop:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rows:
-    """A row kernel: a parallel loop over rows, around passes that run in order over the columns of one row.
+class Scope:
+    """Loops around a body whose parts run in order. In an SDFG it is a map around maps.
 
-    for i0 in range(rows):
-        for i1 in range(columns):  s[i0] += x[i0, i1]             # a pass that reduces
-        r[i0] = 1 / s[i0]                                         # a pass without parameters
-        for i1 in range(columns):  y[i0, i1] = x[i0, i1] * r[i0]  # a pass that reads the result
+    Without local arrays it is a row kernel, whose parts are passes over the columns of one row::
+
+        for i0 in range(rows):
+            for i1 in range(columns):  s[i0] += x[i0, i1]             # a pass that reduces
+            r[i0] = 1 / s[i0]                                         # a pass without parameters
+            for i1 in range(columns):  y[i0, i1] = x[i0, i1] * r[i0]  # a pass that reads the result
+
+    With them it is tiled. Its parts may be scopes, their extents may depend on the parameters around them, and they
+    reduce only into local arrays::
+
+        for b0 in range(tiles):                                       # with `total` as a local
+            for b1 in range(blocks):                                  # with `panel` as a local, and `total` as a carry
+                for i0, i1:      panel[i0, i1] = w[64 * b0 + i1, 256 * b1 + i0]
+                for i0, i1, i2:  total[i0, i2] += x[i0, 256 * b1 + i1] * panel[i1, i2]
+            for i0, i1:          y[i0, 64 * b0 + i1] = relu(total[i0, i1])
     """
 
     label: str
     extents: Mapping[Size, Size]
-    passes: tuple[Loop, ...]
+    body: "tuple[Loop | Scope, ...]"
+    locals: tuple[str, ...] = ()
+    """The arrays of which each iteration has its own instance."""
 
-    @property
+    @functools.cached_property
+    def loops(self) -> tuple[Loop, ...]:
+        """The loops at any depth, in the order in which they run."""
+        return tuple(loop for part in self.body for loop in loops_in(part))
+
+    @functools.cached_property
+    def all_locals(self) -> tuple[str, ...]:
+        """Its own local arrays, and those of the scopes inside it."""
+        return (*self.locals, *(name for part in self.body if isinstance(part, Scope) for name in part.all_locals))
+
+    @functools.cached_property
     def outputs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for loop in self.passes for name in loop.outputs))
+        return tuple(dict.fromkeys(name for part in self.body for name in part.outputs if name not in self.locals))
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        own = {name for part in self.body for name in part.outputs}
+        return tuple(dict.fromkeys(name for part in self.body for name in part.inputs if name not in own))
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        own = self.outputs
-        return tuple(dict.fromkeys(name for loop in self.passes for name in loop.inputs if name not in own))
+    def carries(self) -> tuple[str, ...]:
+        """The arrays from outside that it reduces into. Inside a tiled scope, any makes it sequential."""
+        combined = {store.array for loop in self.loops for store in loop.stores if store.combine}
+        return tuple(name for name in self.outputs if name in combined)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -318,20 +347,28 @@ class Foreign:
     outputs: tuple[str, ...]
 
 
-Operation = Loop | Rows | Call | Foreign
+Operation = Loop | Scope | Call | Foreign
+
+
+def is_tiled(operation: Operation) -> bool:
+    return isinstance(operation, Scope) and bool(operation.all_locals)
+
+
+def is_row_kernel(operation: Operation) -> TypeGuard[Scope]:
+    return isinstance(operation, Scope) and not operation.all_locals
 
 
 def loops_in(operation: Operation) -> tuple[Loop, ...]:
-    if isinstance(operation, Rows):
-        return operation.passes
+    if isinstance(operation, Scope):
+        return operation.loops
     return (operation,) if isinstance(operation, Loop) else ()
 
 
 def map_loops(operation: Operation, change: Callable[[Loop], Loop]) -> Operation:
     """Apply `change` to each loop in an operation."""
-    if isinstance(operation, Rows):
-        passes = tuple(map(change, operation.passes))
-        return operation if passes == operation.passes else dataclasses.replace(operation, passes=passes)
+    if isinstance(operation, Scope):
+        body: Any = tuple(map_loops(part, change) for part in operation.body)
+        return operation if body == operation.body else dataclasses.replace(operation, body=body)
     return change(operation) if isinstance(operation, Loop) else operation
 
 

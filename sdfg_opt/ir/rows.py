@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from sdfg_opt.ir import indexing, sizes
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr
-from sdfg_opt.ir.operations import Arrays, Loop, Rows, Store
+from sdfg_opt.ir.operations import Arrays, Loop, Operation, Scope, Store, is_row_kernel
 from sdfg_opt.ir.sizes import Size
 
 
@@ -43,20 +43,20 @@ def is_reduction(store: Store, extents: Mapping[Size, Size], arrays: Arrays) -> 
     return store.combine is not None and indexing.covers(store.target, extents, arrays[store.array].shape)
 
 
-def is_valid(rows: Rows, arrays: Arrays) -> bool:
+def is_valid(rows: Scope, arrays: Arrays) -> bool:
     """Whether a row kernel has the form that the schedules take.
 
     All passes with parameters have the same ones. What one pass reads of another belongs to the same element, or is a
     finished reduction of the same row.
     """
-    columns = [loop for loop in rows.passes if loop.extents]
+    columns = [loop for loop in rows.loops if loop.extents]
     if not columns or any((loop.extents, loop.lanes) != (columns[0].extents, columns[0].lanes) for loop in columns):
         return False
     extents = {**rows.extents, **columns[0].extents}
     inner = loop_order(columns, columns[0].extents, arrays)[-1]
-    pending = collections.Counter(store.array for loop in rows.passes for store in loop.stores)
+    pending = collections.Counter(store.array for loop in rows.loops for store in loop.stores)
     finished: dict[str, Access] = {}
-    for loop in rows.passes:
+    for loop in rows.loops:
         for node in loop.reads:
             if node.detail.array in pending and finished.get(node.detail.array) != node.detail:
                 return False
@@ -77,6 +77,12 @@ def is_valid(rows: Rows, arrays: Arrays) -> bool:
     return True
 
 
-def separate(rows: Rows) -> list[Loop]:
-    """Undo the fusion of a row kernel (loop fission): each pass becomes a loop of its own."""
-    return [Loop.over(loop.label, {**rows.extents, **loop.extents}, loop.stores) for loop in rows.passes]
+def separate(operations: Iterable[Operation]) -> list[Operation]:
+    """Undo the fusion of each row kernel (loop fission): each of its passes becomes a loop of its own."""
+    found: list[Operation] = []
+    for operation in operations:
+        if is_row_kernel(operation):
+            found += [Loop.over(one.label, {**operation.extents, **one.extents}, one.stores) for one in operation.loops]
+        else:
+            found.append(operation)
+    return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sdfg_opt.ir.operations import Alias, Call, Loop, Operation, Rows, by_array, loops_in, postorder
+from sdfg_opt.ir.operations import Alias, Call, Loop, Operation, Scope, by_array, loops_in, postorder
 from sdfg_opt.tools.explanation.observer import BuildNotes, Snapshot
 from sdfg_opt.tools.explanation.records import Drawing, GraphNode
 
@@ -10,7 +10,7 @@ from sdfg_opt.tools.explanation.records import Drawing, GraphNode
 def _kind(operation: Operation) -> str:
     if isinstance(operation, Call):
         return "view" if isinstance(operation.operator, Alias) else "library"
-    return {Loop: "map", Rows: "rows"}.get(type(operation), "other")
+    return {Loop: "map", Scope: "rows"}.get(type(operation), "other")
 
 
 def _nodes(build: BuildNotes, snapshot: Snapshot) -> Iterator[GraphNode]:

@@ -11,7 +11,7 @@ from sdfg_opt.ir import expr, primitives
 from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
-from sdfg_opt.ir.operations import Alias, Arrays, Call, Foreign, Loop, Operation, Rows, by_array, loops_in
+from sdfg_opt.ir.operations import Alias, Arrays, Call, Foreign, Loop, Operation, Scope, by_array, loops_in
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Layout
@@ -29,7 +29,7 @@ def _code_by_kernel(source: str) -> dict[str, str]:
 
 
 def _extents(operation: Operation, loop: Loop) -> dict[Size, int]:
-    extents = {**operation.extents, **loop.extents} if isinstance(operation, Rows) else loop.extents
+    extents = {**operation.extents, **loop.extents} if isinstance(operation, Scope) else loop.extents
     return {name: typical(extent) for name, extent in extents.items()}
 
 

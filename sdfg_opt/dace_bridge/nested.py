@@ -1,0 +1,61 @@
+"""Decides whether maps around maps are a scope that our schedules take: a row kernel, or a tiled scope."""
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sdfg_opt.dace_bridge.scopes import Node
+from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
+from sdfg_opt.dace_bridge.workarounds import dace
+from sdfg_opt.ir import dtypes, rows, sizes
+from sdfg_opt.ir.operations import Arrays, Foreign, Scope, is_tiled
+from sdfg_opt.ir.sizes import Size
+
+LOCAL = "local"
+"""The stem of the name of each local array."""
+
+
+def locals_among(
+    state: Any, members: Sequence[Node], counts: Mapping[str, int], arrays: Arrays, params: Collection[Size]
+) -> tuple[str, ...]:
+    """The local arrays of a map with these members. `counts` gives each array's access nodes in the whole graph.
+
+    They are told by their names from a row kernel's results, which also have nodes inside its map.
+    """
+    names = []
+    for node in members:
+        if isinstance(node, dace.nodes.AccessNode) and node.data.rpartition("_")[0] == LOCAL:
+            description, tensor = node.desc(state.sdfg), arrays[node.data]
+            ends = [e.src for e in state.in_edges(node)] + [e.dst for e in state.out_edges(node)]
+            between_maps = all(end in members and not isinstance(end, dace.nodes.AccessNode) for end in ends)
+            private = counts[node.data] == 1 and description.transient and state.in_degree(node)
+            if not (private and between_maps) or not sizes.symbols_in(tensor.span).isdisjoint(params):
+                raise UnreadableError(f"`{node.data}` does not just pass from one inner map to others")
+            if description.storage != dace.StorageType.Default:
+                raise UnreadableError(f"`{node.data}` has a storage of its own")
+            names.append(node.data)
+    return tuple(names)
+
+
+def _is_valid_tiling(scope: Scope, arrays: Arrays) -> bool:
+    """Whether its iterations are independent: they read no result of the kernel, and reduce only into locals."""
+    combines = collections.defaultdict(set)
+    for store in (store for loop in scope.loops for store in loop.stores):
+        combines[store.array].add(store.combine)
+        if store.combine and arrays[store.array].dtype in dtypes.HALVES:
+            return False
+    reread = any(name in scope.outputs for loop in scope.loops for name in loop.inputs)
+    return not (scope.carries or reread) and all(len(kinds) == 1 for kinds in combines.values())
+
+
+def check(scope: Scope, outside: Foreign, arrays: Arrays) -> None:
+    """Raise UnreadableError unless the schedules take this scope. `outside` names the arrays at its map's ends."""
+    if is_tiled(scope):
+        ends = set(scope.inputs) <= set(outside.inputs) and set(scope.outputs) == set(outside.outputs)
+        if not (ends and _is_valid_tiling(scope, arrays)):
+            raise UnreadableError(f"the maps inside `{scope.label}` do not work on a tile of their own")
+        return
+    flat = scope.body == scope.loops
+    fixed = all(sizes.symbols_in(n).isdisjoint(scope.extents) for loop in scope.loops for n in loop.extents.values())
+    if not (flat and fixed and set(scope.inputs) <= set(outside.inputs) and rows.is_valid(scope, arrays)):
+        raise UnreadableError(f"the maps inside `{scope.label}` are not passes over a row")
