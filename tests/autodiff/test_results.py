@@ -1,9 +1,5 @@
 """Each result is a vertex of PyTorch's graph of its own, also where it feeds another."""
 
-import gc
-import json
-import weakref
-
 import pytest
 import torch
 from torch import nn
@@ -13,91 +9,20 @@ from torch.utils.checkpoint import checkpoint
 import sdfg_opt
 from benchmarks.workloads import LstmGates
 from sdfg_opt.runtime.plan import KernelStep
-from sdfg_opt.tools.shipping import container
-from tests.support.harness import Function, assert_close, leaf, optimized, saved_by
-
-F64 = torch.float64
-
-
-def features_and_loss(x, w):
-    features = x.tanh()
-    return features, (features * w).square().sum()
-
-
-def chain(x, w):
-    first = x.sin()
-    second = (first * w).cos()
-    return second.square().sum() + first.sum(), second, first
-
-
-def diamond(x, w):
-    trunk = x * w
-    left, right = trunk.sin(), trunk.exp()
-    return trunk, left, right, (left * right).sum()
-
-
-def twins(x, w):
-    features = x.sin()
-    return features, features.clone(), (features * x.sin() * w).sum()
-
-
-def conversion(x, w):
-    narrow = x.float()
-    widened = narrow.double()
-    return widened, (widened * w).sum() + (narrow * w).square().sum()
-
-
-def view_that_feeds(x, w):
-    hidden = x * w
-    row, flat = hidden[1], hidden.view(-1)
-    return row, flat, hidden[...], row.sin().sum() + flat.cos().sum() + hidden.square().sum()
-
-
-def view_of_an_input(x, w):
-    turned = x.t()
-    return turned, turned.sin().sum() + (x * w).sum()
-
-
-def written_through_a_view(x, w):
-    hidden = x * 2
-    row = hidden[0]
-    before = row.sum()
-    row.mul_(3).add_(w[0])
-    return hidden, row, row.square().sum() + before
-
-
-def written_input(x, w):
-    x.mul_(2).add_(w)
-    return x.sin(), x[0], x.square().sum()
-
-
-def products(x, w):
-    logits = nn.functional.linear(x[None], w, w[:, 0])
-    return logits, (logits @ w).logsumexp(-1).sum()
-
-
-def independent(x, w):
-    return x.sin(), (x * w).exp()
-
-
-def both_ways(function, experiment, scale=100, **options):
-    """Run `experiment(call, x, w)` with and without the decorator, where `call()` gives all that the caller holds."""
-    outcomes = []
-    for module in (Function(function), optimized(function, **options)):
-        torch.manual_seed(0)
-        x, w = leaf(3, 3, dtype=F64), leaf(3, 3, dtype=F64)
-
-        def call(module=module, x=x, w=w):
-            argument = torch.stack([x, x])[1] if function is written_input else x
-            return [*module(argument, w), *([argument] if function is written_input else [])]
-
-        outcomes.append([*experiment(call, x, w), x.grad, w.grad])
-    for theirs, mine in zip(*outcomes, strict=True):
-        assert_close(mine, theirs, scale)
-
-
-def total(tensors):
-    return sum((position + 1) * tensor.cos().sum() for position, tensor in enumerate(tensors))
+from tests.autodiff.programs import (
+    F64,
+    PROGRAMS,
+    both_ways,
+    chain,
+    conversion,
+    features_and_loss,
+    independent,
+    products,
+    total,
+    view_that_feeds,
+    written_input,
+)
+from tests.support.harness import assert_close, leaf, optimized
 
 
 def nobody_looks(call, x, w):
@@ -117,10 +42,6 @@ def everything_is_hooked_and_retained(call, x, w):
 def everything_is_asked_for(call, x, w):
     held = call()
     return grad(total(held), [*held, x, w])
-
-
-PROGRAMS = [features_and_loss, chain, diamond, twins, view_that_feeds, view_of_an_input, written_through_a_view]
-PROGRAMS += [written_input, products, independent]
 
 
 @pytest.mark.in_ci(cpu=4)
@@ -362,108 +283,6 @@ def test_lstm_gates_are_one_kernel_each_way_unless_somebody_looks(monkeypatch):
     assert len(ran) == 2
     grad(results[0].sum(), [results[1], *args])
     assert len(ran) == 4
-
-
-def test_saved_tensors_are_freed_though_an_unused_result_lives():
-    def function(x, w):
-        features = (x * 2).sin() @ w
-        return features, w.exp()
-
-    module, x, w, results = optimized(function), leaf(3, 3), leaf(3, 3), []
-    gc.disable()
-    try:
-        module(x, w)
-        saved = saved_by(lambda: results.extend(module(x * 1, w)))
-        assert len({tensor.data_ptr() for tensor in saved}) == len(saved)
-        others = [weakref.ref(tensor) for tensor in saved if tensor is not w]
-        del saved
-        results.clear()
-        assert others and not any(tensor() is not None for tensor in others)
-    finally:
-        gc.enable()
-    packed = []
-
-    def pack(tensor):
-        box = torch.nn.ParameterDict()
-        box.tensor = [tensor.detach()]
-        packed.append((weakref.ref(box), tensor is w))
-        return box
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda box: box.tensor[0]):
-        features, unused = module(x, w)
-    features.sum().backward()
-    assert [is_weight for box, is_weight in packed if box() is not None] == [True]
-    assert_close(grad(unused.sum(), w)[0], w.detach().exp())
-
-
-def test_a_loaded_module_is_cut_where_it_was_before_saving(tmp_path):
-    def experiment(module):
-        features, loss = module(x, w)
-        return grad(loss + features.sum(), [features, x, w])
-
-    module, x, w = optimized(features_and_loss), leaf(3, 3, dtype=F64), leaf(3, 3, dtype=F64)
-    module(x, w)
-    sdfg_opt.save(module, tmp_path / "uncut")
-    loaded = sdfg_opt.load(tmp_path / "uncut")
-    assert_close(grad(loaded(x, w)[1], w)[0], grad(features_and_loss(x, w)[1], w)[0])
-    assert_close(grad(loaded(x.detach(), w)[1], w)[0], grad(features_and_loss(x, w)[1], w)[0])
-    with pytest.raises(sdfg_opt.UnsupportedError, match=r"a result that feeds another.*before saving"):
-        experiment(loaded)
-    experiment(module)
-    sdfg_opt.save(module, tmp_path / "cut")
-    for mine, theirs in zip(experiment(sdfg_opt.load(tmp_path / "cut")), experiment(features_and_loss), strict=True):
-        assert_close(mine, theirs)
-
-
-def test_a_file_of_format_1_trains_and_refuses_to_be_cut(tmp_path):
-    module, x, w = optimized(features_and_loss), leaf(3, 3, dtype=F64), leaf(3, 3, dtype=F64)
-    module(x, w)
-    sdfg_opt.save(module, tmp_path / "module")
-    files = container.read(tmp_path / "module")
-    manifest = json.loads(files["manifest.json"])
-    del manifest["variants"][0]["epilogue"]["vertices"]
-    files["manifest.json"] = json.dumps(manifest).encode()
-    for name in (name for name in files if name.endswith("/interface")):
-        files[name] = json.dumps(dict(list(json.loads(files[name]).items())[:5])).encode()
-    container.write(tmp_path / "module", files)
-    loaded = sdfg_opt.load(tmp_path / "module")
-    assert_close(grad(total(loaded(x, w)), x)[0], grad(total(features_and_loss(x, w)), x)[0])
-    features, loss = loaded(x, w)
-    features.register_hook(torch.neg)
-    assert_close(grad(features.sum(), x, retain_graph=True)[0], x.detach().tanh().square() - 1)
-    with pytest.raises(sdfg_opt.UnsupportedError, match="Save the module again"):
-        loss.backward()
-    features, loss = loaded(x, w)
-    with pytest.raises(sdfg_opt.UnsupportedError, match="Save the module again"):
-        grad(loss + features.sum(), features)
-
-
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="PyTorch was built without distributed training")
-def test_ddp_finds_the_parameters_of_an_unused_result(tmp_path):
-    class Heads(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.trunk, self.head = nn.Linear(3, 3), nn.Linear(3, 1)
-
-        def forward(self, x):
-            features = self.trunk(x).tanh()
-            return features, self.head(features)
-
-    def gradients(decorate):
-        torch.manual_seed(0)
-        model, found = nn.parallel.DistributedDataParallel(decorate(Heads()), find_unused_parameters=True), []
-        for used in (0, 1, 0):
-            model.zero_grad()
-            model(torch.randn(4, 3))[used].square().sum().backward()
-            found += [parameter.grad for parameter in model.parameters()]
-        return found
-
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
-    try:
-        for mine, theirs in zip(gradients(optimized), gradients(lambda module: module), strict=True):
-            assert_close(mine, theirs)
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.sweep
