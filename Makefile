@@ -6,6 +6,9 @@ TORCH ?= torch==2.14.1
 WORKERS ?= auto
 GPU_PYTHON_VERSION ?= 3.12
 
+# The install compiles no bytecode, since little of it is ever imported. So imports must be free to keep theirs.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 # Named after what it was installed from, so that a change to either installs again.
 INSTALLED := .venv/installed-$(firstword $(shell { cat pyproject.toml; echo '$(TORCH)'; } | cksum))
@@ -16,7 +19,7 @@ demo: venv
 	$(BIN)/python examples/mish.py $(ARGS)
 
 test: venv
-	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .
@@ -70,5 +73,6 @@ venv: $(INSTALLED)
 $(INSTALLED):
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f .venv/installed-*
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[test,cuda,models]'
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[test,cuda,models]'
 	touch $@
