@@ -2,12 +2,14 @@ import collections
 import hashlib
 import os
 import shutil
+import subprocess
 import tempfile
 
 import pytest
 import torch
 
 from sdfg_opt.onnx_impls.registry import REGISTERED
+from sdfg_opt.toolchain import cpu
 from tests.support import harness
 
 
@@ -35,6 +37,19 @@ def pytest_collection_modifyitems(items):
             taken[item.function, device] += 1
             if taken[item.function, device] > limits.kwargs.get(device, len(items)):
                 item.add_marker(pytest.mark.sweep)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _precompiled_header(tmp_path_factory):
+    """Builds use a copy of the headers with `cpu.h` precompiled, which is a fifth of a small build with GCC.
+
+    The machine code is the same. A compiler that cannot use the file reads the header beside it.
+    """
+    if shutil.which("g++"):
+        headers = shutil.copytree(cpu.HEADERS, tmp_path_factory.mktemp("precompiled") / "include")
+        command = ["g++", *cpu.FLAGS, "-c", "-x", "c++-header", "cpu.h", "-o", "cpu.h.gch"]
+        if subprocess.run(command, cwd=headers, capture_output=True).returncode == 0:
+            cpu.HEADERS = headers
 
 
 @pytest.fixture(autouse=True)
