@@ -166,7 +166,7 @@ def test_a_branch_on_a_dynamic_size_is_guarded():
 
 
 @pytest.mark.parametrize("rank", range(9))
-@pytest.mark.in_ci(cpu=4, emulated=2)
+@pytest.mark.in_ci(cpu=2, emulated=1)
 def test_ranks(rank, device):
     shape = [2, 3, 1, 2, 2, 3, 2, 5][8 - rank :]
     gain = leaf(*[extent if at % 2 else 1 for at, extent in enumerate(shape)])

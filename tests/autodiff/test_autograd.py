@@ -184,7 +184,7 @@ def derivatives(module, x, orders):
 
 
 @pytest.mark.parametrize("auto_optimize", [True, False], ids=["recomputed", "saved intermediates"])
-@pytest.mark.in_ci(emulated=1)
+@pytest.mark.in_ci(emulated=0)
 def test_third_order(auto_optimize, device):
     x = leaf(11, dtype=torch.float64).to(device)
     both_ways(Mish(), lambda module: derivatives(module, x, 3), auto_optimize=auto_optimize)

@@ -46,7 +46,7 @@ def test_an_elementwise_forward_kernel_leaves_room_for_all_of_a_multiprocessors_
     assert int(registers) <= 65536 // 2048
 
 
-@pytest.mark.in_ci(cpu=4)
+@pytest.mark.in_ci(cpu=2)
 @pytest.mark.parametrize("name", w.KERNELS)
 def test_the_kernel_workloads_build_at_full_size_without_atomics_or_doubles(name):
     module, args = w.KERNELS[name]()

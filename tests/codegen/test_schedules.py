@@ -23,7 +23,7 @@ BROADCASTS = [
 ]
 
 
-@pytest.mark.in_ci(cpu=10, emulated=4)
+@pytest.mark.in_ci(cpu=6, emulated=2)
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize(("first", "second"), BROADCASTS, ids=str)
 def test_broadcast_gradients(first, second, dynamic, device):
@@ -42,7 +42,7 @@ def written_out_softmax(x, weight, bias):
     return weights / weights.sum(-1, keepdim=True)
 
 
-@pytest.mark.in_ci(cpu=4, emulated=2)
+@pytest.mark.in_ci(cpu=4, emulated=1)
 @pytest.mark.parametrize("shape", [(130, 1030), (1100, 9), (3, 50, 70)], ids=str)
 @pytest.mark.parametrize("function", [written_out_norm, written_out_softmax])
 def test_a_written_out_row_operation_is_one_kernel_each_way(function, shape, device):
@@ -50,6 +50,7 @@ def test_a_written_out_row_operation_is_one_kernel_each_way(function, shape, dev
     assert len(kernels_in(module.forward_sdfg)) == len(kernels_in(module.backward_sdfg)) == 1
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_empty_rows_and_columns_under_one_dynamic_build(device):
     module = optimized(lambda x, w: ((x * w).softmax(-1), x.sum(0), x.sum(1), x.sum()), dynamic=True)
     for rows, columns in [(20, 5), (0, 5), (20, 0), (1, 1), (300, 300)]:

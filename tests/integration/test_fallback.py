@@ -34,6 +34,7 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_a_missing_operator_is_a_step_between_kernels_with_one_warning(device):
     with pytest.warns(FallbackWarning, match=r"(?s)aten\.sort.*aten\.lgamma") as caught:
         module = assert_matches_eager(lacking, leaf(3, 5), strict=False, device=device)
@@ -63,7 +64,7 @@ def test_strict_lists_them_all_with_their_lines():
     ],
     ids=["view", "overlapping view", "custom gradient", "random", "several results", "convolution"],
 )
-@pytest.mark.in_ci(cpu=5)
+@pytest.mark.in_ci(cpu=4)
 def test_steps_of_pytorchs_own(subject, dynamic):
     module = assert_matches_eager(subject, leaf(2, 3, 5, 5), strict=False, dynamic=dynamic)
     assert_matches_eager(module, leaf(3, 3, 6, 6))

@@ -61,6 +61,7 @@ def test_pretrained_resnet18_gives_eagers_logits():
     assert_close(optimized(copy.deepcopy(plain))(x), plain(x), scale=2)
 
 
+@pytest.mark.sweep
 def test_a_depthwise_block_on_cuda_has_wide_loads_no_spills_and_no_more_kernels_than_on_the_cpu():
     block = nn.Sequential(nn.Conv2d(48, 48, 5, padding=2, groups=48, bias=False), nn.BatchNorm2d(48), nn.SiLU())
     x = channels_last(8, 48, 14, 14)

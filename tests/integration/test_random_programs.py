@@ -68,25 +68,26 @@ def assert_each_matches_eager(programs, device="cpu", scale=100, **options):
             assert_close(mine[name], value, scale, f"{name} of program {each.seed}")
 
 
-@pytest.mark.in_ci(emulated=2)
+@pytest.mark.in_ci(cpu=2, emulated=1)
 @pytest.mark.parametrize("seed", seeds(4, 40))
 def test_elementwise_program(seed, device):
     assert_each_matches_eager([program(seed, structural=False)], device, scale=10)
 
 
-@pytest.mark.in_ci(emulated=2)
+@pytest.mark.in_ci(cpu=5, emulated=1)
 @pytest.mark.parametrize("seed", seeds(10, 200))
 def test_program_with_reductions_views_writes_and_products(seed, device):
     assert_each_matches_eager([program(1000 + seed, structural=True, hooked=seed % 3 == 0)], device)
 
 
+@pytest.mark.in_ci(cpu=5)
 @pytest.mark.parametrize("seed", seeds(2, 60))
 @pytest.mark.parametrize("options", [{"auto_optimize": False}, {"dynamic": True}, {"memory_budget": 0}], ids=str)
 def test_program_under_other_options(seed, options):
     assert_each_matches_eager([program(2000 + seed, structural=True, hooked=seed % 2)], **options)
 
 
-@pytest.mark.parametrize("seed", seeds(3, 200))
+@pytest.mark.parametrize("seed", seeds(1, 200))
 def test_gradient_of_a_gradient_penalty(seed):
     def gradients(function):
         args = drawn.arguments()

@@ -24,7 +24,7 @@ SMALL = {
 }
 
 
-@pytest.mark.in_ci(emulated=4)
+@pytest.mark.in_ci(emulated=2)
 @pytest.mark.parametrize("name", SMALL)
 def test_workload(name, device):
     module, args, forward, backward = SMALL[name]()
@@ -47,8 +47,8 @@ def language_model(family):
     return w.LanguageLoss(hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=40, use_cache=False, **size))).train()
 
 
-@pytest.mark.in_ci(emulated=1)
-@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+@pytest.mark.in_ci(emulated=0)
+@pytest.mark.parametrize("family", ["bert", pytest.param("gpt2", marks=pytest.mark.sweep), "llama"])
 def test_language_model(family, device):
     assert_matches_eager(language_model(family), torch.randint(50, (3, 9)), device=device)
 

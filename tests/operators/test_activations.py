@@ -37,12 +37,13 @@ def whole_range(dtype):
     return torch.cat([sizes, -sizes]).to(dtype)
 
 
-@pytest.mark.in_ci(emulated=2)
+@pytest.mark.in_ci(emulated=1)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_whole_range(dtype, device):
     assert_matches_eager(each, *(whole_range(dtype).requires_grad_() for _ in ACTIVATIONS), device=device)
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_small_results_are_relatively_accurate(device):
     """An absolute tolerance would pass any error in them."""
     exact = torch.logspace(-4, -0.3, 100).repeat(2) * torch.tensor([1, -1]).repeat_interleave(100)
@@ -63,7 +64,7 @@ LAYOUTS = {
 _IN_CI = {("overlapping", torch.float32), ("expanded", torch.bfloat16), ("transposed", torch.float64)}
 
 
-@pytest.mark.in_ci(emulated=1)
+@pytest.mark.in_ci(emulated=0)
 @pytest.mark.parametrize(
     ("layout", "dtype"),
     [

@@ -127,7 +127,7 @@ def _seeds(few, many):
     return [*range(few), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(few, many))]
 
 
-@pytest.mark.parametrize("seed", _seeds(4, 48))
+@pytest.mark.parametrize("seed", _seeds(2, 48))
 @pytest.mark.parametrize("make", [_random_convolution, _random_pool])
 def test_any_geometry(make, seed):
     layer, x = make(random.Random(seed))

@@ -76,6 +76,7 @@ def test_rates_of_zero_and_one_and_evaluation():
     assert torch.equal(none, x) and torch.equal(evaluated, x) and not everything.any()
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_attention_drops_weights_and_differentiates_with_the_same_mask(device):
     module = optimized(lambda *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=RATE))
     query, key = (torch.randn(2, 3, 16, 16, device=device, requires_grad=True) for _ in range(2))

@@ -92,7 +92,7 @@ UNCHECKED = {
 }
 
 
-@pytest.mark.in_ci(cpu=6, emulated=0)
+@pytest.mark.in_ci(cpu=4, emulated=0)
 @pytest.mark.parametrize("name", UNCHECKED)
 def test_dynamic_sizes_that_the_fake_kernel_does_not_compare(name, device):
     body, fitting, misfit = UNCHECKED[name]

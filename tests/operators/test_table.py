@@ -32,8 +32,13 @@ RESIZED = [Case("larger", sizes={"a": 4, "b": 9, "c": 37, "n": 130}), Case("smal
 families = pytest.mark.parametrize("family", FAMILIES)
 
 
-def cases(listed):
+def cases(listed, for_the_sweep=()):
+    listed = [swept(case)[0] if case.name in for_the_sweep else case for case in listed]
     return pytest.mark.parametrize("case", listed, ids=lambda case: case.name.replace(" ", "_"))
+
+
+def swept(*values):
+    return [pytest.param(value, marks=pytest.mark.sweep) for value in values]
 
 
 def spread(count, case):
@@ -43,7 +48,7 @@ def spread(count, case):
     return rows[zlib.crc32(case.name.encode()) % step :: step]
 
 
-@pytest.mark.in_ci(emulated=6)
+@pytest.mark.in_ci(emulated=4)
 @families
 def test_float32(family, device, request):
     # The emulator's builds take four times as long as the CPU's.
@@ -51,7 +56,9 @@ def test_float32(family, device, request):
     assert_rows_match(FAMILIES[family][::step], ORDINARY, device=device)
 
 
-@pytest.mark.parametrize("family", [*ELEMENTWISE, "reductions", "products", "normalization", "losses", "lookups"])
+@pytest.mark.parametrize(
+    "family", [*ELEMENTWISE, "reductions", "products", *swept("normalization", "losses", "lookups")]
+)
 def test_second_order_in_float64(family):
     assert_rows_match(FAMILIES[family][::5], SECOND_ORDER)
 
@@ -61,7 +68,7 @@ def test_infinities_and_nan(family):
     assert_rows_match(FAMILIES[family][1::2], SPECIAL)
 
 
-@cases([*OTHER_TYPES, *SHAPES])
+@cases([*OTHER_TYPES, *SHAPES], for_the_sweep=("float64", "int8", "int16", "int32", "single columns"))
 def test_other_types_and_shapes(case):
     assert_rows_match(spread(5, case), case)
 

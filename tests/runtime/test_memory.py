@@ -220,7 +220,7 @@ def saved_bytes(module, *args):
     return sum(size for address, size in storages.items() if address not in own)
 
 
-@pytest.mark.in_ci(cpu=10)
+@pytest.mark.in_ci(cpu=5)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("activation", [w.Mish, w.Swish, w.HardSwish, nn.ReLU6, nn.GELU, nn.ELU, nn.Hardsigmoid])
 def test_an_activation_is_one_kernel_each_way_and_saves_one_tensor(activation, dtype):

@@ -94,6 +94,7 @@ def test_all_layouts(multiply):
     check_all_layouts(multiply, torch.float32)
 
 
+@pytest.mark.in_ci(cpu=1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_all_layouts_in_openblas(with_openblas, dtype):
     check_all_layouts(by_openblas, dtype)

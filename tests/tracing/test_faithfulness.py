@@ -76,7 +76,7 @@ def matched(size):
         lambda n: n**12 % 1000003,
     ],
 )
-@pytest.mark.in_ci(cpu=9, emulated=1)
+@pytest.mark.in_ci(cpu=8, emulated=0)
 def test_a_symbolic_size_is_the_integer_that_it_stands_for(gain, device):
     module = optimized_module(Net(lambda self, x: x * gain(x.shape[0])), strict=True)
     for size in (4, 5, 7, 40, 6):

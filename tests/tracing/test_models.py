@@ -56,6 +56,7 @@ def test_language_models(family):
 
 
 @pytest.mark.xfail(torch.__version__ < "2.13", reason="attention with dropout fixes its sizes", strict=False)
+@pytest.mark.sweep
 def test_one_recording_of_gpt2_serves_many_batches():
     model = language_model("gpt2")
     traced = recorded(model, torch.randint(32, (2, 5)), dynamic=True)

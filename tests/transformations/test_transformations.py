@@ -85,7 +85,7 @@ def test_fusing_tasklets_keeps_the_rounding_of_a_half_precision_scalar():
     steered(lambda x: x.half().float() - 1000, leaf(9) + 1000, before=repeatedly(MapFusion, TaskletFusion))
 
 
-@pytest.mark.in_ci(emulated=2)
+@pytest.mark.in_ci(emulated=1)
 @pytest.mark.parametrize("width", [0, 1, 4, 16])
 def test_vectorization_handles_tails_and_broadcast_gradients(width, device):
     module = steered(BiasGelu(7), leaf(5, 7), after=repeatedly(Vectorization, vector_len=width), device=device)
@@ -127,6 +127,7 @@ def test_a_cpp_tasklet_runs_but_is_neither_fused_nor_vectorized(device):
     steered(lambda x: (-x).sin(), leaf(3, 5), after=after, device=device)
 
 
+@pytest.mark.in_ci(cpu=4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("then", [(), (TaskletFusion,)], ids=["alone", "then tasklets"])
 def test_daces_subgraph_fusion(then, dtype):
@@ -157,14 +158,14 @@ DACES_OWN = {
 }
 
 
-@pytest.mark.in_ci(emulated=3)
+@pytest.mark.in_ci(cpu=7, emulated=1)
 @pytest.mark.parametrize("stage", ["before", "after"])
 @pytest.mark.parametrize("name", DACES_OWN)
 def test_daces_own_transformations(name, stage, device):
     steered(lambda x, w: (x * w).tanh() * x, leaf(6, 37), leaf(37), device=device, **{stage: DACES_OWN[name]})
 
 
-@pytest.mark.in_ci(emulated=1)
+@pytest.mark.in_ci(cpu=1, emulated=1)
 @pytest.mark.parametrize("subject", [BiasGelu(37), AddLayerNorm(37)], ids=lambda module: type(module).__name__)
 def test_tiling_after_the_default_pipeline(subject, device):
     args = [leaf(9, 37)] + [leaf(9, 37)] * isinstance(subject, AddLayerNorm)
@@ -195,6 +196,7 @@ def test_auto_optimize_keeps_gradients_on_either_side_of_autodiff(stage):
     assert steps and min(steps) > 1
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_a_matrix_product_is_a_library_call_unless_its_pure_form_is_selected(device):
     def select(module):
         for node in nodes_of(module.sdfg, dace.nodes.LibraryNode):
