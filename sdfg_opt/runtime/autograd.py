@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -19,7 +19,7 @@ from sdfg_opt.runtime import memory, progress
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.runtime.libraries import tapes
-from sdfg_opt.runtime.results import Results, Topology
+from sdfg_opt.runtime.results import Results, Topology, requires_grad
 from sdfg_opt.runtime.targets import Target
 
 _WORTH_A_VARIANT = 1 << 18
@@ -61,6 +61,7 @@ class Stage:
         self.artifact, self._target, self._reverse, self._examples = artifact, target, reverse, examples
         only_saved = artifact.plan.outputs[artifact.interface.visible :]
         self.device, self.bind = target.device, binder(artifact.plan, artifact.code, target, only_saved)
+        self.is_on_cpu = self.device.type == "cpu"
         plan, interface = artifact.plan, artifact.interface
         self.saved = [(*plan.inputs, *plan.outputs).index(name) for name in interface.saved]
         shielded = [position for position in self.saved if position in editable]
@@ -88,7 +89,7 @@ class Stage:
     def __call__(self, values: tuple[int, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not torch.is_grad_enabled():
             return self.bind(values).run(inputs)[: self._visible]
-        if not self._has_gradient or (self._topology and not any(tensor.requires_grad for tensor in inputs)):
+        if not self._has_gradient or (self._topology and not any(map(requires_grad, inputs))):
             with torch.no_grad():
                 return self.bind(values).run(inputs)[: self._visible]
         if self._shielded_inputs:
@@ -156,9 +157,16 @@ class Stage:
         cuts: tuple[str, ...],
     ) -> "Stage":
         """The backward pass that takes these cotangents, by the names of their outputs."""
-        bound, names = self.bind(values), (name for name in self.artifact.plan.outputs if name in cotangents)
-        orders: Any = tuple((name, self.order_of(name, cotangents[name], bound)) for name in names)
-        return self._pass(Request(orders, needs_gradient, cuts))
+        sized, asked = self._sized(values), (tuple(cotangents), needs_gradient, cuts)
+        if (last := sized.passes.get(asked)) and last[0](*cotangents.values()):
+            self.last_backward = last[1].artifact
+            return last[1]
+        names = (name for name in self.artifact.plan.outputs if name in cotangents)
+        orders: Any = tuple((name, self.order_of(name, cotangents[name], sized.bound)) for name in names)
+        stage = self._pass(Request(orders, needs_gradient, cuts))
+        if _are_plain(cotangents.values()):
+            sized.passes[asked] = _likeness(cotangents.values()), stage
+        return stage
 
     def backward(self, orders: tuple[Any, ...], needed: tuple[bool, ...]) -> "_Backward":
         """The backward pass of a single node, from the layouts of its cotangents and its `needs_input_grad`."""
@@ -182,15 +190,19 @@ class Stage:
 
         `handles` has a tensor for each of its vertices. Its values are not read: it takes that vertex's gradient.
         """
-        bound = self.bind(values)
-        layouts = map(bound.layouts.__getitem__, self.artifact.plan.inputs)
-        inputs = list(map(_as_expected, inputs, layouts))
-        if not torch.is_grad_enabled():
-            return bound.run(inputs)
-        if handles:
-            outputs = _WithHandles.apply(self, (self._sized(values), None), *inputs, *handles)
-        else:
-            outputs = self(values, inputs)
+        sized, has_history = self._sized(values), torch.is_grad_enabled()
+        if not has_history and (intake := sized.intake) and intake.are_alike(*inputs):
+            inputs = list(inputs)
+            for at, copy in intake.copied:
+                inputs[at] = copy(inputs[at])
+            return sized.bound.run(inputs)
+        layouts = [sized.bound.layouts[name] for name in self.artifact.plan.inputs]
+        given, inputs = inputs, list(map(_as_expected, inputs, layouts))
+        if not has_history:
+            if _are_plain(given):
+                sized.intake = _Intake(given, layouts)
+            return sized.bound.run(inputs)
+        outputs = _WithHandles.apply(self, (sized, None), *inputs, *handles) if handles else self(values, inputs)
         if anchor is None:
             return outputs
         return [None if output is None else output - anchor.to(output.dtype) for output in outputs]
@@ -225,6 +237,32 @@ class _Sized:
     values: tuple[int, ...]
     bound: Bound
     shortcut: "_Shortcut | None" = None
+    passes: dict[Any, tuple[Callable[..., bool], Stage]] = dataclasses.field(default_factory=dict)
+    """By what `pass_for` was asked, a check for cotangents like the last ones, and their backward pass."""
+    intake: "_Intake | None" = None
+    """Of a backward pass, for inputs like the last ones."""
+
+
+def _are_plain(tensors: Iterable[Tensor]) -> bool:
+    return all(type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided for tensor in tensors)
+
+
+def _likeness(tensors: Collection[Tensor]) -> Callable[..., bool]:
+    """A check in C++ that other tensors have the classes, types and layouts of these. It keeps none of them alive."""
+    if len(set(map(id, tensors))) == len(tensors):
+        return torch_private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    # One guard refuses the same tensor twice, which is what the two terms of a sum get as their gradients.
+    checks = [_likeness([tensor]) for tensor in tensors]
+    return lambda *others: all(map(operator.call, checks, others))
+
+
+class _Intake:
+    """How tensors like these become the inputs of a pass: which must be copied into another layout, and by what."""
+
+    def __init__(self, inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> None:
+        self.are_alike = _likeness(inputs)
+        unlike = [(at, layout) for at, layout in enumerate(layouts) if not layout.describes(inputs[at])]
+        self.copied = [(at, _copier(layout, inputs[at].device)) for at, layout in unlike]
 
 
 class _Shortcut:
@@ -238,9 +276,8 @@ class _Shortcut:
         self._arrange = operator.itemgetter(*[sources.get(position, -1) for position in range(len(needed))])
         self._positions = [position for _, position in backward.sources]
         inputs, layouts = [tensors[at] for at in self._positions], [taker.layouts[name] for name, _ in backward.sources]
-        self._are_alike = torch_private.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        unlike = [(at, layout) for at, layout in enumerate(layouts) if not layout.describes(inputs[at])]
-        self._copied = [(at, _copier(layout, inputs[at].device)) for at, layout in unlike]
+        intake = _Intake(inputs, layouts)
+        self._are_alike, self._copied = intake.are_alike, intake.copied
 
     def run(self, tensors: Sequence[Any], needed: tuple[bool, ...]) -> tuple[Tensor | None, ...] | None:
         inputs = list(map(tensors.__getitem__, self._positions))
@@ -362,9 +399,7 @@ def _any_backward(
         for position, output in zip(backward.destinations, outputs, strict=True):
             # A None here is the word of an operator's own formula.
             results[position], unanswered[position] = output, False
-        present = (tensor for tensor in tensors if tensor is not None)
-        is_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in present)
-        if is_plain and not torch.is_grad_enabled():
+        if _are_plain(tensor for tensor in tensors if tensor is not None) and not torch.is_grad_enabled():
             sized.shortcut = _Shortcut(backward, backward.stage.bind(sized.values), tensors, needed)
     if ctx.in_second_order and (stage.is_backward or orders[:visible].count(False) == visible):
         _fill_with_zeros(results, unanswered, stage, sized.values, handles)

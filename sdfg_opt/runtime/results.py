@@ -11,6 +11,9 @@ that gradient. The edges into Collectors and Gates are tokens, which carry no gr
 """
 
 import dataclasses
+import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -31,6 +34,8 @@ _UNCONNECTED = (
     "The gradient of a result is hooked, retained or asked for, and another result may contribute to it. The module's "
     "file has format 1, which does not tell whether one feeds the other. Save the module again with this sdfg-opt."
 )
+
+requires_grad = operator.attrgetter("requires_grad")
 
 
 class Topology:
@@ -57,6 +62,8 @@ class Topology:
         for name, regions in users.items():
             self.bundles.setdefault(frozenset(regions or self.results), {})[name] = positions[name]
         self.tracked = {*interface.differentiable, *plan.inputs}
+        self.regions = (*self.results, *self.vertices)
+        self.visible = plan.outputs[: interface.visible]
 
     def reached(self, names: Iterable[str], ends: Collection[str]) -> set[str]:
         """The `ends` that the gradients of these arrays arrive at first."""
@@ -69,27 +76,35 @@ class Topology:
         return seen.intersection(ends)
 
 
+@functools.cache
+def _leaf() -> Tensor:
+    """An operand that makes autograd create a node. No gradient ever comes to it."""
+    with torch.inference_mode(False):
+        return _token().requires_grad_()
+
+
+def _token() -> Tensor:
+    return torch_private.empty_strided_cpu((0,), (1,), torch.float32)
+
+
 class _Saving(torch.autograd.Function):
     """Saves tensors in a node outside the graph, where hooks and version checks apply but the engine frees nothing."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor, tensors: list[Tensor]) -> Tensor:
-        ctx.to_save = tuple(tensors)
-        return leaf.new_empty(0)
+    def forward(ctx: Any, leaf: Tensor, tensors: dict[str, Tensor]) -> Tensor:
+        ctx.to_save = tuple(tensors.values())
+        return _token()
 
 
 class _Bundle:
     """Saved tensors that the same regions need. They are freed when the last of those lets go."""
 
-    def __init__(self, tensors: dict[str, Tensor], seeds: Collection[str], leaf: Tensor) -> None:
-        self._names, self._owner = list(tensors), _Saving.apply(leaf, list(tensors.values()))
-        self._seeds = {name: tensors[name] for name in seeds if name in tensors}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._names
+    def __init__(self, tensors: dict[str, Tensor], seeds: Collection[str]) -> None:
+        self.names, self._owner = list(tensors), _Saving.apply(_leaf(), tensors)
+        self._seeds = {name: tensors[name] for name in seeds if name in tensors} if seeds else {}
 
     def unpacked(self) -> dict[str, Tensor]:
-        return dict(zip(self._names, self._owner.grad_fn.saved_tensors, strict=True)) | self._seeds
+        return dict(zip(self.names, self._owner.grad_fn.saved_tensors, strict=True)) | self._seeds
 
 
 @dataclasses.dataclass(eq=False)
@@ -174,7 +189,9 @@ class _Task:
 
     def run_all(self) -> None:
         if self.cotangents:
-            self._run(list(self.cotangents), self._call.live_tokens())
+            # As a rule no vertex is left to stop at, and then only a higher order has a use for the tokens.
+            is_plain = self.passed.issuperset(self._call.topology.vertices) and not torch.is_grad_enabled()
+            self._run(list(self.cotangents), {} if is_plain else self._call.live_tokens())
         self.bundles.clear()
         self._unpacked.clear()
 
@@ -182,21 +199,13 @@ class _Task:
         """Run one backward pass for the cotangents of `names`. It stops at the vertices that are still ahead."""
         if not names:
             return
-        call, topology = self._call, self._call.topology
-        ahead = topology.reached(names, self._ends(tokens)) - topology.gates.keys()
-        cuts = tuple(v for v in topology.vertices if v in ahead and torch_private.will_run(tokens[v].grad_fn))
-        needs_gradient = call.needs_gradient
-        if len(cuts) < len(ahead):
-            # Nothing beyond the others is asked for, and what was saved there may be gone.
-            gates = (gate for gate in topology.gates if gate in tokens and torch_private.will_run(tokens[gate].grad_fn))
-            asked = {name for gate in gates for name, _ in topology.gates[gate]}
-            needs_gradient = tuple(name for name in needs_gradient if name in asked)
-            self.bundles.update(call.live_bundles())
+        call = self._call
+        needs_gradient, cuts = self._extent(names, tokens) if tokens else (call.needs_gradient, ())
         cotangents = {name: self.cotangents.pop(name) for name in names}
         backward = call.stage.pass_for(call.values, cotangents, needs_gradient, cuts)
         plan, gradient_of = backward.artifact.plan, backward.artifact.interface.gradient_of
         saved, anchor = {name: self._saved(name) for name in plan.inputs if name not in gradient_of}, None
-        handles = [tokens.get(vertex) for vertex in backward.artifact.interface.vertices]
+        handles = list(map(tokens.get, backward.artifact.interface.vertices))
         if torch.is_grad_enabled():
             saved, anchor = _with_history(call, saved, names, tokens, any(handle is not None for handle in handles))
         inputs = [cotangents[gradient_of[name]] if name in gradient_of else saved[name] for name in plan.inputs]
@@ -206,11 +215,26 @@ class _Task:
             else:
                 _add(self.gradients, gradient_of[name], gradient)
 
+    def _extent(self, names: Sequence[str], tokens: dict[str, Tensor]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The inputs whose gradients a pass for these cotangents computes, and the vertices that it stops at."""
+        call, topology = self._call, self._call.topology
+        ahead = topology.reached(names, self._ends(tokens)) - topology.gates.keys()
+        cuts = tuple(v for v in topology.vertices if v in ahead and torch_private.will_run(tokens[v].grad_fn))
+        if len(cuts) == len(ahead):
+            return call.needs_gradient, cuts
+        # Nothing beyond the others is asked for, and what was saved there may be gone.
+        gates = (gate for gate in topology.gates if gate in tokens and torch_private.will_run(tokens[gate].grad_fn))
+        asked = {name for gate in gates for name, _ in topology.gates[gate]}
+        self.bundles.update(call.live_bundles())
+        return tuple(name for name in call.needs_gradient if name in asked), cuts
+
     def _saved(self, name: str) -> Tensor:
         """A saved tensor. Under checkpointing, each can be unpacked only once in a run."""
         if name not in self._unpacked:
-            bundle = next((bundle for bundle in self.bundles if name in bundle), None)
-            if bundle is None:
+            for bundle in self.bundles:
+                if name in bundle.names:
+                    break
+            else:
                 raise RuntimeError(
                     "Trying to backward through the graph a second time, but an earlier backward pass has freed what "
                     "the optimized module saved. Pass retain_graph=True to that one."
@@ -241,7 +265,7 @@ class _Intermediates(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, saved: dict[str, Tensor], *tokens: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         ctx.call, ctx.names, ctx.tokens, ctx.bundles = call, list(saved), tokens, call.live_bundles()
         anchor = torch.zeros((), dtype=torch.float32, device=call.stage.device)
         return (*(tensor.detach() for tensor in saved.values()), anchor)
@@ -262,7 +286,7 @@ class _Result(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, result: tuple[str, Tensor, list[_Bundle]], *tokens: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         ctx.call, ctx.tokens, (ctx.output, tensor, ctx.bundles) = call, tokens, result
         return tensor
 
@@ -273,8 +297,9 @@ class _Result(torch.autograd.Function):
         if vertex := call.topology.vertex_of.get(ctx.output):
             task.passed.add(vertex)
         if gradient is not None:
-            if any(shown != ctx.output and task.is_observed(observers) for shown, observers in call.unconnected):
-                raise UnsupportedError(_UNCONNECTED)
+            for shown, observers in call.unconnected:
+                if shown != ctx.output and task.is_observed(observers):
+                    raise UnsupportedError(_UNCONNECTED)
             task.has_cotangent = True
             _add(task.cotangents, ctx.output, gradient)
         return (None,) * (2 + len(ctx.tokens))
@@ -290,10 +315,13 @@ class _Collector(torch.autograd.Function):
     def forward(
         ctx: Any, call: _Call, vertex: tuple[str, Observers, list[_Bundle]], tensor: Tensor, *tokens: Tensor
     ) -> Tensor:
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         ctx.call, ctx.tokens, (ctx.vertex, ctx.observers, ctx.bundles) = call, tokens, vertex
         ctx.shape, ctx.dtype, ctx.home = tensor.shape, tensor.dtype, tensor.device
-        return tensor.new_empty_strided(tensor.shape, (0,) * tensor.ndim, device=call.stage.device)
+        strides = (0,) * len(ctx.shape)
+        if call.stage.is_on_cpu:
+            return torch_private.empty_strided_cpu(tuple(ctx.shape), strides, ctx.dtype)
+        return tensor.new_empty_strided(ctx.shape, strides, device=call.stage.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -316,24 +344,24 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, gate: str, *inputs: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         ctx.call, ctx.gate = call, gate
-        return inputs[0].new_empty(0, dtype=torch.float32)
+        return _token() if inputs[0].is_cpu else inputs[0].new_empty(0, dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:
         call, task = ctx.call, ctx.call.task()
         task.run_all()
-        names, needed = [name for name, _ in call.topology.gates[ctx.gate]], ctx.needs_input_grad[2:]
-        gradients = [task.gradients.pop(name, None) for name in names]
+        members, needed = call.topology.gates[ctx.gate], ctx.needs_input_grad[2:]
+        gradients = [task.gradients.pop(name, None) for name, _ in members]
         if task.fills_with_zeros:
             gradients = [
                 call.stage.zeros(call.values, name)
                 if gradient is None and flag and name not in task.omitted
                 else gradient
-                for name, gradient, flag in zip(names, gradients, needed, strict=False)
+                for (name, _), gradient, flag in zip(members, gradients, needed, strict=False)
             ]
-        return None, None, *gradients, *(None,) * (len(needed) - len(names))
+        return None, None, *gradients, *(None,) * (len(needed) - len(members))
 
 
 class Results(Sequence[Tensor]):
@@ -344,30 +372,27 @@ class Results(Sequence[Tensor]):
     """
 
     def __init__(self, stage: "Stage", topology: Topology, values: tuple[int, ...], inputs: Sequence[Tensor]) -> None:
-        plan = stage.artifact.plan
-        needs_gradient = tuple(name for name, tensor in zip(plan.inputs, inputs, strict=True) if tensor.requires_grad)
+        needs_gradient = tuple(itertools.compress(stage.artifact.plan.inputs, map(requires_grad, inputs)))
         call = self._call = _Call(stage, topology, values, needs_gradient)
         self.home: torch.device | None = None
         """The device to move the results to."""
-        with torch.no_grad():
-            self._outputs = stage.bind(values).run(inputs)
+        with torch.set_grad_enabled(False):
+            outputs = self._outputs = stage.bind(values).run(inputs)
         self._made: dict[str, Tensor] = {}
         self._tokens: dict[str, Tensor] = {}
-        self._bundles: dict[str, list[_Bundle]] = {name: [] for name in (*topology.results, *topology.vertices)}
-        leaf = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+        self._bundles: dict[str, list[_Bundle]] = {name: [] for name in topology.regions}
         for gate, members in topology.gates.items():
             tensors = [inputs[position] for _, position in members]
             # A loaded module may serve inputs that need fewer gradients than its passes compute.
-            spare = () if any(tensor.requires_grad for tensor in tensors) else (leaf,)
+            spare = () if any(map(requires_grad, tensors)) else (_token().requires_grad_(),)
             self._add_token(gate, _Gate.apply(call, gate, *tensors, *spare))
-
-        def to_save(position: int) -> Tensor:
-            tensor = inputs[position] if position < len(inputs) else self._outputs[position - len(inputs)].detach()
-            return tensor.clone() if tensor.is_inference() else tensor
-
         seeds = stage.seed_names if stage.seed_names and tapes.saved_tensors_may_be_copied() else ()
         for regions, positions in topology.bundles.items():
-            bundle = _Bundle({name: to_save(at) for name, at in positions.items()}, seeds, leaf)
+            saved = {}
+            for name, at in positions.items():
+                tensor = inputs[at] if at < len(inputs) else outputs[at - len(inputs)].detach()
+                saved[name] = tensor.clone() if tensor.is_inference() else tensor
+            bundle = _Bundle(saved, seeds)
             call.bundles.append(weakref.ref(bundle))
             for region in regions:
                 self._bundles[region].append(bundle)
@@ -375,15 +400,15 @@ class Results(Sequence[Tensor]):
     def _add_token(self, name: str, token: Tensor) -> None:
         self._tokens[name], self._call.tokens[name] = token, weakref.ref(token)
 
-    def _edges(self, name: str) -> list[Tensor]:
-        return [self._tokens[source] for source in self._call.topology.sources[name]]
+    def _edges(self, name: str) -> Iterable[Tensor]:
+        return map(self._tokens.__getitem__, self._call.topology.sources[name])
 
     def __len__(self) -> int:
-        return self._call.stage.artifact.interface.visible
+        return len(self._call.topology.visible)
 
     def __getitem__(self, index: Any) -> Any:
         stage, topology = self._call.stage, self._call.topology
-        name, tensor = stage.artifact.plan.outputs[range(len(self))[index]], self._outputs[index]
+        name, tensor = topology.visible[index], self._outputs[index]
         if name not in self._made:
             if index in stage.shielded_outputs:
                 tensor = tensor.clone()
@@ -402,7 +427,8 @@ class Results(Sequence[Tensor]):
         vertex = topology.vertices[position]
         result = topology.result_at.get(vertex)
         # A written input may be a view, whose base gets the same history.
-        observers = Observers([tensor, _base(tensor)] if result and _base(tensor) is not tensor else [tensor])
+        base = torch_private.base_of(tensor) if result else None
+        observers = Observers([tensor] if base is None else [tensor, base])
         edges = () if result else self._edges(vertex)
         bundles = self._bundles[result or vertex]
         self._add_token(vertex, _Collector.apply(call, (vertex, observers, bundles), tensor, *edges))

@@ -110,6 +110,8 @@ class Epilogue:
     def filled(self, fill: Callable[[Hole], Any]) -> Any:
         if type(self.template) is Hole:
             return fill(self.template)
+        if type(self.template) is tuple and set(map(type, self.template)) == {Hole}:
+            return tuple(map(fill, self.template))
         return Copier(lambda leaf, _: fill(leaf) if type(leaf) is Hole else leaf).copy(self.template)
 
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], symbols: Callable[[], dict[str, int]]) -> Any:

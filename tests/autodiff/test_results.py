@@ -157,6 +157,12 @@ def packs_what_is_saved(call, x, w):
     return [features.grad]
 
 
+def changes_its_cotangents_between_calls(call, x, w):
+    dense, scale = torch.randn(3, 3, dtype=F64), torch.tensor(2, dtype=F64)
+    kinds = [dense, dense.t(), scale.expand(3, 3), torch._neg_view(dense), dense]
+    return [found for kind in kinds for _ in range(2) for found in grad(call(), [x, w], [kind, scale])]
+
+
 @pytest.mark.parametrize(
     "experiment",
     [
@@ -171,10 +177,20 @@ def packs_what_is_saved(call, x, w):
         accumulates_over_a_retained_graph,
         is_checkpointed,
         packs_what_is_saved,
+        changes_its_cotangents_between_calls,
     ],
 )
 def test_a_caller_that(experiment):
     both_ways(features_and_loss, experiment)
+
+
+def test_two_results_may_get_the_same_tensor_as_their_gradient():
+    def experiment(call, x, w):
+        one, other = torch.randn(3, 3, dtype=F64), torch.randn(3, 3, dtype=F64)
+        pairs = [(one, one), (other, other), (one, other.t()), (one, other), (other, other), (one.t(), one)]
+        return [found for pair in pairs for found in grad(call(), [x, w], pair)]
+
+    both_ways(independent, experiment)
 
 
 def test_a_conversion_that_is_returned_is_not_shared_with_another_of_the_same_value():
