@@ -194,6 +194,7 @@ def test_any_strides_and_eagers_layout_in_the_result(name, device):
         assert module(x).stride() == Mish()(x).stride()
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_operands_in_different_layouts(device):
     assert_matches_eager(lambda a, b: a * b.sin(), leaf(150, 70), leaf(70, 150).t(), device=device)
 

@@ -37,7 +37,7 @@ def with_no_grad_block(x):
     ],
     ids=["detach", "data", "no_grad", "straight through", "a result without gradient", "zero, not none"],
 )
-@pytest.mark.in_ci(emulated=1)
+@pytest.mark.in_ci(emulated=0)
 def test_stopped_gradients(function, device):
     assert_matches_eager(function, leaf(19), device=device)
 

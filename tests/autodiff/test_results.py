@@ -273,6 +273,7 @@ def test_a_second_derivative_that_is_zero_exists():
     both_ways(lambda x, w: ((features := x.relu()), (features - 0.5).relu().sum()), experiment)
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_half_precision(device):
     def experiment(module):
         features, loss = module(x, w)

@@ -27,7 +27,7 @@ def assert_in_registers(source, architecture):
     assert found and set(found) == {"0"}, report
 
 
-@pytest.mark.in_ci(cpu=6)
+@pytest.mark.in_ci(cpu=3)
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("activation", [w.Mish, w.Swish, w.HardSwish])

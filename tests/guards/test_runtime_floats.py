@@ -71,6 +71,7 @@ def test_one_float_in_two_places_may_part():
         assert_close(module(x, a, b), x * (a - b))
 
 
+@pytest.mark.in_ci(cpu=2)
 @pytest.mark.parametrize(
     "function",
     [

@@ -42,7 +42,7 @@ CANCELLING = {
 }
 
 
-@pytest.mark.in_ci(cpu=4, emulated=1)
+@pytest.mark.in_ci(cpu=4, emulated=0)
 @pytest.mark.parametrize("broadcast", [False, True])
 @pytest.mark.parametrize(
     ("narrow", "wide"),

@@ -74,7 +74,7 @@ def test_elementwise_program(seed, device):
     assert_each_matches_eager([program(seed, structural=False)], device, scale=10)
 
 
-@pytest.mark.in_ci(cpu=5, emulated=1)
+@pytest.mark.in_ci(cpu=3, emulated=1)
 @pytest.mark.parametrize("seed", seeds(10, 200))
 def test_program_with_reductions_views_writes_and_products(seed, device):
     assert_each_matches_eager([program(1000 + seed, structural=True, hooked=seed % 3 == 0)], device)

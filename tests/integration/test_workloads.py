@@ -47,7 +47,7 @@ def language_model(family):
     return w.LanguageLoss(hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=40, use_cache=False, **size))).train()
 
 
-@pytest.mark.in_ci(emulated=0)
+@pytest.mark.in_ci(cpu=1, emulated=0)
 @pytest.mark.parametrize("family", ["bert", pytest.param("gpt2", marks=pytest.mark.sweep), "llama"])
 def test_language_model(family, device):
     assert_matches_eager(language_model(family), torch.randint(50, (3, 9)), device=device)

@@ -64,7 +64,7 @@ LAYOUTS = {
 _IN_CI = {("overlapping", torch.float32), ("expanded", torch.bfloat16), ("transposed", torch.float64)}
 
 
-@pytest.mark.in_ci(emulated=0)
+@pytest.mark.in_ci(cpu=2, emulated=0)
 @pytest.mark.parametrize(
     ("layout", "dtype"),
     [

@@ -35,6 +35,7 @@ def assert_same(module, reference, x):
     assert_close(*(torch.autograd.grad(result, x, seed)[0] for result in results))
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_every_way_to_name_one_fuses_and_differentiates(device):
     @python_pure_op_implementation
     def Softsign(X, Y):

@@ -38,6 +38,7 @@ def without_nvrtc(monkeypatch):
     cuda._compiler.cache_clear()
 
 
+@pytest.mark.in_ci(cpu=1)
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 def test_every_float_type_moves_128_bits_at_a_time(architecture):
     kernels = [elementwise(f"k{i}", STORAGE[t], STORAGE[t], 16 // t.itemsize, MISH) for i, t in enumerate(FLOATS)]

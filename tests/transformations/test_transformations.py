@@ -127,7 +127,7 @@ def test_a_cpp_tasklet_runs_but_is_neither_fused_nor_vectorized(device):
     steered(lambda x: (-x).sin(), leaf(3, 5), after=after, device=device)
 
 
-@pytest.mark.in_ci(cpu=4)
+@pytest.mark.in_ci(cpu=3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("then", [(), (TaskletFusion,)], ids=["alone", "then tasklets"])
 def test_daces_subgraph_fusion(then, dtype):
@@ -165,7 +165,7 @@ def test_daces_own_transformations(name, stage, device):
     steered(lambda x, w: (x * w).tanh() * x, leaf(6, 37), leaf(37), device=device, **{stage: DACES_OWN[name]})
 
 
-@pytest.mark.in_ci(cpu=1, emulated=1)
+@pytest.mark.in_ci(cpu=1, emulated=0)
 @pytest.mark.parametrize("subject", [BiasGelu(37), AddLayerNorm(37)], ids=lambda module: type(module).__name__)
 def test_tiling_after_the_default_pipeline(subject, device):
     args = [leaf(9, 37)] + [leaf(9, 37)] * isinstance(subject, AddLayerNorm)
