@@ -12,9 +12,10 @@ from sdfg_opt import lowering, settings, watching
 from sdfg_opt.autodiff import regions
 from sdfg_opt.autodiff.backward import Backward, Differentiator
 from sdfg_opt.codegen import planning
-from sdfg_opt.dace_bridge import scopes, storage
+from sdfg_opt.codegen.ignored import ignored_settings
+from sdfg_opt.dace_bridge import initial_values, restoring, scopes, storage
 from sdfg_opt.dace_bridge.graph import Graph, new_sdfg, writing_once
-from sdfg_opt.dace_bridge.workarounds import configured, leaving_no_files
+from sdfg_opt.dace_bridge.workarounds import configured, lent_to_a_hook, warn_of_hook
 from sdfg_opt.errors import HookError, UnsupportedError
 from sdfg_opt.export import serialize
 from sdfg_opt.export.model import Model
@@ -82,20 +83,31 @@ def _seldom_collecting() -> Iterator[None]:
 
 
 def _run_checked(hook: Hook, arguments: Sequence[Any], graphs: Callable[[], Sequence[Any]]) -> None:
-    """Run a user's hook, and validate the graphs that it leaves."""
+    """Run a user's hook, validate the graphs that it leaves, and warn of what it has set in vain."""
+
+    def ignored() -> list[str]:
+        return [message for sdfg in graphs() for message in ignored_settings(sdfg, settings.current().device)]
+
+    known = ignored()
     before = [_Ends.of(storage.drawable(sdfg)) for sdfg in graphs()]
     try:
-        with leaving_no_files(*graphs()):
+        with lent_to_a_hook(*graphs()):
             hook.function(*arguments)
     except Exception as error:
         raise HookError.raised_by(hook.name, error) from error
     try:
         for sdfg, old in zip(graphs(), before, strict=True):
-            with leaving_no_files(sdfg):
+            with lent_to_a_hook(sdfg):
                 sdfg.validate()
             _check_ends(old, _Ends.of(sdfg))
+            restoring.step_by_elements(sdfg)
+            restoring.vectors_as_lanes(sdfg)
+            initial_values.check(sdfg)
     except Exception as error:
         raise HookError.raised_by(hook.name, error, "left an invalid graph:") from error
+    for message in dict.fromkeys(ignored()):
+        if message not in known:
+            warn_of_hook(message, hook.name)
 
 
 def _check_ends(old: _Ends, new: _Ends) -> None:

@@ -107,7 +107,7 @@ def unknown_function(sdfg):
         ("autodiff", retype, "have changed"),
         ("onnx", unknown_function, "mystery"),
         ("autodiff", unknown_function, "mystery"),
-        ("onnx", lambda sdfg: sdfg.add_state_after(sdfg.node(0)), "more than one state"),
+        ("onnx", lambda sdfg: sdfg.add_state_after(sdfg.node(0), assignments={"k": 1}), "more than one state"),
     ],
 )
 def test_a_faulty_hook_is_named_and_the_module_stays_usable(stage, edit, cause, tmp_path, monkeypatch):

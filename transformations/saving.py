@@ -11,9 +11,8 @@ from typing import Any
 import networkx as nx
 
 from sdfg_opt import settings
-from sdfg_opt.dace_bridge.graph import Graph
+from sdfg_opt.dace_bridge.graph import to_optimize
 from sdfg_opt.dace_bridge.scopes import without_locals
-from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
@@ -172,9 +171,8 @@ def _saving(node: Expr, extents: dict[Any, Any], arrays: Arrays) -> Loop:
 
 def save_or_recompute(forward_sdfg: Any, backward_sdfg: Any) -> None:
     """Make the forward graph return the minimum cut, and the backward graph compute the rest from it."""
-    try:
-        forward, backward = Graph(forward_sdfg), Graph(backward_sdfg)
-    except UnreadableError:
+    forward, backward = to_optimize(forward_sdfg), to_optimize(backward_sdfg)
+    if forward is None or backward is None:
         return
     arrays = forward.arrays = backward.arrays = Arrays(forward.arrays | backward.arrays)
     first, second = (

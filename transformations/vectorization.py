@@ -1,4 +1,4 @@
-"""Makes a map step through its contiguous dimension a vector at a time."""
+"""Marks a map to run through its contiguous dimension a vector at a time."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -108,8 +108,6 @@ class LaneVectorization(dace.transformation.SingleStateTransformation):
         if state.entry_node(entry) is not None and self._apply_to_rows(sdfg, entry):
             return
         scopes.rewrite_body(state, entry, scopes.without_locals, lanes)
-        position = entry.map.params.index(lanes.param.name)
-        entry.map.range[position] = (*entry.map.range[position][:2], scopes.to_dace(lanes.width))
 
     def _apply_to_rows(self, sdfg: Any, entry: Any) -> bool:
         """Vectorize all passes of the row kernel around `entry`, which must agree in width. False if there is none."""

@@ -10,7 +10,7 @@ from sdfg_opt.autodiff.activity import Activity
 from sdfg_opt.autodiff.generator import Generator
 from sdfg_opt.autodiff.omitted_gradients import omitting_steps
 from sdfg_opt.dace_bridge import scopes
-from sdfg_opt.dace_bridge.graph import Graph, new_sdfg, plain_loops
+from sdfg_opt.dace_bridge.graph import Graph, new_sdfg, plain_loops, restored
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.errors import UnsupportedError
@@ -35,7 +35,7 @@ class Backward:
 
 def _read(sdfg: Any) -> Graph:
     try:
-        return Graph(sdfg)
+        return restored(sdfg)
     except UnreadableError as error:
         raise UnsupportedError(
             f"The graph cannot be differentiated: {error}. Make that change in a post-autodiff hook."
@@ -123,11 +123,6 @@ def _with_one_scalar_tasklet_per_map(sdfg: Any) -> Graph:
     graph.update(plain_loops(graph.operations))
     for operation, nodes in graph.nodes.items():
         for entry in nodes if isinstance(operation, Foreign) else ():
-            if isinstance(entry, dace.nodes.MapEntry) and (body := scopes.body_of(graph.state, entry)):
-                if body[1]:
-                    raise UnsupportedError(
-                        f"Map `{entry.label}` is both vectorized and reshaped, and cannot be differentiated. "
-                        "Vectorize it in a post-autodiff hook."
-                    )
+            if isinstance(entry, dace.nodes.MapEntry) and scopes.body_of(graph.state, entry):
                 scopes.rewrite_body(graph.state, entry, scopes.without_locals)
     return Graph(sdfg)

@@ -14,7 +14,7 @@ from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
 from sdfg_opt.codegen.schedule import Kernel, Partial
 from sdfg_opt.codegen.tiling import Tiling
 from sdfg_opt.dace_bridge import scopes
-from sdfg_opt.dace_bridge.graph import Graph, OperatorNode
+from sdfg_opt.dace_bridge.graph import OperatorNode, restored
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import dtypes, sizes
@@ -184,6 +184,7 @@ class Planner:
                 f"A hook has put a library node inside `{label}`, where the launch plan cannot call it. "
                 "Expand the node, or leave it at the top of a graph with one state."
             )
+        regions.forget_parameters(region)
         names = regions.arguments_of(region)
         for name, combine in regions.combined_arrays(region).items():
             if name in names:
@@ -197,7 +198,7 @@ def plan(
 ) -> tuple[Plan, str]:
     """The plan and its source. `inputs` may include unused ones."""
     try:
-        graph = Graph(sdfg)
+        graph = restored(sdfg)
     except UnreadableError:
         planner = Planner(scopes.array_types(sdfg), device)
         planner.region(copy.deepcopy(sdfg), sdfg.name)

@@ -71,8 +71,7 @@ class Schedule(abc.ABC):
 
     statements: ClassVar[type[Statements]]
     storage: ClassVar[str]
-    local_storage: ClassVar[str | None] = None
-    """DaCe's storage for a kernel's arguments, and for its own arrays if they cannot keep what a hook gave them."""
+    """DaCe's storage for a kernel's arguments."""
     place_in_group: ClassVar[Size] = 0
     """Where several threads share a row, which of them this is."""
     row_leader: ClassVar[str] = ""

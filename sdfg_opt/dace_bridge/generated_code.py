@@ -1,6 +1,7 @@
 """Runs DaCe's code generator, and cuts from its output what a kernel without DaCe's runtime can use."""
 
 import re
+import textwrap
 from typing import Any
 
 from sdfg_opt.dace_bridge.workarounds import count_in_64_bits, dace
@@ -8,13 +9,19 @@ from sdfg_opt.dace_bridge.workarounds import count_in_64_bits, dace
 
 def element_type(dtype: str, spelling: str) -> Any:
     """DaCe's type for `dtype`, or an opaque one with our `spelling` where its own needs DaCe's runtime header."""
-    return dace.opaque(spelling) if "dace::" in getattr(dace, dtype).ctype else getattr(dace, dtype)
+    own = getattr(dace, dtype)
+    if "dace::" not in own.ctype:
+        return own
+    opaque = dace.opaque(spelling)
+    opaque.bytes = own.bytes
+    return opaque
 
 
 def _generated(sdfg: Any, language: str) -> str:
     count_in_64_bits(sdfg)
     objects = dace.codegen.codegen.generate_code(sdfg, validate=False)
     code = next(item for item in objects if item.language == language and item.linkable).clean_code
+    code = re.sub(r"\s+DACE_ALIGN\((\d+)\)", r" __attribute__((aligned(\1)))", code)
     return re.sub(r"^\s*(/{10,})?\n", "", code.replace("dace::math::ipow", "so::whole_power"), flags=re.MULTILINE)
 
 
@@ -27,14 +34,24 @@ def cpu_function(sdfg: Any) -> tuple[str, tuple[str, ...]]:
     return code, tuple(re.findall(r"(\w+)(?:,|$)", parameters[1])[1:])
 
 
+def _keep_in_registers(sdfg: Any) -> None:
+    """Hide the shapes of a thread's arrays. DaCe would move those above 16 elements to memory that it allocates."""
+    for _, _, description in sdfg.arrays_recursive():
+        if type(description) is dace.data.Array and description.transient and description.storage.name == "Register":
+            description.shape = (1,) * len(description.shape)
+
+
 def cuda_body(sdfg: Any) -> str:
     """The body of the one `__global__` function in DaCe's code, with `Index` as the type of positions. DaCe's launcher
-    allocates, synchronizes and picks the device, so ours takes its place.
+    allocates, synchronizes and picks the device, so ours takes its place. Nested SDFGs become lambdas in the body.
     """
-    body = re.search(r"^__global__ [^\n]* \{\n(.*?)^\}", _generated(sdfg, "cu"), flags=re.MULTILINE | re.DOTALL)
+    _keep_in_registers(sdfg)
+    whole, flags = _generated(sdfg, "cu"), re.MULTILINE | re.DOTALL
+    body = re.search(r"^__global__ [^\n]* \{\n(.*?)^\}", whole, flags=flags)
     assert body is not None
-    code = re.sub(r"(?<=[ (])int64_t(?= \w+ = )|(?<=static_cast<)int64_t(?=>\(\w+Idx)", "Index", body[1])
-    return re.sub(r"\s+DACE_ALIGN\((\d+)\)", r" __attribute__((aligned(\1)))", code)
+    functions = re.findall(r"^DACE_DFI void (\w+)(\([^\n]*\) \{\n.*?^\})", whole, flags=flags)
+    code = "".join(textwrap.indent(f"const auto {name} = []{rest};\n", "    ") for name, rest in functions) + body[1]
+    return re.sub(r"(?<=[ (])int64_t(?= \w+ = )|(?<=static_cast<)int64_t(?=>\(\w+Idx)", "Index", code)
 
 
 def runtime_include(code: str) -> str:

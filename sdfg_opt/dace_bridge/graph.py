@@ -3,20 +3,21 @@
 import collections
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import functools
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sdfg_opt.dace_bridge import nested, scopes
+from sdfg_opt.dace_bridge import nested, restoring, scopes, steering
 from sdfg_opt.dace_bridge.scopes import Node
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
-from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
+from sdfg_opt.dace_bridge.workarounds import EMPTY, dace, warn_of_hook
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import rows, sizes
 from sdfg_opt.ir.expr import Access
-from sdfg_opt.ir.operations import Call, Foreign, Lanes, Loop, Operation, Operator, Scope, in_order, postorder
+from sdfg_opt.ir.operations import Call, Foreign, Lanes, Loop, Operation, Operator, Scope, in_order, is_tiled, postorder
 from sdfg_opt.ir.sizes import Size
 
 
@@ -122,11 +123,14 @@ class Graph:
 
     def _read_map(self, entry: Node) -> Operation:
         try:
-            if not any(isinstance(node, dace.nodes.EntryNode) for node in self._children[entry]):
-                return self._read_loop(entry)
-            scope = self._read_scope(entry, frozenset(), outermost=True)
-            nested.check(scope, self._foreign(entry, self.state.exit_node(entry), ""), self.arrays)
-            return scope
+            kernel: Loop | Scope
+            if any(isinstance(node, dace.nodes.EntryNode) for node in self._children[entry]):
+                kernel = self._read_scope(entry, frozenset(), outermost=True)
+                nested.check(kernel, self._foreign(entry, self.state.exit_node(entry), ""), self.arrays)
+            else:
+                kernel = self._read_loop(entry)
+            steering.check_unscheduled(self.state, entry, self._children, keeps_order=is_tiled(kernel))
+            return kernel
         except UnreadableError as error:
             return self._foreign(entry, self.state.exit_node(entry), str(error))
 
@@ -141,7 +145,7 @@ class Graph:
         extents = {}
         for name, bounds in zip(map(sizes.symbol, entry.map.params), entry.map.range.ranges, strict=True):
             start, last, step = map(scopes.from_dace, bounds)
-            if (start, step) != (0, lanes.width if lanes and lanes.param == name else 1):
+            if (start, step) != (0, 1):
                 raise UnreadableError(f"`{name}` in map `{entry.label}` does not count up from zero")
             extents[name] = sizes.normal(last + 1)
         if any(not sizes.symbols_in(extent).issubset(self._sizes.union(outer)) for extent in extents.values()):
@@ -230,11 +234,12 @@ class Graph:
         if isinstance(operation, Call):
             self._write_call(operation)
         elif isinstance(operation, Loop):
-            self._write_loop(operation, self._at_the_top, self._at_the_top, {})
+            self._write_loop(steering.numbered_in_order(operation), self._at_the_top, self._at_the_top, {})
         else:
             assert isinstance(operation, Scope), "a foreign operation cannot be rebuilt"
             needed = {name for name in operation.outputs if users.get(name) or name in self.external}
-            self._write_scope(operation, self._at_the_top, self._at_the_top, needed, outermost=True)
+            scope = steering.numbered_in_order(operation)
+            self._write_scope(scope, self._at_the_top, self._at_the_top, needed, outermost=True)
 
     def _at_the_top(self, name: str) -> tuple[Node, None]:
         return self._node_for(name), None
@@ -250,16 +255,16 @@ class Graph:
         for connector, name in outputs.items():
             self.state.add_edge(node, connector, self._node_for(name), None, scopes.whole_memlet(name, self.arrays))
 
-    def _add_map(self, label: str, extents: Mapping[Size, Size], lanes: Lanes | None = None) -> tuple[Node, Node]:
+    def _add_map(self, label: str, extents: Mapping[Size, Size]) -> tuple[Node, Node]:
         extents = extents or {_ONCE: 1}
-        ranges = [scopes.span(0, n, lanes.width if lanes and lanes.param == p else 1) for p, n in extents.items()]
+        ranges = [scopes.span(0, extent) for extent in extents.values()]
         scope = dace.nodes.Map(label, [name.name for name in extents], dace.subsets.Range(ranges))
         entry, exit_node = dace.nodes.MapEntry(scope), dace.nodes.MapExit(scope)
         self.state.add_nodes_from([entry, exit_node])
         return entry, exit_node
 
     def _write_loop(self, loop: Loop, source: "_End", sink: "_End", outer: Mapping[Size, Size]) -> Node:
-        entry, exit_node = self._add_map(loop.label, loop.extents, loop.lanes)
+        entry, exit_node = self._add_map(loop.label, loop.extents)
         for name in loop.inputs:
             entry.add_scope_connectors(name)
             memlet = self._part(name, [n.detail for n in loop.reads if n.detail.array == name], loop, outer)
@@ -327,6 +332,30 @@ _ONCE = sizes.symbol("once")
 _End = Callable[[str], tuple[Node, str | None]]
 
 
+def restored(sdfg: Any) -> Graph:
+    """Read an SDFG, after joining its states and making maps of its copies if that gives it canonical form."""
+    try:
+        return Graph(sdfg)
+    except UnreadableError:
+        trial = copy.deepcopy(sdfg)
+        restoring.as_one_state(trial)
+        Graph(trial)
+    restoring.as_one_state(sdfg)
+    return Graph(sdfg)
+
+
+def to_optimize(sdfg: Any) -> Graph | None:
+    """`restored`, or else None and a warning."""
+    try:
+        return restored(sdfg)
+    except UnreadableError as error:
+        warn_of_hook(
+            f"Graph `{sdfg.name}` is not optimized any further, since {error}. "
+            "Make that change last, in an appended post-autodiff hook."
+        )
+        return None
+
+
 def plain_loops(operations: Iterable[Operation]) -> list[Operation]:
     """The operations with each loop on its own, scalar, and around a single tasklet."""
     found: list[Operation] = []
@@ -359,9 +388,8 @@ def editing(change: Callable[[Graph], Sequence[Operation]]) -> Callable[[Any], N
     @functools.wraps(change)
     def edit(sdfg: Any) -> None:
         unwritten = _unwritten.get()
-        try:
-            graph = (unwritten or {}).get(id(sdfg)) or Graph(sdfg)
-        except UnreadableError:
+        graph = (unwritten or {}).get(id(sdfg)) or to_optimize(sdfg)
+        if graph is None:
             return
         if unwritten is None:
             graph.update(change(graph))

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy
+
 from sdfg_opt.dace_bridge import tasklet_code
 from sdfg_opt.dace_bridge.tasklet_code import Assignment, UnreadableError
 from sdfg_opt.dace_bridge.workarounds import EMPTY, dace
@@ -33,7 +35,10 @@ def to_dace(size: Size) -> Any:
 @functools.lru_cache(maxsize=1 << 16, typed=True)
 def from_dace(size: Any) -> Size:
     try:
-        text = str(size.expr if isinstance(size, dace.symbolic.SymExpr) else size).replace("__int_floor", "int_floor")
+        exact = size.expr if isinstance(size, dace.symbolic.SymExpr) else size
+        if "floor(" in str(exact):
+            exact = exact.replace(sympy.floor, lambda ratio: dace.symbolic.int_floor(*ratio.as_numer_denom()))
+        text = str(exact).replace("__int_floor", "int_floor")
         return sizes.substitute(sizes.from_text(text), {sizes.symbol(EMPTY): 0})
     except (ValueError, SyntaxError) as error:
         raise UnreadableError(str(error)) from error
@@ -78,27 +83,6 @@ def whole_memlet(array: str, arrays: Arrays, combine: str | None = None, row: Ac
     return _memlet(array, ranges, combine)
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _last_lane(lanes: Lanes) -> Size:
-    """The position of a vector's last lane. SymPy is slow with a minimum, so whole vectors get none."""
-    whole = isinstance(lanes.stop, int) and lanes.stop > 0 and lanes.stop % lanes.width == 0
-    return (lanes.param + lanes.width if whole else sizes.minimum(lanes.param + lanes.width, _extent(lanes.stop))) - 1
-
-
-def _element_memlet(access: Access, arrays: Arrays, lanes: Lanes | None, combine: str | None = None) -> Any:
-    ranges = []
-    for at, extent in zip(access.index, arrays[access.array].shape, strict=True):
-        step = sizes.slope(at, lanes.param) if lanes and at is not None else 0
-        if at is None:
-            ranges.append(span(0, extent))
-        elif lanes and step:
-            last = sizes.substitute(at, {lanes.param: _last_lane(lanes)})
-            ranges.append((to_dace(at), to_dace(last), to_dace(step)))
-        else:
-            ranges.append((to_dace(at), to_dace(at), 1))
-    return _memlet(access.array, ranges, combine)
-
-
 @functools.cache
 def combine_of(wcr: str | None) -> str | None:
     if wcr is None:
@@ -110,12 +94,12 @@ def combine_of(wcr: str | None) -> str | None:
     return combine
 
 
-def access_of(array: str, subset: Any, arrays: Arrays, subscripts: int, vectorized: bool) -> Access:
+def access_of(array: str, subset: Any, arrays: Arrays, subscripts: int) -> Access:
     shape = arrays[array].shape
     index: list[Size | None] = []
     for (first, last, _), extent in zip(subset.ranges, shape, strict=False):
         start = from_dace(first)
-        if start == from_dace(last) or (vectorized and not isinstance(start, int)):
+        if start == from_dace(last):
             index.append(start)
         elif (start, from_dace(last)) == (0, sizes.normal(extent - 1)):
             index.append(None)
@@ -126,23 +110,18 @@ def access_of(array: str, subset: Any, arrays: Arrays, subscripts: int, vectoriz
     return Access(array, tuple(index))
 
 
-def _is_vectorized(tasklet: Node) -> bool:
-    return tasklet.code.as_string.startswith("lanes(")
-
-
 def read_tasklet(
     state: Any, tasklet: Node, arrays: Arrays, known: Mapping[Edge, Expr] | None = None
 ) -> tuple[dict[Edge, Store], dict[Expr, str], Lanes | None]:
     """What leaves over each edge, the connector of each read, and the lanes. `known` gives values for some inputs."""
     if tasklet.language != dace.Language.Python or not isinstance(tasklet.code.code, list):
         raise UnreadableError(f"tasklet `{tasklet.label}` is not written in Python")
-    vectorized = _is_vectorized(tasklet)
     connectors: dict[Expr, str] = {}
 
     def value(edge: Edge, positions: tuple[Expr, ...]) -> Expr:
         if known and edge in known and not positions:
             return known[edge]
-        access = access_of(edge.data.data, edge.data.subset, arrays, len(positions), vectorized)
+        access = access_of(edge.data.data, edge.data.subset, arrays, len(positions))
         node = read(access, arrays[access.array].dtype, positions)
         connectors.setdefault(node, edge.dst_conn)
         return node
@@ -154,7 +133,7 @@ def read_tasklet(
     stores = {}
     for edge in leaving:
         result = assigned[edge.src_conn]
-        target = access_of(edge.data.data, edge.data.subset, arrays, len(result.positions), vectorized)
+        target = access_of(edge.data.data, edge.data.subset, arrays, len(result.positions))
         stores[edge] = Store(target, result.value, combine_of(edge.data.wcr), result.positions)
     return stores, connectors, lanes
 
@@ -169,7 +148,7 @@ def read_body(state: Any, entry: Node, members: Sequence[Node], arrays: Arrays) 
         subset = edge.data.subset if edge.data.data == array else edge.data.other_subset
         if subset is None:
             raise UnreadableError(f"a copy of `{array}` does not say which element it moves")
-        return access_of(array, subset, arrays, 0, False)
+        return access_of(array, subset, arrays, 0)
 
     for node in walk(members, lambda node: [e.src for e in state.in_edges(node) if e.src in inside]):
         if isinstance(node, dace.nodes.Tasklet):
@@ -240,7 +219,7 @@ def write_body(
             if node in scalars:
                 state.add_edge(scalars[node], None, tasklet, name, whole_memlet(scalars[node].data, arrays))
             else:
-                memlet = _element_memlet(node.detail, arrays, lanes)
+                memlet = whole_memlet(node.detail.array, arrays, row=node.detail)
                 state.add_edge(entry, port("OUT", node.detail.array), tasklet, name, memlet)
         if not leaves:
             state.add_nedge(entry, tasklet, dace.Memlet())
@@ -256,7 +235,7 @@ def write_body(
     outputs = {f"out{position}": Assignment(store.value, store.positions) for position, store in enumerate(stores)}
     tasklet = add_tasklet(entry.label, outputs)
     for name, store in zip(outputs, stores, strict=True):
-        memlet = _element_memlet(store.target, arrays, lanes, store.combine)
+        memlet = whole_memlet(store.array, arrays, store.combine, store.target)
         state.add_edge(tasklet, name, exit_node, port("IN", store.array), memlet)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 # Reading a graph looks its library nodes up by class.
 import sdfg_opt.dace_bridge.graph  # noqa: F401
+from sdfg_opt.dace_bridge.restoring import step_by_elements
 from sdfg_opt.dace_bridge.workarounds import configured, dace, draw
 
 
@@ -15,7 +16,9 @@ def dumps(sdfg: Any) -> str:
 
 def loads(text: str) -> Any:
     with configured():
-        return dace.SDFG.from_json(json.loads(text))
+        sdfg = dace.SDFG.from_json(json.loads(text))
+    step_by_elements(sdfg)
+    return sdfg
 
 
 def drawable(sdfg: Any) -> Any:

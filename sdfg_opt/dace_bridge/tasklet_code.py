@@ -1,8 +1,9 @@
 """Python tasklet code to scalar expressions, and back.
 
 The code is a list of assignments over the primitives. Two calls are special: `index(...)` is an affine function of
-the loop parameters as a value, and a first line `lanes(i, width, stop)` says that the tasklet runs for the
-iterations from `i` up to `min(i + width, stop)` at once.
+the loop parameters as a value, and a first line `lanes(i, width, stop)` marks the loop over `i`, which counts up to
+`stop`, to run `width` iterations at once. The map and the memlets stay scalar: DaCe's transformations would take a
+vector's lanes for more iterations, and reach past the end of a tile.
 """
 
 import ast

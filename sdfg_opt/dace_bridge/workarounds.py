@@ -9,6 +9,7 @@ import functools
 import importlib
 import sys
 import uuid
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ with contextlib.ExitStack() as _importing:
     import dace.codegen.codegen
     import dace.frontend.operations
     import dace.jupyter
-    import dace.transformation
+    import dace.transformation.dataflow
 
 _CONFIGURATION = {
     # Otherwise every new node walks the Python stack.
@@ -52,6 +53,29 @@ def configured() -> Iterator[None]:
         yield
 
 
+def warn_of_hook(message: str, name: str = "") -> None:
+    """Say that something which a hook has done does not take effect, or costs speed."""
+    warnings.warn(
+        f"After {f'the hook {name!r}' if name else 'one of your hooks'}: {message}", UserWarning, stacklevel=2
+    )
+
+
+def _unless_vectorized(can_be_applied: Any) -> Any:
+    """Make DaCe's `Vectorization` refuse a map with our `lanes`. It would know one only by its step, which is 1."""
+
+    @functools.wraps(can_be_applied)
+    def check(self: Any, graph: Any, *args: Any, **kwargs: Any) -> bool:
+        tasklets = (node for node in graph.successors(self.map_entry) if isinstance(node, dace.nodes.Tasklet))
+        is_vectorized = any(node.code.as_string.startswith("lanes(") for node in tasklets)
+        return not is_vectorized and can_be_applied(self, graph, *args, **kwargs)
+
+    return check
+
+
+_Vectorization = dace.transformation.dataflow.Vectorization
+_Vectorization.can_be_applied = _unless_vectorized(_Vectorization.can_be_applied)
+
+
 def autodiff() -> Any:
     """Import DaCe's autodiff engine, which takes a second."""
     return importlib.import_module("dace.autodiff")
@@ -61,16 +85,31 @@ def _save_unless_dump(sdfg: Any, filename: str, *args: Any, **kwargs: Any) -> An
     return None if Path(filename).parts[0] == "_dacegraphs" else dace.SDFG.save(sdfg, filename, *args, **kwargs)
 
 
+def _validate_clipped(sdfg: Any, *args: Any, **kwargs: Any) -> None:
+    """Cut the memlets outside maps down to their arrays, and validate. DaCe propagates a last tile as a whole one."""
+    for edge, state in sdfg.all_edges_recursive():
+        is_outside = isinstance(edge.src, dace.nodes.ExitNode) or isinstance(edge.dst, dace.nodes.EntryNode)
+        if is_outside and edge.data.data in state.sdfg.arrays and edge.data.subset is not None:
+            subset, shape = edge.data.subset, state.sdfg.arrays[edge.data.data].shape
+            for dimension, (last, extent) in enumerate(zip(subset.max_element(), shape, strict=False)):
+                if sympy.sympify(last >= extent) is sympy.true and subset[dimension][0] != subset[dimension][1]:
+                    subset[dimension] = (subset[dimension][0], extent - 1, subset[dimension][2])
+    dace.SDFG.validate(sdfg, *args, **kwargs)
+
+
 @contextlib.contextmanager
-def leaving_no_files(*sdfgs: Any) -> Iterator[None]:
-    """Keep DaCe from saving these graphs under `_dacegraphs` in the working directory if they fail validation."""
+def lent_to_a_hook(*sdfgs: Any) -> Iterator[None]:
+    """Keep the validation of these graphs from failing on DaCe's own estimates, and from saving them under
+    `_dacegraphs` in the working directory if it does fail.
+    """
     for sdfg in sdfgs:
         sdfg.save = functools.partial(_save_unless_dump, sdfg)
+        sdfg.validate = functools.partial(_validate_clipped, sdfg)
     try:
         yield
     finally:
         for sdfg in sdfgs:
-            del sdfg.save
+            del sdfg.save, sdfg.validate
 
 
 EMPTY = "empty"

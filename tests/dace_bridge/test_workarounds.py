@@ -3,9 +3,10 @@
 import pytest
 import sympy
 import torch
+from dace.transformation import dataflow
 
 from sdfg_opt.dace_bridge.workarounds import autodiff, dace
-from tests.support.harness import assert_matches_eager, leaf, optimized
+from tests.support.harness import assert_matches_eager, kernels_in, leaf, optimized
 
 
 def workaround(name):
@@ -41,11 +42,20 @@ def test_a_map_without_iterations_may_name_an_element_of_an_empty_array():
     mapped("b = a", 0, index="0").validate()
 
 
-@workaround("leaving_no_files")
+@workaround("lent_to_a_hook")
 def test_validation_writes_no_file(tmp_path):
     with pytest.raises(dace.sdfg.InvalidSDFGError):
         mapped("b = a", 4, index="9").validate()
     assert not list(tmp_path.iterdir())
+
+
+@workaround("_validate_clipped")
+def test_propagation_keeps_the_end_of_a_last_tile():
+    sdfg = mapped("b = a", 37, index="2 * i")
+    kernels_in(sdfg)[0].map.range = dace.subsets.Range.from_string("0:19")
+    sdfg.apply_transformations(dataflow.MapTiling, options={"tile_sizes": (16,)})
+    dace.propagate_memlets_sdfg(sdfg)
+    sdfg.validate()
 
 
 @workaround("count_in_64_bits")

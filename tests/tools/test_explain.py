@@ -133,7 +133,9 @@ def test_graphs_that_have_lost_our_form():
     (reason,) = reasons(module, x)
     assert "in a form that is compiled as it stands" in reason
     module.remove_hook("tile")
-    module.append_post_autodiff_hook("split", lambda forward, _: forward.add_state_after(forward.node(0)))
+    module.append_post_autodiff_hook(
+        "split", lambda forward, _: forward.add_state_after(forward.node(0), assignments={"k": 1})
+    )
     (kernel,) = explain(module, x).forward_kernels
     assert kernel.bytes_moved >= 2 * x.nbytes and kernel.code
 

@@ -1,5 +1,7 @@
 """Each transformation fires, refuses what it must, and keeps values and gradients. So do DaCe's own, on our graphs."""
 
+import re
+
 import dace
 import pytest
 import torch
@@ -15,6 +17,12 @@ from tests.support.harness import assert_close, assert_matches_eager, kernels_in
 
 def nodes_of(sdfg, kind):
     return [node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, kind)]
+
+
+def lanes_in(sdfg):
+    """The vector axis and width of each vectorized tasklet."""
+    marks = (re.match(r"lanes\((\w+), (\d+)", node.code.as_string) for node in nodes_of(sdfg, dace.nodes.Tasklet))
+    return [(mark[1], int(mark[2])) for mark in marks if mark]
 
 
 def steered(subject, *args, before=None, after=None, **options):
@@ -89,8 +97,9 @@ def test_fusing_tasklets_keeps_the_rounding_of_a_half_precision_scalar():
 @pytest.mark.parametrize("width", [0, 1, 4, 16])
 def test_vectorization_handles_tails_and_broadcast_gradients(width, device):
     module = steered(BiasGelu(7), leaf(5, 7), after=repeatedly(Vectorization, vector_len=width), device=device)
-    for entry in kernels_in(module.forward_sdfg) + kernels_in(module.backward_sdfg):
-        assert entry.map.range[-1][2] == width or (width == 0 and entry.map.range[-1][2] >= 4)
+    for sdfg in (module.forward_sdfg, module.backward_sdfg):
+        assert [axis for axis, _ in lanes_in(sdfg)] == [entry.map.params[-1] for entry in kernels_in(sdfg)]
+        assert all(lanes == width or (width == 0 and lanes >= 4) for _, lanes in lanes_in(sdfg))
 
 
 def test_vectorization_follows_memory_and_applies_once():
@@ -101,7 +110,7 @@ def test_vectorization_follows_memory_and_applies_once():
         after=lambda sdfg: counts.append([sdfg.apply_transformations(Vectorization) for _ in range(2)]),
     )
     assert counts == [[1, 0], [1, 0]]
-    assert [step != 1 for _, _, step in kernels_in(module.forward_sdfg)[0].map.range] == [True, False]
+    assert [axis for axis, _ in lanes_in(module.forward_sdfg)] == kernels_in(module.forward_sdfg)[0].map.params[:1]
 
 
 def test_vectorization_refuses_a_single_element_and_a_width_that_is_no_power_of_two():
@@ -191,9 +200,10 @@ def test_daces_own_expansion_of_library_nodes():
 def test_auto_optimize_keeps_gradients_on_either_side_of_autodiff(stage):
     module = steered(lambda x: (x * x.detach()).relu().softmax(-1), leaf(20, 9), **{stage: auto_optimize})
     # The passes over a row may be maps within the kernel's own.
-    ranges = [entry.map.range[-1] for entry in nodes_of(module.forward_sdfg, dace.nodes.MapEntry)]
-    steps = [step for _, last, step in ranges if last + 1 in (9, 20 * 9)]
-    assert steps and min(steps) > 1
+    state = module.forward_sdfg.node(0)
+    passes = [entry for entry in nodes_of(state, dace.nodes.MapEntry) if entry.map.range[-1][1] + 1 in (9, 20 * 9)]
+    marks = [lanes_in(state.scope_subgraph(entry)) for entry in passes]
+    assert marks and all(len(found) == 1 and found[0][1] > 1 for found in marks)
 
 
 @pytest.mark.in_ci(emulated=0)

@@ -1,6 +1,7 @@
 """Kernels for the CPU: loops over tiles, which OpenMP's threads share, around explicit vectors."""
 
-from sdfg_opt.codegen.cpu.schedule import generate, generate_region
+from sdfg_opt.codegen.cpu.regions import generate_region
+from sdfg_opt.codegen.cpu.schedule import generate
 from sdfg_opt.codegen.cpu.sources import entries, source_file
 from sdfg_opt.codegen.cpu.tiling import threaded_from, tile, tuned
 

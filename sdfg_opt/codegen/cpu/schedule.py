@@ -1,10 +1,8 @@
 """A nest as loops on the CPU. One thread takes a tile, a row at a time."""
 
 import contextlib
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from sdfg_opt.codegen import regions
 from sdfg_opt.codegen.cpu.stash import Stash
 from sdfg_opt.codegen.cpu.statements import CpuStatements
 from sdfg_opt.codegen.nests import Nest, Pass
@@ -70,7 +68,3 @@ class CpuSchedule(Schedule):
 def generate(nest: Nest, tiling: Tiling) -> tuple[Kernel, list[Partial]]:
     schedule = CpuSchedule(nest, tiling)
     return schedule.kernel(), schedule.partials
-
-
-def generate_region(region: Any, label: str, arguments: Collection[str], written: Collection[str]) -> Kernel:
-    return regions.generate(region, arguments, written, CpuSchedule, lambda: Code(*cpu_function(region)))

@@ -31,7 +31,7 @@ def digits(number: Size, radices: Mapping[Size, Size]) -> dict[Size, Size]:
 
 
 class CudaSchedule(Schedule):
-    statements, storage, local_storage = CudaStatements, "GPU_Global", "Register"
+    statements, storage = CudaStatements, "GPU_Global"
     place_in_group, row_leader = _X, "x == 0"
 
     @property

@@ -7,6 +7,7 @@ from sdfg_opt.codegen.cuda.constants import CUDA
 from sdfg_opt.codegen.schedule import Kernel
 from sdfg_opt.codegen.statements import ctype
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.runtime.cuda_launch import MAX_THREADS
 from sdfg_opt.runtime.plan import NARROW_REACH
 from sdfg_opt.toolchain.cuda import prelude
 
@@ -18,7 +19,8 @@ def _entry(kernel: Kernel, name: str, index_bits: int) -> str:
 
     Its launch bounds give a least number of blocks, without which ptxas spills registers to fit in one more.
     """
-    bounds = f"{kernel.block}, {1 if len(_LOADS.findall(kernel.code.text)) > CUDA.many_loads else 2}"
+    is_large = len(_LOADS.findall(kernel.code.text)) > CUDA.many_loads or 2 * kernel.block > MAX_THREADS
+    bounds = f"{kernel.block}, {1 if is_large else 2}"
     index, qualifier = "int" if index_bits == 32 else "int64_t", " __restrict__" if kernel.restrict else ""
     parameters = [
         f"{'' if array in kernel.written else 'const '}{ctype(dtype)}*{qualifier} {array}"

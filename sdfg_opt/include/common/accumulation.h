@@ -76,9 +76,17 @@ SO_INLINE auto take(const S* p, Stride stride, Offsets offsets, Count n) {
 // Combines lane i into p[i * stride + offset], unless the offset is negative. `Shared` says that other threads may too.
 template <class Op, bool Shared, int N, int M, class T, class Stride, class Offsets, class V, class Count>
 SO_INLINE void put(T* p, Stride stride, Offsets offsets, V value, Count n) {
+    if constexpr (M == 1 && N > 1) {
+        if (stride == 0 && active_lanes<N>(n) == N) {
+            return so::put<Op, Shared, 1, 1>(p, 0, offsets, so::fold_lanes<Op>(value), Full{});
+        }
+    }
     if constexpr (M == 1 && !Shared) {
-        const int64_t offset = so::lane(offsets, 0);
-        if (stride == 1 && offset >= 0) return so::store(p + offset, Op::apply(so::load<N>(p + offset, n), value), n);
+        if (stride == 1 && so::lane(offsets, 0) >= 0) {
+            T* first = p + so::lane(offsets, 0);
+            const auto combine = [&](auto m) { so::store(first, Op::apply(so::load<N>(first, m), value), m); };
+            return so::lanes<N>(active_lanes<N>(n), combine, first);
+        }
     }
     SO_UNROLLED(i, N) {
         const int64_t offset = so::lane(offsets, i % M);

@@ -1,0 +1,76 @@
+"""Schedules as users write them: each edits one top-level map with DaCe's transformations."""
+
+import dace
+from dace.transformation import dataflow
+
+from tests.support.harness import kernels_in
+
+
+def inner_maps(sdfg, entry):
+    return [node for node in sdfg.node(0).scope_children()[entry] if isinstance(node, dace.nodes.MapEntry)]
+
+
+def tile(sdfg, entry, size=(4, 16), **options):
+    """Returns the map over the tiles, or None if the map is a single one."""
+    sizes = (size[0],) * (len(entry.map.params) - 1) + (size[1],)
+    return dataflow.MapTiling.apply_to(sdfg, options={"tile_sizes": sizes, **options}, map_entry=entry)
+
+
+def store(sdfg, node, storage):
+    sdfg.arrays[node.data].storage = getattr(dace.StorageType, storage)
+
+
+def copy_in(sdfg, outer, inner, storage="Default"):
+    for name in dict.fromkeys(edge.data.data for edge in sdfg.node(0).edges_between(outer, inner) if edge.data.data):
+        store(sdfg, dataflow.InLocalStorage.apply_to(sdfg, {"array": name}, node_a=outer, node_b=inner), storage)
+
+
+def copy_out(sdfg, outer, inner, storage="Default", **options):
+    """Keeps each result of a tile in a local array, sums included."""
+    state = sdfg.node(0)
+    first, second = state.exit_node(inner), state.exit_node(outer)
+    for name, wcr in {e.data.data: e.data.wcr for e in state.edges_between(first, second) if e.data.data}.items():
+        if wcr:
+            dataflow.AccumulateTransient.apply_to(
+                sdfg, {"array": name, **options}, map_exit=first, outer_map_exit=second
+            )
+            sdfg.arrays[f"trans_{name}"].storage = getattr(dace.StorageType, storage)
+        else:
+            store(sdfg, dataflow.OutLocalStorage.apply_to(sdfg, {"array": name}, node_a=first, node_b=second), storage)
+
+
+def tile_with_copies(sdfg, entry, storage="Default", **options):
+    if outer := tile(sdfg, entry, **options):
+        copy_in(sdfg, outer, entry, storage)
+        copy_out(sdfg, outer, entry, storage)
+    return outer
+
+
+def in_blocks(sdfg, entry, storage="GPU_Shared"):
+    if outer := tile_with_copies(sdfg, entry, storage):
+        outer.map.schedule, entry.map.schedule = dace.ScheduleType.GPU_Device, dace.ScheduleType.GPU_ThreadBlock
+
+
+def reverse(sdfg, entry):
+    dataflow.MapDimShuffle.apply_to(sdfg, options={"parameters": entry.map.params[::-1]}, map_entry=entry)
+
+
+def expand(sdfg, entry, **options):
+    """Returns the outermost of the new maps and the one inside it, or nothing for a single loop."""
+    if len(entry.map.params) == 1:
+        return ()
+    dataflow.MapExpansion.apply_to(sdfg, options, map_entry=entry)
+    return entry, *inner_maps(sdfg, entry)
+
+
+def setting(**properties):
+    def schedule(sdfg, entry):
+        for name, value in properties.items():
+            setattr(entry.map, name, getattr(dace.ScheduleType, value) if name == "schedule" else value)
+
+    return schedule
+
+
+def on_each_kernel(schedule):
+    """A post-autodiff hook that schedules all maps at the top of both graphs."""
+    return lambda *graphs: [schedule(sdfg, entry) for sdfg in graphs for entry in kernels_in(sdfg)]
