@@ -99,16 +99,39 @@ def accesses_in(sdfg: Any) -> Iterator[tuple[Any, Node, Edge]]:
         yield from ((state, tasklet, edge) for edge in state.all_edges(tasklet) if not edge.data.is_empty())
 
 
+def _by_counters(levels: Sequence[Level]) -> dict[Size, Size]:
+    """The value of each parameter, if its name stands for a counter of its iterations."""
+    values: dict[Size, Size] = {}
+    for level in levels:
+        values[level.param] = sizes.normal(sizes.substitute(level.start, values) + level.step * level.param)
+    return values
+
+
+def without_idle_limits(size: Size, levels: Sequence[Level]) -> Size:
+    """`size` without each argument of a minimum that is never the least, as the array's end is for whole tiles."""
+    values, counts = _by_counters(levels), {level.param: level.most for level in levels}
+
+    def never_exceeds(first: Size, second: Size) -> bool:
+        split = indexing.terms(sizes.substitute(sizes.normal(first - second), values), counts)
+        if split is None or not all(isinstance(n, int) for n in (split[0], *split[1].values())):
+            return False
+        rising = [(slope, counts[name]) for name, slope in split[1].items() if slope > 0]
+        return all(count for _, count in rising) and split[0] + sum(s * ((n or 1) - 1) for s, n in rising) <= 0
+
+    def least(*options: Size) -> Size:
+        always = (one for one in options if all(never_exceeds(one, other) for other in options))
+        return next(always, sizes.minimum(*options))
+
+    return sizes.normal(sympy.sympify(size).replace(sympy.Min, least))
+
+
 def told_apart(levels: Sequence[Level], subset: Any, fixed: Collection[Size]) -> set[Level]:
     """The levels whose iteration can be told from the element that an access takes. The `fixed` symbols never vary.
 
     Each parameter becomes its start plus a counter times its step. A counter is then known if it is a digit of some
     index: its coefficient exceeds all that the counters with smaller ones add up to.
     """
-    values: dict[Size, Size] = {}
-    for level in levels:
-        values[level.param] = sizes.normal(sizes.substitute(level.start, values) + level.step * level.param)
-    by_param = {level.param: level for level in levels}
+    values, by_param = _by_counters(levels), {level.param: level for level in levels}
     found = {level for level in levels if level.most == 1}
     for start, stop, _ in spans(subset):
         split = indexing.terms(sizes.substitute(start, values), by_param) if sizes.normal(stop - start) == 1 else None

@@ -199,8 +199,19 @@ def prepare(region: Any, arguments: Collection[str], storage: str, vector_bytes:
                 "Make it float32, and convert it in a second map."
             )
     footprints.check(region, copied)
-    for _, entry in iterations.nodes_in(region, dace.nodes.MapEntry):
+    maps = iterations.nodes_in(region, dace.nodes.MapEntry)
+    for state, entry in sorted(maps, key=lambda found: len(iterations.maps_around(*found))):
+        _drop_idle_limits(state, entry)
         _choose_unrolling(entry)
+
+
+def _drop_idle_limits(state: Any, entry: Node) -> None:
+    """Give a map a fixed length where its tiles are all whole, so that it needs no code for a partial vector."""
+    if iterations.keeps_names(state.sdfg):
+        around = iterations.levels_around(state, entry)
+        for position, level in enumerate(iterations.levels_of(entry)):
+            if (stop := iterations.without_idle_limits(level.stop, around)) != level.stop:
+                entry.map.range[position] = scopes.span(level.start, stop, level.step)
 
 
 def _choose_unrolling(entry: Node) -> None:

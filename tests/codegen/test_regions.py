@@ -151,6 +151,12 @@ def test_a_transformation_of_a_vectorized_map_shows_in_the_source(name, shape, d
     assert is_serial == (name == "Sequential")
 
 
+@pytest.mark.parametrize(("shape", "has_tails"), [((8, 32), False), ((8, 37), True)])
+def test_only_partial_tiles_have_code_for_a_tail(shape, has_tails):
+    source = source_of(tile_with_copies, scaled, torch.randn(shape), torch.randn(shape[1]), target="cpu")
+    assert ("Min(" in source) == has_tails
+
+
 @ON_THE_CPU
 def test_local_storage_holds_exactly_a_tile(device):
     forward, _ = sources(tile_with_copies, scaled, leaf(6, 37), leaf(37), device=device)
