@@ -3,22 +3,24 @@ import torch
 
 from tests.support.processes import ROOT, python, search_path
 
-NOTEBOOK = ROOT / "examples" / "mish.ipynb"
+SMALLER = {"mish": ("(8, 32, 224, 224)", "(2, 3, 5, 37)"), "matrix_product": ("(1024, 1024, 1024)", "(70, 140, 150)")}
+"""Each notebook's sizes, and those that the tests put in their place."""
 
 
-def read_notebook():
-    return pytest.importorskip("nbformat").read(NOTEBOOK, as_version=4)
+def read_notebook(name):
+    return pytest.importorskip("nbformat").read(ROOT / "examples" / f"{name}.ipynb", as_version=4)
 
 
-def test_the_notebook_is_stored_without_outputs():
-    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in read_notebook().cells)
+@pytest.mark.parametrize("name", SMALLER)
+def test_a_notebook_is_stored_without_outputs(name):
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in read_notebook(name).cells)
 
 
-def run_notebook(folder, monkeypatch, check):
-    nbclient, notebook = pytest.importorskip("nbclient"), read_notebook()
-    (setup,) = (cell for cell in notebook.cells if "shape = (8, 32, 224, 224)" in cell.source)
-    setup.source = setup.source.replace("(8, 32, 224, 224)", "(2, 3, 5, 37)")
-    notebook.cells[-1].source += f"\nassert {check}"
+def run_notebook(folder, monkeypatch, check, name="mish", then=""):
+    nbclient, notebook = pytest.importorskip("nbclient"), read_notebook(name)
+    (setup,) = (cell for cell in notebook.cells if SMALLER[name][0] in cell.source)
+    setup.source = setup.source.replace(*SMALLER[name])
+    notebook.cells[-1].source += f"\nassert {check}\n{then}"
     monkeypatch.setenv("PYTHONPATH", search_path(ROOT))
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -31,6 +33,26 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     assert not any("<script src=" in drawing for drawing in drawings)
     assert all(name in outputs[-1].text for name in ("eager", "torch.compile", "sdfg-opt"))
     assert ("TorchScript" in outputs[-1].text) == hasattr(torch.jit, "script")
+    assert not list(tmp_path.iterdir())
+
+
+IN_THE_EMULATOR = """
+from tests.support.harness import EmulatedTarget
+
+sdfg_opt.runtime.targets.target_for = lambda _: EmulatedTarget()
+a, b = torch.randn(19, depth), torch.randn(depth, 21)
+run("emulated", shared_memory);
+"""
+
+
+def test_the_notebook_on_schedules_runs(tmp_path, monkeypatch):
+    check = "on_a_gpu.count('__shared__') == 3 and '__syncthreads' in on_a_gpu"
+    outputs = run_notebook(tmp_path, monkeypatch, check, "matrix_product", IN_THE_EMULATOR)
+    assert not [output.text for output in outputs if output.get("name") == "stderr"]
+    tiles, local, registers, _, error, times = (output.text for output in outputs if "text" in output)
+    assert "block_i1" in tiles and local.count("float trans_") == 3 and "unroll" in registers
+    assert "but the module runs on the CPU" in error
+    assert all(name in times for name in ("PyTorch", "pure", "vectors", "tiles", "local storage", "registers"))
     assert not list(tmp_path.iterdir())
 
 
