@@ -1,11 +1,13 @@
 """Convolutions.
 
 A convolution is linear in its input and in its weights. So it and its two gradients are three operators whose
-gradients are each other, to any order. Each runs by a method: `library`, a matrix `product`, `generated` kernels
-with their windows unrolled, plain `sums`, or `winograd`, which is kernels around matrix products.
+gradients are each other, to any order. Each runs by a method: `tiled` contractions, the `library`, the library's matrix
+`product`, `generated` kernels with their windows unrolled, plain `sums`, or `winograd`, which is kernels around matrix
+products.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +21,14 @@ from sdfg_opt.ir.operations import Arrays, Call, param
 from sdfg_opt.onnx_impls import winograd
 from sdfg_opt.onnx_impls.language.shapes import Shape
 from sdfg_opt.onnx_impls.language.tensors import Output, Tensor, apply
-from sdfg_opt.onnx_impls.products import is_matrix_by_vector
+from sdfg_opt.onnx_impls.products import is_matrix_by_vector, prefers_tiles, summed
 from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
-from sdfg_opt.onnx_impls.windows import Window, activation_type, is_channels_last, padded, total
+from sdfg_opt.onnx_impls.windows import Tap, Window, activation_type, is_channels_last, padded, total
 
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 48, 128
 """Below these, Winograd's transforms cost more than the multiplications that they save."""
+_MOST_PHASES = 16
+"""The gradient of the input is a contraction for each position within a stride."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +74,25 @@ class Geometry:
             method = settings.choose("depthwise_convolutions", "generated", ["library"])
         elif pointwise and is_matrix_by_vector(sizes.product((result.shape[0], *result.shape[2:])), weights[0]):
             method = "sums"
-        elif pointwise and channels_last and settings.current().device == "cpu":
-            method = settings.choose("pointwise_convolutions", "product", ["library"])
-        elif channels_last and not computed and self._suits_winograd(weights, result):
-            method = settings.choose("dense_convolutions", "winograd", ["library"])
+        else:
+            choice, methods = "pointwise_convolutions" if pointwise else "dense_convolutions", ["library"]
+            if pointwise and channels_last and settings.current().device == "cpu":
+                methods.insert(0, "product")
+            if self._can_be_tiled(weights, result):
+                work = sizes.product(map(typical, (result.elements, *weights[1:])))
+                methods.insert(0 if prefers_tiles(result.dtype, work) else len(methods), "tiled")
+            if channels_last and not computed and self._suits_winograd(weights, result):
+                methods.insert(0, "winograd")
+            method = settings.choose(choice, methods[0], methods[1:])
         return dataclasses.replace(self, channels_last=channels_last, method=method)
+
+    def _can_be_tiled(self, weights: Shape, result: TensorType) -> bool:
+        """Whether it and its gradients have rows, columns and depth."""
+        positions = sizes.product((result.shape[0], *result.shape[2:]))
+        counts = (positions, sizes.floor_div(weights[0], self.group), weights[1])
+        is_fixed = all(isinstance(extent, int) for extent in weights)
+        usable = settings.current().tiles and result.dtype in dtypes.FLOATS and is_fixed
+        return usable and 0 not in counts and 1 not in counts[:2]
 
     def _suits_winograd(self, weights: Shape, result: TensorType) -> bool:
         plain = (weights[2:], {*self.strides, *self.dilations, self.group}) == ((3, 3), {1}) and max(self.pads) <= 2
@@ -86,9 +104,9 @@ class Geometry:
     def weight_type(self, dtype: str, shape: Shape) -> TensorType:
         if self.method == "generated" and self.channels_last:
             return TensorType(dtype, shape, sizes.dense_strides(shape, [*range(1, len(shape)), 0]))
-        if self.method == "winograd" and shape[2] == 4:
+        if self.method == "winograd" and shape[2] == winograd.POINTS:
             return TensorType(dtype, shape, sizes.dense_strides(shape, [2, 3, 0, 1]))
-        return activation_type(dtype, shape, self.channels_last)
+        return activation_type(dtype, shape, self.channels_last and self.method != "tiled")
 
     def _call(self, name: str, operands: Sequence[Tensor], shape: Shape, weights: int, **more: Any) -> Tensor:
         """`weights` says which of the two operands and the result they are."""
@@ -97,15 +115,23 @@ class Geometry:
             self.weight_type(dtype, each) if at == weights else activation_type(dtype, each, self.channels_last)
             for at, each in enumerate([*(operand.shape for operand in operands), shape])
         ]
+        if self.method == "tiled":
+            if weights == 2:
+                return builder.call(name, operands, shape, **vars(self))
+            types[:2] = map(builder.type_of, operands)
         return builder.call_with_layouts(name, operands, types, **vars(self), **more)
 
     def convolve(self, x: Tensor, weights: Tensor, shape: Shape, **more: Any) -> Tensor:
         return self._call("Convolution", [x, weights], shape, 1, **more)
 
     def to_input(self, y: Tensor, weights: Tensor, shape: Shape) -> Tensor:
+        if self.method == "tiled" and (math.prod(self.strides) > _MOST_PHASES or weights.shape[1] == 1):
+            return dataclasses.replace(self, method="library").to_input(y, weights, shape)
         return self._call("ConvolutionToInput", [y, weights], shape, 1)
 
     def to_weights(self, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
+        if self.method == "tiled" and sizes.product(shape[1:]) == 1:
+            return dataclasses.replace(self, method="library").to_weights(x, y, shape)
         return self._call("ConvolutionToWeights", [x, y], shape, 2)
 
 
@@ -154,6 +180,40 @@ class _Terms:
         self.weight = [self.output[1], param(3), *map(param, self.taps)]
 
 
+def _windowed(X: Tensor, geometry: Geometry, weights: Shape) -> Tensor:
+    """The input with its padding. Tiles read its windows in place, and want each tap's channels contiguous."""
+    if geometry.method != "tiled" or (set(weights[2:]) == {1} and not any(geometry.pads)):
+        return padded(X, geometry.pads, geometry.pads)
+    return padded(X.astype(X.value.dtype), geometry.pads, geometry.pads, channels_last=True)
+
+
+def _to_input_by_phases(Y: Tensor, W: Tensor, geometry: Geometry, result: TensorType) -> Tensor:
+    """The gradient of the input. Each phase is a convolution of `Y` with the taps that reach it, in reverse."""
+    window, has_windows = geometry.window(W.shape), set(W.shape[2:]) != {1}
+    source = Y.astype(Y.value.dtype) if has_windows else Y
+    (y,), grid, places = window.phases([source], result.shape, geometry.pads, has_windows)
+    sums_type = activation_type(result.dtype, grid, geometry.channels_last)
+
+    def gathered(pairs: Sequence[tuple[Tap, Tap]]) -> Tensor:
+        if not pairs:
+            return Y.builder.known([0], Y.value.dtype).broadcast_to(grid)
+        # Along each dimension, the taps and their places lie at equal steps.
+        lines = [sorted({(tap[d], place[d]) for tap, place in pairs}) for d in range(W.ndim - 2)]
+        reverse = (grid[1], W.shape[0] // geometry.group)
+        terms = _Terms(geometry, (*reverse, *map(len, lines)), grid)
+        taps, at = [], []
+        for line, position, tap in zip(lines, terms.positions, terms.taps, strict=True):
+            first, second = line[0], line[len(line) > 1]
+            taps.append(first[0] + (second[0] - first[0]) * param(tap))
+            at.append(sizes.normal(param(position) + first[1] + (second[1] - first[1]) * param(tap)))
+        products = y.at(terms.shape, [*terms.input[:2], *at]) * W.at(terms.shape, [terms.input[1], param(2), *taps])
+        return summed(products, sums_type, terms.output)
+
+    sums = {phase: gathered(pairs) for phase, pairs in places.items()}
+    like = Y.builder.array(Y.builder.temporary(sums_type))
+    return window.interleaved(sums, like, result.shape) if len(sums) > 1 else sums.popitem()[1]
+
+
 def _weight_at(W: Tensor, tap: Sequence[int], shape: Shape) -> Tensor:
     return W.at(shape, [param(1), 0, *tap])
 
@@ -164,12 +224,16 @@ def Convolution(X: Tensor, W: Tensor, Y: Output, **attributes: Any) -> None:
     if geometry.method == "winograd":
         Y[:] = winograd.convolve(X, W, Y.shape, geometry.pads)
         return
-    x, window = padded(X, geometry.pads, geometry.pads), geometry.window(W.shape)
+    x, window = _windowed(X, geometry, W.shape), geometry.window(W.shape)
     if geometry.method == "generated":
         Y[:] = total([window.tap_of(x, tap, Y.shape) * _weight_at(W, tap, Y.shape) for tap in window.taps])
         return
     terms = _Terms(geometry, W.shape, Y.shape)
-    Y[:] = (x.at(terms.shape, terms.input) * W.at(terms.shape, terms.weight)).sum([3, *terms.taps]).reshape(Y.shape)
+    products = x.at(terms.shape, terms.input) * W.at(terms.shape, terms.weight)
+    if geometry.method == "tiled":
+        Y[:] = summed(products, Y.type, terms.output)
+    else:
+        Y[:] = products.sum([3, *terms.taps]).reshape(Y.shape)
 
 
 @operator
@@ -181,6 +245,9 @@ def ConvolutionToInput(Y: Tensor, W: Tensor, X: Output, **attributes: Any) -> No
         return
     if geometry.method == "winograd":
         X[:] = winograd.to_input(Y, W, X.shape, geometry.pads)
+        return
+    if geometry.method == "tiled":
+        X[:] = _to_input_by_phases(Y, W, geometry, X.type)
         return
     terms, pads = _Terms(geometry, W.shape, Y.shape), (0, 0, *geometry.pads)
     products = (Y.at(terms.shape, terms.output) * W.at(terms.shape, terms.weight)).sum(2, True)
@@ -194,9 +261,12 @@ def ConvolutionToWeights(X: Tensor, Y: Tensor, W: Output, **attributes: Any) -> 
     if geometry.method == "winograd":
         winograd.to_weights(X, Y, W, geometry.pads)
         return
-    terms, x = _Terms(geometry, W.shape, Y.shape), padded(X, geometry.pads, geometry.pads)
+    terms, x = _Terms(geometry, W.shape, Y.shape), _windowed(X, geometry, W.shape)
     products = x.at(terms.shape, terms.input) * Y.at(terms.shape, terms.output)
-    W[:] = products.sum([0, *terms.positions]).reshape(W.shape)
+    if geometry.method == "tiled":
+        W[:] = summed(products, W.type, terms.weight)
+    else:
+        W[:] = products.sum([0, *terms.positions]).reshape(W.shape)
 
 
 def _of_convolution(X: Tensor, W: Tensor, gradient: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
@@ -255,7 +325,7 @@ def FoldedWeights(
         weights[:] = W
         return
     for (row, column), point in winograd.transformed_weights(W).items():
-        weights[:, :, row, column] = point
+        weights[:, :, 4 * row + column, 0] = point
 
 
 LIBRARY["FoldedWeights"] = Library(lambda *_, **__: (), lambda *_: float("inf"), runs_as=lambda **_: CallKind.KEPT)

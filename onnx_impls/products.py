@@ -1,10 +1,14 @@
 """Matrix products."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
-from sdfg_opt.ir.operations import Arrays, Call, param
+from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.operations import Arrays, Call, Store, dense_like, param
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language import shapes
 from sdfg_opt.onnx_impls.language.tensors import Output, Tensor
@@ -12,13 +16,35 @@ from sdfg_opt.onnx_impls.registry import LIBRARY, Library, operator
 from sdfg_opt.settings import choose, current
 
 _SHORT_PRODUCT = 128
-_THIN, _TINY = 4, 32**3
+_THIN, _TINY, _LARGE = 4, 32**3, 256**3
+
+
+def summed(terms: Tensor, result: TensorType, index: Sequence[Size]) -> Tensor:
+    """The sums of the terms that have the same `index`, in an array that lies as `result` does."""
+    builder = terms.builder
+    name = builder.temporary(dense_like(result, terms.value.dtype))
+    moving = {param(d) for d, extent in enumerate(terms.shape) if extent != 1}
+    combine = None if moving <= frozenset().union(*map(sizes.symbols_in, index)) else "add"
+    builder.emit(terms.shape, Store(Access(name, tuple(index)), terms.value, combine))
+    return builder.array(name)
+
+
+def prefers_tiles(dtype: str, multiplications: int) -> bool:
+    """Whether the register tile is the default for a product.
+
+    Only the libraries use bfloat16 instructions, and large products are theirs where ours have not been measured.
+    """
+    context = current()
+    if dtype == "bfloat16" and context.multiplies_bfloat16:
+        return False
+    return context.vector_bytes > 16 or multiplications < _LARGE
 
 
 @operator
 def MatMul(A: Tensor, B: Tensor, Y: Output) -> None:
     """The matrix product of operands with the same batch dimensions."""
-    Y[:] = (A[..., None] * B[..., None, :, :]).sum(-2)
+    products = A[..., None] * B[..., None, :, :]
+    Y[:] = summed(products, Y.type, [*map(param, range(A.ndim - 1)), param(A.ndim)])
 
 
 def _gradient(A: Tensor, B: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,6 +78,11 @@ def _is_generated(call: Call, arrays: Arrays) -> bool:
     rows, depth, columns = map(typical, (*arrays[call.inputs[0]].shape[-2:], arrays[call.outputs[0]].shape[-1]))
     if is_matrix_by_vector(*arrays[call.outputs[0]].shape[-2:]):
         return choose("vector_products", "generated", ["library"]) == "generated"
+    tensor = arrays[call.outputs[0]]
+    if current().tiles and tensor.dtype in dtypes.FLOATS and 1 not in tensor.shape[-2:]:
+        default = "tiled" if prefers_tiles(tensor.dtype, rows * depth * columns) else "library"
+        if choose("products", default, ["tiled", "library"]) == "tiled":
+            return current().differentiated
     small = min(rows, depth, columns) <= _THIN or rows * depth * columns <= _TINY
     return small and choose("small_products", "library", ["generated"]) == "generated"
 

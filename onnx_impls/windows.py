@@ -28,13 +28,18 @@ def _fill(like: Tensor, name: str, extents: Sequence[Size], indices: Sequence[Se
     like.builder.operations.append(Loop.over(label, {param(d): n for d, n in enumerate(extents)}, stores))
 
 
-def padded(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0) -> Tensor:
-    """`x` with a border of `fill`. Whatever computes `x` comes to write straight into the result's interior."""
-    if not any((*before, *after)):
-        return x
+def padded(
+    x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0, channels_last: bool = False
+) -> Tensor:
+    """`x` with a border of `fill`. Whatever computes `x` comes to write straight into the result's interior.
+
+    It lies as `x` does, unless `channels_last` is set.
+    """
     starts, stops = (0, 0, *before), (0, 0, *after)
+    if not any((*before, *after)) and (not channels_last or is_channels_last(x.builder.type_of(x))):
+        return x
     shape = tuple(sizes.normal(a + n + b) for a, n, b in zip(starts, x.shape, stops, strict=True))
-    name = x.builder.temporary(x.builder.layout(x, shape))
+    name = x.builder.temporary(activation_type(x.dtype, shape, True) if channels_last else x.builder.layout(x, shape))
     interior = [sizes.normal(param(d) + start) for d, start in enumerate(starts)]
     x.builder.emit(x.shape, Store(Access(name, tuple(interior)), x.value))
     for axis in (axis for axis in range(x.ndim) if starts[axis] + stops[axis]):
@@ -81,12 +86,13 @@ class Window:
         """Every tap of every window: the output's dimensions, and then the window's."""
         return x.at((*shape, *self.kernel), self.place([param(len(shape) + d) for d in range(len(self.kernel))]))
 
-    def spread(
-        self, sources: Sequence[Tensor], term: Callable[..., Tensor], shape: Shape, before: Sequence[int]
-    ) -> Tensor:
-        """Each input's sum of `term(tap, *sources)` over the windows that it is a tap of. `sources` are per window.
+    def phases(
+        self, sources: Sequence[Tensor], shape: Shape, before: Sequence[int], channels_last: bool = False
+    ) -> tuple[list[Tensor], Shape, dict[Tap, list[tuple[Tap, Tap]]]]:
+        """Sorts the inputs of `shape` by their distance from the multiples of the strides, which is their phase.
 
-        Inputs that lie a stride apart are the same taps of their windows, so one iteration computes one of each kind.
+        Inputs of one phase are the same taps of their windows. Returns `sources`, which are per window, with padding;
+        the shape of a phase; and for each phase its taps, with where in the sources its first input finds each.
         """
         cells = [sizes.ceil_div(n, stride) for n, stride in zip(shape[2:], self.strides, strict=True)]
         reached: dict[Tap, list[tuple[Tap, Tap]]] = {
@@ -101,16 +107,30 @@ class Window:
         high = [
             max(self._surplus(d, cells[d], sources[0].shape[2 + d]) - min(ahead), 0) for d, ahead in enumerate(shifts)
         ]
-        sources, grid = [padded(source, low, high) for source in sources], (*shape[:2], *cells)
+        places = {
+            phase: [(tap, tuple(a - b for a, b in zip(low, ahead, strict=True))) for tap, ahead in pairs]
+            for phase, pairs in reached.items()
+        }
+        sources = [padded(source, low, high, channels_last=channels_last) for source in sources]
+        return sources, (*shape[:2], *cells), places
+
+    def spread(
+        self, sources: Sequence[Tensor], term: Callable[..., Tensor], shape: Shape, before: Sequence[int]
+    ) -> Tensor:
+        """Each input's sum of `term(tap, *sources)` over the windows that it is a tap of. `sources` are per window.
+
+        One iteration computes an input of each phase.
+        """
+        sources, grid, places = self.phases(sources, shape, before)
 
         def gathered(pairs: Sequence[tuple[Tap, Tap]]) -> Tensor:
             terms = []
-            for tap, ahead in pairs:
-                place = [sizes.normal(param(d) + a - b) for d, (a, b) in enumerate(zip(low, ahead, strict=True), 2)]
+            for tap, first in pairs:
+                place = [sizes.normal(param(d) + at) for d, at in enumerate(first, 2)]
                 terms.append(term(tap, *(source.at(grid, [param(0), param(1), *place]) for source in sources)))
             return total(terms) if terms else sources[0].builder.known([0], sources[0].dtype).broadcast_to(grid)
 
-        sums = {phase: gathered(pairs) for phase, pairs in reached.items()}
+        sums = {phase: gathered(pairs) for phase, pairs in places.items()}
         return self.interleaved(sums, sources[0], shape) if len(sums) > 1 else sums.popitem()[1]
 
     def _surplus(self, d: int, cells: Size, windows: Size) -> int:

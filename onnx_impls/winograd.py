@@ -18,9 +18,9 @@ from sdfg_opt.onnx_impls.windows import Tap, Window, padded
 
 Line = Callable[..., Sequence[Tensor]]
 _TILE = Window((4, 4), (2, 2), (1, 1))
-_POINTS = 16
-_STAGGER = 80
-"""Elements between the 16 matrices, which would otherwise compete for the same sets of the cache."""
+POINTS = 16
+_STAGGER, _ROW_STAGGER = 80, 16
+"""Elements between the 16 matrices and between long rows, which would otherwise compete for sets of the cache."""
 
 
 def _of_inputs(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
@@ -52,7 +52,8 @@ def _both_ways(line: Line, side: int, element: Callable[[int, int], Tensor]) -> 
 
 
 def _matrices(dtype: str, rows: Size, columns: Size) -> TensorType:
-    return TensorType(dtype, (_POINTS, rows, columns), (sizes.normal(rows * columns + _STAGGER), columns, 1))
+    pitch = sizes.normal(columns + _ROW_STAGGER * (sizes.modulo(columns, 8 * _ROW_STAGGER) == 0))
+    return TensorType(dtype, (POINTS, rows, columns), (sizes.normal(rows * pitch + _STAGGER), pitch, 1))
 
 
 def _stacked(points: dict[Tap, Tensor], row: Size, rows: Size) -> Tensor:
@@ -89,10 +90,10 @@ def transformed_weights(weights: Tensor) -> dict[Tap, Tensor]:
 
 
 def _weight_matrices(weights: Tensor) -> Tensor:
-    """Weights of 4x4 are transformed already."""
+    """Weights with a tap for each point are transformed already."""
     if weights.shape[2] == 3:
         return _stacked(transformed_weights(weights), param(0), weights.shape[0])
-    return weights.transpose([2, 3, 0, 1]).reshape((_POINTS, *weights.shape[:2]))
+    return weights[:, :, :, 0].transpose([2, 0, 1])
 
 
 def _correlate(x: Tensor, matrices: Tensor, shape: Shape, pads: Sequence[int]) -> Tensor:

@@ -57,6 +57,7 @@ def editors_among(hooks: Iterable[Hook]) -> str:
     return ", ".join(repr(hook.name) for hook in hooks if not hook.is_built_in and hook.stage != POST_COMPILE)
 
 
+TILE = Hook("default_tile", POST_AUTODIFF, BuiltIn("transformations.tiling.hook", "tile"))
 DEFAULT_HOOKS = (
     Hook("default_layout", POST_ONNX, BuiltIn("onnx_impls.passes.layout", "choose_layout")),
     Hook("default_fold_weights", POST_ONNX, BuiltIn("onnx_impls.passes.folding", "fold_weights")),
@@ -73,6 +74,7 @@ DEFAULT_HOOKS = (
     Hook("default_fuse_both", POST_AUTODIFF, BuiltIn("transformations.fusion", "fuse")),
     Hook("default_share_exponentials", POST_AUTODIFF, BuiltIn("transformations.identities", "share_exponentials")),
     Hook("default_alias_copies", POST_AUTODIFF, BuiltIn("transformations.aliasing", "alias_copies")),
+    TILE,
     Hook("default_vectorize", POST_AUTODIFF, BuiltIn("transformations.vectorization", "vectorize")),
 )
 

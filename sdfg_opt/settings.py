@@ -54,10 +54,21 @@ class Settings:
     """Whether prepared weights may be kept for as long as PyTorch tracks no change of their sources."""
     differentiated: bool = False
     """Whether autodiff is done with the graph, so that a rewrite need only keep values, not gradients."""
+    tiles: bool = False
+    """Whether contractions will be tiled after autodiff, so that they need no library."""
+    multiplies_bfloat16: bool = False
+    """Whether the processor has instructions for that, which only the libraries use."""
+    lasting: frozenset[str] = frozenset()
+    """While tiling, the arrays of weights that may be packed once for all calls."""
     tuned: Mapping[str, Choices] = dataclasses.field(default_factory=dict)
     """By subject, the choices that differ from the default."""
     subject: str = GRAPH
     survey: Survey = dataclasses.field(default_factory=Survey)
+
+    @property
+    def is_tiling(self) -> bool:
+        """Whether contractions are maps by now, which fusion must leave in a form that can be tiled."""
+        return self.tiles and self.differentiated
 
 
 _current: contextvars.ContextVar[Settings] = contextvars.ContextVar("sdfg_opt_settings")

@@ -17,7 +17,7 @@ from torch import Tensor
 from sdfg_opt import cache, watching
 from sdfg_opt.errors import BuildError, EditedCodeError, HookError, SdfgOptError, ToolchainError
 from sdfg_opt.export.model import Model
-from sdfg_opt.hooks import POST_COMPILE, POST_ONNX, Hook, editors_among
+from sdfg_opt.hooks import POST_COMPILE, POST_ONNX, TILE, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, tuned
@@ -90,7 +90,8 @@ class Compiler:
     ) -> None:
         """`choices` are the tuned ones to build with, by default those that `tune` has recorded."""
         self.model, self.options, self.hooks, self.target = model, options, tuple(hooks), target
-        editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE]
+        # Stored records have names from before there was tiling. Their choices hold with and without it.
+        editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE and hook != TILE]
         self.record_name = f"model-{tuned.digest(model, editing, options.backward, float(options.memory_budget))}"
         if choices is None:
             choices = tuned.Records(target).choices(self.record_name)
@@ -100,6 +101,8 @@ class Compiler:
             options.memory_budget,
             examples,
             freeze=options.freeze,
+            tiles=target.kind == "cpu" and TILE in hooks,
+            multiplies_bfloat16=cpu.multiplies_bfloat16(),
             tuned=dict(choices),
         )
         self.artifacts: dict[str, Artifact] = {}

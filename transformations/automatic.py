@@ -1,5 +1,6 @@
 """The default optimization of one graph, as a single call."""
 
+import dataclasses
 from typing import Any
 
 from sdfg_opt import settings
@@ -8,16 +9,19 @@ from sdfg_opt.transformations.cleanup import clean
 from sdfg_opt.transformations.expansion import expand_default
 from sdfg_opt.transformations.fusion import fuse
 from sdfg_opt.transformations.identities import share_exponentials
+from sdfg_opt.transformations.tiling.hook import tile
 from sdfg_opt.transformations.vectorization import vectorize
 
 
 def auto_optimize(sdfg: Any) -> None:
     """Expand, clean, fuse and vectorize one graph.
 
-    After autodiff, also apply the rewrites that keep values but not gradients.
+    After autodiff, also apply the rewrites that keep values but not gradients, and on the CPU tile the products.
     """
-    steps = [expand_default, clean, fuse]
-    if settings.current().differentiated:
-        steps += [share_exponentials, alias_copies]
-    for step in (*steps, vectorize):
-        step(sdfg)
+    context, steps = settings.current(), [expand_default, clean, fuse]
+    if context.differentiated:
+        steps += [share_exponentials, alias_copies, tile]
+        context = dataclasses.replace(context, tiles=context.device == "cpu")
+    with settings.using(context):
+        for step in (*steps, vectorize):
+            step(sdfg)

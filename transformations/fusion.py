@@ -7,6 +7,7 @@ from sdfg_opt import settings, watching
 from sdfg_opt.dace_bridge.graph import Graph, editing
 from sdfg_opt.dace_bridge.scopes import without_locals
 from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.contractions import with_contractions_apart
 from sdfg_opt.ir.expr import Expr, rewrite, walk
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, Scope, Store, in_order, label_of, map_loops, needed_for
 from sdfg_opt.transformations.grouping import Group, group
@@ -99,6 +100,8 @@ def fuse(graph: Graph) -> list[Operation]:
     """
     watching.current().fusing(graph.sdfg)
     operations = [map_loops(operation, lambda loop: loop.rewrite(without_locals)) for operation in graph.operations]
+    if settings.current().is_tiling:
+        operations = [part for operation in operations for part in with_contractions_apart(operation, graph.arrays)]
     operations = inline(operations, graph.arrays, graph.external)
     if settings.current().differentiated:
         operations = pick(operations, graph.arrays)

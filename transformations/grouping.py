@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sdfg_opt import settings, watching
 from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir.contractions import sole_contraction
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, by_array, store_counts
@@ -43,6 +44,7 @@ def can_join(operation: Operation, arrays: Arrays, counts: Mapping[str, int]) ->
     return (
         isinstance(operation, Loop)
         and operation.lanes is None
+        and not (settings.current().is_tiling and sole_contraction(operation, arrays))
         and all(
             counts[store.array] == 1 and is_reduction(store, operation.extents, arrays)
             if store.combine
@@ -53,12 +55,14 @@ def can_join(operation: Operation, arrays: Arrays, counts: Mapping[str, int]) ->
     )
 
 
-def why_alone(operation: Operation) -> str:
+def why_alone(operation: Operation, arrays: Arrays) -> str:
     """The reason why `can_join` refuses an operation, for `explain`."""
     if not isinstance(operation, Loop):
         return "one of them is not a single map"
     if operation.lanes:
         return "one of them is already vectorized"
+    if settings.current().is_tiling and sole_contraction(operation, arrays):
+        return "one of them is a product, which takes only the first map that reads it as its epilogue"
     return "one of them scatters its results, or combines into an array that it does not fill alone"
 
 
@@ -146,7 +150,7 @@ def _why_not_by_rows(group: Group, arrays: Arrays) -> str:
     return "" if enough else "there are too few rows to share among threads"
 
 
-class _Partition:
+class Partition:
     """A union-find of operations into groups, with each group's ancestors. Sets of operations are bit masks."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
@@ -188,7 +192,7 @@ class _Partition:
 
 
 def have_detour(operations: Sequence[Operation], first: Operation, second: Operation) -> bool:
-    return _Partition(operations).has_detour(operations.index(first), operations.index(second))
+    return Partition(operations).has_detour(operations.index(first), operations.index(second))
 
 
 def _neighbours(loops: Mapping[int, Loop], arrays: Arrays) -> Iterable[tuple[int, int]]:
@@ -214,7 +218,7 @@ def group(operations: Sequence[Operation], arrays: Arrays, with_rows: bool) -> l
     counts = store_counts(operations)
     loops = {at: op for at, op in enumerate(operations) if isinstance(op, Loop) and can_join(op, arrays, counts)}
     groups = {at: Group(loop.extents, (loop,)) for at, loop in loops.items()}
-    partition = _Partition(operations)
+    partition = Partition(operations)
     pairs = list(_neighbours(loops, arrays))
     refused: set[tuple[Group, Group]] = set()
     changed = True
@@ -237,7 +241,7 @@ def group(operations: Sequence[Operation], arrays: Arrays, with_rows: bool) -> l
             first, second = sorted(map(partition.find, (operations.index(writer), at)))
             readers = groups[partition.find(at)].members if at in loops else [reader]
             if first not in groups or second not in groups:
-                watching.current().kept_apart(writer, readers, why_alone(reader if at not in loops else writer))
+                watching.current().kept_apart(writer, readers, why_alone(reader if at not in loops else writer, arrays))
             elif first != second:
                 union = merged(groups[first], groups[second], arrays, counts, with_rows)
                 watching.current().kept_apart(writer, readers, union if isinstance(union, str) else DETOUR)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from sdfg_opt import settings, watching
 from sdfg_opt.ir import dtypes, expr, indexing, sizes
 from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.contractions import Contraction, has_windows, sole_contraction
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Expr
@@ -23,6 +24,7 @@ CHEAP_TO_REPEAT = 2
 _COSTLY = 20
 """The cost from which storing a value and loading it again beats computing it twice."""
 _OFTEN = 8
+_WIDEST_PANEL = 256
 MOST_ARRAYS = 48
 """The most arrays that one kernel reads, which bounds its arguments and memory streams."""
 TOO_MANY_ARRAYS = f"one kernel would read more than {MOST_ARRAYS} arrays"
@@ -64,7 +66,7 @@ def definitions_in(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> dic
     }
 
 
-def _split_like_writer(loop: Loop, node: Expr, definition: Definition) -> Loop:
+def split_like_writer(loop: Loop, node: Expr, definition: Definition) -> Loop:
     """Split a loop parameter that indexes a dimension which its writer indexes with several, as in a reshape."""
     runs = indexing.box(definition.store.target, definition.extents) or ()
     for run, at in zip(runs, node.detail.index, strict=False):
@@ -92,7 +94,7 @@ def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) 
     for node in loop.reads:
         definition = definitions.get(node.detail.array)
         if definition and not node.args and definition.at(node, loop.extents) is None:
-            split = _split_like_writer(loop, node, definition)
+            split = split_like_writer(loop, node, definition)
             if split is not loop:
                 return _rejoined(_inlined(split, definitions, arrays))
     inputs = set(loop.inputs)
@@ -183,13 +185,33 @@ def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_an
     return "" if cheap else "it is read more than once, and costs more to compute than to load"
 
 
+def _reads_of_left(product: Contraction) -> int:
+    """How many elements tiles read of a product's left operand: all of them for each panel of the other operand.
+
+    The smaller operand is itself packed into panels, once. Windows count as in the loop, so that their layout is kept.
+    """
+    if has_windows(product.left, product.extents):
+        return product.count(product.extents)
+    own, other = product.count(product.rows), product.count(product.columns)
+    panels = 1 if own < other else sizes.ceil_div(other, _WIDEST_PANEL)
+    return panels * own * product.count((*product.batch, *product.depth))
+
+
 def inline(operations: Sequence[Operation], arrays: Arrays, external: Iterable[str]) -> list[Operation]:
     """Inline every array that is worth it, in topologically sorted operations. A vectorized loop stays as it is."""
     counts = store_counts(operations)
     volumes = collections.defaultdict(list)
-    stored_anyway = set(external)
+    stored_anyway, operands, results = set(external), set[str](), set[str]()
     for operation in operations:
-        if isinstance(operation, Loop) and not operation.lanes:
+        if product := settings.current().is_tiling and sole_contraction(operation, arrays):
+            results.update(operation.outputs)
+            operands.update(operation.inputs)
+            for side in (product, product.swapped()):
+                for node in (node for node in expr.walk([side.left]) if node.op == "read"):
+                    volumes[node.detail.array].append(_reads_of_left(side))
+                    if node.args or has_windows(side.left, side.extents):
+                        stored_anyway.add(node.detail.array)
+        elif isinstance(operation, Loop) and not operation.lanes:
             for node in operation.reads:
                 volumes[node.detail.array].append(operation.typical_size)
                 if node.args:
@@ -204,7 +226,9 @@ def inline(operations: Sequence[Operation], arrays: Arrays, external: Iterable[s
                 operation = _inlined(operation, definitions, arrays)
             own = definitions_in(operation, arrays, counts)
             for name in (name for name in operation.outputs if volumes[name]):
-                reason = _why_stored(own.get(name), volumes[name], name in stored_anyway, arrays)
+                # As an epilogue it is computed once, and its result need not be packed.
+                is_epilogue = name in operands and not results.isdisjoint(operation.inputs)
+                reason = _why_stored(own.get(name), volumes[name], name in stored_anyway or is_epilogue, arrays)
                 reason = reason or (IS_VERTEX if name in settings.current().vertices else "")
                 watching.current().not_inlined(name, reason)
                 if not reason:

@@ -38,7 +38,7 @@ class ElementwiseMapFusion(dace.transformation.SingleStateTransformation):
         watcher.fusing(graph.sdfg)
         loners = [operation for operation in (first, second) if not grouping.can_join(operation, arrays, counts)]
         for loner in loners:
-            watcher.kept_apart(first, [second], grouping.why_alone(loner))
+            watcher.kept_apart(first, [second], grouping.why_alone(loner, arrays))
         if not (isinstance(first, Loop) and isinstance(second, Loop)) or first.lanes or second.lanes:
             return None
         others = [operation for operation in graph.operations if operation not in (first, second)]

@@ -14,6 +14,7 @@ from sdfg_opt import settings
 from sdfg_opt.dace_bridge.graph import to_optimize
 from sdfg_opt.dace_bridge.scopes import without_locals
 from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr, walk
@@ -48,10 +49,13 @@ class _Network:
         self.bytes: dict[Hashable, int] = {}
         self.price: dict[str, float] = {}
         self.needed: dict[Hashable, None] = {}
+        self.views: dict[str, list[str]] = {}
         self.stored = _stored_anyway(forward)
         for operation in forward:
             self._add_forward(operation)
         self.stored.update(name for name, price in self.price.items() if price > 0)
+        for view, viewed in reversed(self.views.items()):
+            self.stored.update(viewed if view in self.stored else ())
         known = self.price.keys() | {name for operation in forward for name in operation.inputs}
         known -= {name for operation in backward for name in operation.outputs}
         for operation in backward:
@@ -75,6 +79,8 @@ class _Network:
             for store in operation.stores:
                 self.sources.setdefault(store.array, []).extend(keys[root] for root in store.roots)
                 self.price[store.array] = _REDUCTION if store.combine else 0
+                if settings.current().tiles and not store.combine and p.cost(store.roots) == 0:
+                    self.views[store.array] = [node.detail.array for node in walk(store.roots) if node.op == "read"]
         else:
             price = operation.operator.recomputation(operation, self.arrays) if isinstance(operation, Call) else None
             for name in operation.outputs:
@@ -104,7 +110,8 @@ class _Network:
         if node in settings.current().outputs:
             # The caller may edit a result in place, so a copy of it is better. A library call needs the result itself.
             return 4 * _EXTRA * size if barrier else None
-        return size * (_STORED if barrier or node in self.stored else _EXTRA)
+        # Tiles read through any view, so a tie goes to the array that is viewed.
+        return size * (_STORED if barrier or node in self.stored else _EXTRA) + (node in self.views)
 
     def cut(self, affordable: float) -> tuple[int, list[Any]]:
         """The cheapest set to save if operations up to this price are computed again, and what it costs."""
@@ -134,7 +141,7 @@ class _Network:
     def choose(self, budget: float) -> list[Any]:
         """The nodes to save. A budget of 1 takes the fastest cut, 0 the smallest, and others lie in proportion."""
         # Recomputing less or more changes something only if a price lies in between.
-        others = [limit for limit in (0, _REDUCTION) if any((p <= limit) != (p <= 1) for p in self.price.values())]
+        others = [limit for limit in (0, _REDUCTION) if any((x <= limit) != (x <= 1) for x in self.price.values())]
         most, chosen = self.cut(settings.choose("recompute_up_to", 1.0, others) if budget >= 1 else 1)
         prices = sorted({price for price in self.price.values() if 1 < price < float("inf")})
         if budget >= 1 or not prices:

@@ -33,6 +33,17 @@ def _natural_width(loops: Sequence[Loop], axis: Size, arrays: Arrays) -> int:
     return min(8, 16 // min(map(dtypes.itemsize, [dtype for dtype in moved if dtype in dtypes.FLOATS] or moved)))
 
 
+def _is_affine_in(loops: Sequence[Loop], axis: Size) -> bool:
+    indices = [at for loop in loops for access in loop.accesses for at in access.index if at is not None]
+    indices += [node.detail for node in symbols_used(r for loop in loops for r in loop.roots) if node.op == "index"]
+    return all(sizes.slope(at, axis) is not None for at in indices)
+
+
+def width_along(loops: Sequence[Loop], axis: Size, arrays: Arrays) -> int:
+    """The default vector width along a given axis, which is 1 unless all indices are affine in it."""
+    return _natural_width(loops, axis, arrays) if _is_affine_in(loops, axis) else 1
+
+
 def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays, width: int) -> Lanes | None:
     """Choose the vector axis and width for these loops.
 
@@ -41,9 +52,7 @@ def _lanes_for(loops: Sequence[Loop], stops: Mapping[Size, Size], arrays: Arrays
     if not stops or any(loop.lanes for loop in loops):
         return None
     axis = loop_order(loops, stops, arrays)[-1]
-    indices = [at for loop in loops for access in loop.accesses for at in access.index if at is not None]
-    indices += [node.detail for node in symbols_used(r for loop in loops for r in loop.roots) if node.op == "index"]
-    if any(sizes.slope(at, axis) is None for at in indices):
+    if not _is_affine_in(loops, axis):
         return None
     width = min(width or _natural_width(loops, axis, arrays), WIDEST[settings.current().device])
     return Lanes(axis, width, stops[axis])

@@ -11,6 +11,7 @@ from sdfg_opt.ir.labels import labelled, origins_of
 from sdfg_opt.ir.operations import Call, Operation, by_array, dense_like
 from sdfg_opt.onnx_impls.convolutions import Geometry
 from sdfg_opt.onnx_impls.registry import REGISTERED, OnnxOperator
+from sdfg_opt.onnx_impls.winograd import POINTS
 
 
 def _public(call: Call) -> dict[str, Any]:
@@ -37,7 +38,7 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
     if not (settings.current().freeze or packed or geometry.method == "winograd"):
         # Comparing the weights in each call would cost more than preparing them.
         return unchanged
-    shape = (*shape[:2], 4, 4) if geometry.method == "winograd" else shape
+    shape = (*shape[:2], POINTS, 1) if geometry.method == "winograd" else shape
     prepared = [arrays.declare("folded", geometry.weight_type(arrays[weights].dtype, shape))]
     statistics: Sequence[str] = ()
     details: dict[str, Any] = {}
@@ -47,7 +48,9 @@ def _folded(graph: Graph, convolution: Call, normalization: Call | None) -> list
         statistics = normalization.inputs[1:]
         prepared.append(arrays.declare("folded", dense_like(arrays[statistics[0]])))
         details["epsilon"] = _public(normalization).get("epsilon", 1e-5)
-    elif not packed and shape == arrays[weights].shape and arrays[weights].lies_as(arrays[prepared[0]]):
+    elif geometry.method == "tiled" or (
+        not packed and shape == arrays[weights].shape and arrays[weights].lies_as(arrays[prepared[0]])
+    ):
         return unchanged
     if settings.current().freeze:
         details["frozen"] = True

@@ -107,7 +107,7 @@ def flattened(loop: Loop, arrays: Arrays) -> Loop:
     )
 
 
-def _offsets(loops: Collection[Loop]) -> Iterator[Size]:
+def offsets_in(loops: Collection[Loop]) -> Iterator[Size]:
     for loop in loops:
         yield from (access.index[0] for access in loop.accesses)
         yield from (node.detail for node in expr.walk(loop.roots) if node.op == "index")
@@ -135,7 +135,7 @@ def nest_of(
     }
 
     flat = [flattened(loop, arrays) for loop in loops]
-    offsets = set(_offsets(flat))
+    offsets = set(offsets_in(flat))
     rows, columns = (
         indexing.coalesced({name: part[name] for name in loop_order(loops, part, arrays)}, offsets)
         for part in (row_extents, widest.extents)

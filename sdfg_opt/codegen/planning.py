@@ -10,6 +10,8 @@ from typing import Any
 from sdfg_opt import settings, watching
 from sdfg_opt.codegen import choices, regions, workspace
 from sdfg_opt.codegen.backends import BACKENDS, Backend
+from sdfg_opt.codegen.cpu.tiles import generate_scope
+from sdfg_opt.codegen.flat_scopes import flat_scope
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
 from sdfg_opt.codegen.schedule import Kernel, Partial
 from sdfg_opt.codegen.tiling import Tiling
@@ -168,6 +170,10 @@ class Planner:
                 alike[name] &= not node.args and (self.arrays.offset(node.detail), self.arrays[name].dtype) == place
             self.sharing.in_place.append((len(self.steps), store.array, alike))
 
+    def tiled(self, scope: Scope) -> None:
+        flat = flat_scope(scope, self.arrays)
+        self.launch(generate_scope(flat), scope.label, flat.arguments)
+
     def call(self, call: Call) -> None:
         operator = call.operator
         if not isinstance(operator, Alias):
@@ -204,7 +210,7 @@ def plan(
         planner.region(copy.deepcopy(sdfg), sdfg.name)
     else:
         planner = Planner(graph.arrays, device)
-        with settings.using(dataclasses.replace(settings.current(), differentiated=True)):
+        with settings.using(dataclasses.replace(settings.current(), differentiated=True, tiles=False)):
             operations = expanded(graph.operations, graph.arrays)
         counts = store_counts(operations)
         needed = {name for operation in operations for name in operation.inputs}.union(outputs)
@@ -212,6 +218,8 @@ def plan(
             first = len(planner.steps)
             if isinstance(operation, Call):
                 planner.call(operation)
+            elif isinstance(operation, Scope) and is_tiled(operation) and device == "cpu":
+                planner.tiled(operation)
             elif isinstance(operation, Foreign) or is_tiled(operation):
                 planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
             else:

@@ -24,13 +24,15 @@ _COST_OF_AN_ACCESS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """What DaCe generated for one kernel."""
+    """The source of one kernel."""
 
     text: str
     parameters: tuple[str, ...] = ()
     """On the CPU, what the function in `text` takes."""
     blocks: Size = 0
     """On a GPU, the size of the grid."""
+    function: str = ""
+    """On the CPU, the name of that function, unless DaCe has generated it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,8 +26,12 @@ def locals_among(
     for node in members:
         if isinstance(node, dace.nodes.AccessNode) and node.data.rpartition("_")[0] == LOCAL:
             description, tensor = node.desc(state.sdfg), arrays[node.data]
-            ends = [e.src for e in state.in_edges(node)] + [e.dst for e in state.out_edges(node)]
-            between_maps = all(end in members and not isinstance(end, dace.nodes.AccessNode) for end in ends)
+            ends = [
+                state.entry_node(e.src) if isinstance(e.src, dace.nodes.ExitNode) else None
+                for e in state.in_edges(node)
+            ]
+            ends += [e.dst for e in state.out_edges(node)]
+            between_maps = all(end in members and isinstance(end, dace.nodes.EntryNode) for end in ends)
             private = counts[node.data] == 1 and description.transient and state.in_degree(node)
             if not (private and between_maps) or not sizes.symbols_in(tensor.span).isdisjoint(params):
                 raise UnreadableError(f"`{node.data}` does not just pass from one inner map to others")

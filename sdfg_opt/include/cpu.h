@@ -12,8 +12,10 @@
 #include "cpu/logarithm.h"
 #include "cpu/memory.h"
 #include "cpu/power.h"
+#include "cpu/products.h"
 #include "cpu/stepping.h"
 #include "cpu/threads.h"
+#include "cpu/tiles.h"
 #include "cpu/trigonometric.h"
 #include "cpu/vector.h"
 

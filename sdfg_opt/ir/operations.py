@@ -178,6 +178,12 @@ class Scope:
         return tuple(loop for part in self.body for loop in loops_in(part))
 
     @functools.cached_property
+    def placed(self) -> tuple[tuple[Mapping[Size, Size], Loop], ...]:
+        """Each of `loops`, after the extents of the scopes around it."""
+        inner = (part.placed if isinstance(part, Scope) else [({}, part)] for part in self.body)
+        return tuple(({**self.extents, **around}, loop) for pairs in inner for around, loop in pairs)
+
+    @functools.cached_property
     def all_locals(self) -> tuple[str, ...]:
         """Its own local arrays, and those of the scopes inside it."""
         return (*self.locals, *(name for part in self.body if isinstance(part, Scope) for name in part.all_locals))

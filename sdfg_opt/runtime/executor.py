@@ -15,6 +15,7 @@ from sdfg_opt import watching
 from sdfg_opt.ir import sizes
 from sdfg_opt.runtime import memory, native
 from sdfg_opt.runtime.layouts import Layout as Layout
+from sdfg_opt.runtime.libraries import folded_weights
 from sdfg_opt.runtime.libraries.runners import RUNNERS, BoundCall
 from sdfg_opt.runtime.plan import Buffer, CallStep, KernelStep, Plan, Step
 from sdfg_opt.runtime.targets import Files, Grid, Launcher, Target
@@ -55,6 +56,10 @@ def _actions(steps: Sequence[_Ready]) -> list[Action]:
     return actions
 
 
+def _only_keeps(step: Step, plan: Plan) -> bool:
+    return isinstance(step, CallStep) and step.is_frozen and set(step.inputs) <= set(plan.inputs)
+
+
 class Bound:
     """A plan with its sizes known. It holds no tensors, so threads may share it."""
 
@@ -84,7 +89,9 @@ class Bound:
             dead = (self._slots[owner] for owner in owners if owner not in lasting and last_use[owner] == position)
             self._steps.append(_Ready(step, before, work, [functools.partial(_drop, slot) for slot in dead]))
         owners = [self._place[name][0] for name in plan.outputs]
-        self._actions = [*_actions(self._steps), *self._provide(owners)]
+        frozen = list(itertools.takewhile(lambda ready: _only_keeps(ready.step, plan), self._steps))
+        first = [self._checking_once(frozen)] if len(frozen) > 1 else _actions(frozen)
+        self._actions = [*first, *_actions(self._steps[len(frozen) :]), *self._provide(owners)]
         self._results = [self._slots[owner] for owner in owners]
         self._spare = [None] * (len(self._slots) - len(plan.inputs))
         natives = [ready.work for ready in self._steps if isinstance(ready.work, tuple)]
@@ -194,6 +201,30 @@ class Bound:
 
         def act(tensors: list[Any]) -> None:
             for slot, result in zip(slots, function([view(tensors) for view in sources]), strict=True):
+                tensors[slot] = result
+
+        return act
+
+    def _checking_once(self, frozen: Sequence[_Ready]) -> Action:
+        """Frozen steps as one action, which looks at each of them only if any of their weights has changed."""
+        steps: list[Any] = [ready.step for ready in frozen]
+        names = list(dict.fromkeys(name for step in steps for name in step.inputs))
+        taken, made = ([self._slots[name] for name in each] for each in (names, (n for s in steps for n in s.made)))
+        actions = _actions(frozen)
+
+        def prepare(sources: Sequence[Tensor]) -> list[Tensor]:
+            tensors: list[Any] = [None] * len(self._slots)
+            for slot, source in zip(taken, sources, strict=True):
+                tensors[slot] = source
+            for action in actions:
+                action(tensors)
+            return [tensors[slot] for slot in made]
+
+        recipe = str([(step, [self.layouts[name] for name in step.buffers]) for step in steps])
+        keep = folded_weights.until_changed(prepare, recipe, [self.layouts[name] for name in names])
+
+        def act(tensors: list[Any]) -> None:
+            for slot, result in zip(made, keep([tensors[slot] for slot in taken]), strict=True):
                 tensors[slot] = result
 
         return act

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.errors import OutOfRangeError, SdfgOptError
-from sdfg_opt.runtime.plan import FAULTS
+from sdfg_opt.runtime.plan import FAULTS, OUT_OF_MEMORY
 
 Place = tuple[int, int]
 """Which address, and how many bytes past it."""
@@ -50,6 +50,10 @@ class Stretch:
 
     def _error(self, failure: int) -> SdfgOptError:
         label = self._steps[failure // 256][0].label
+        if failure % 256 == OUT_OF_MEMORY:
+            return SdfgOptError(
+                f"There is not enough memory for the tiles of `{label}`. Free some, or use fewer threads."
+            )
         if FAULTS[failure % 256 - 1] == "check_index":
             return OutOfRangeError(f"An index is out of range in `{label}`. Check the indices against the size.")
         if FAULTS[failure % 256 - 1] == "check_probability":

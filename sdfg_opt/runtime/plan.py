@@ -9,6 +9,8 @@ from sdfg_opt.ir.calls import CallKind
 
 FAULTS = ("check_index", "check_divisor", "check_probability")
 """A CPU kernel returns 0, or one more than the position here of a check that failed."""
+OUT_OF_MEMORY = 255
+"""What it returns if there is no memory for its local arrays."""
 
 BLOCK = 256
 """The threads in each block of a CUDA kernel, by default."""

@@ -60,6 +60,10 @@ def vector_bytes() -> int:
     return 32 if "avx2" in features() else 16
 
 
+def multiplies_bfloat16() -> bool:
+    return not features().isdisjoint({"avx512_bf16", "amx_bf16", "bf16"})
+
+
 def identity() -> str:
     return " ".join((sys.platform, platform.machine(), os.environ.get("CXX", ""), *FLAGS, *sorted(features())))
 

@@ -7,6 +7,7 @@ import torch
 
 from sdfg_opt import FallbackWarning
 from tests.support.harness import assert_close, optimized
+from tests.support.random_products import product_program
 from tests.support.random_programs import program
 
 SWEPT, AT_ONCE = 2000, 8
@@ -85,6 +86,13 @@ def test_program_with_reductions_views_writes_and_products(seed, device):
 @pytest.mark.parametrize("options", [{"auto_optimize": False}, {"dynamic": True}, {"memory_budget": 0}], ids=str)
 def test_program_under_other_options(seed, options):
     assert_each_matches_eager([program(2000 + seed, structural=True, hooked=seed % 2)], **options)
+
+
+@pytest.mark.parametrize("group", seeds(3, 100))
+def test_products_with_prologues_and_epilogues(group):
+    """Every fourth group has dynamic sizes."""
+    programs = [product_program(4000 + 4 * group + at) for at in range(4)]
+    assert_each_matches_eager(programs, **({"dynamic": True} if group % 4 == 2 else {}))
 
 
 @pytest.mark.parametrize("seed", seeds(1, 200))

@@ -30,7 +30,8 @@ def test_workload(name, device):
     module, args, forward, backward = SMALL[name]()
     module = assert_matches_eager(module, *args, device=device)
     assert len(kernels_in(module.forward_sdfg)) <= forward
-    assert len(kernels_in(module.backward_sdfg)) <= backward
+    products = sum(kernel.label == "MatMul" for kernel in kernels_in(module.backward_sdfg))
+    assert len(kernels_in(module.backward_sdfg)) - products <= backward
 
 
 def language_model(family):

@@ -86,7 +86,7 @@ def test_folded_weights_follow_each_change_and_are_otherwise_kept(change, freeze
     monkeypatch.setattr(folded_weights, "_fold", lambda *arguments: folds.append(1) or fold(*arguments))
     before = module(x)
     assert_close(module(x), plain(x), scale=5)
-    assert len(folds) == calls_in(module).count("FoldedWeights") == (4 if freeze else 2)
+    assert len(folds) == calls_in(module).count("FoldedWeights") == (4 if freeze else 1)
     for each in (plain, module):
         (CHANGES | UNTRACKED)[change](each)
     assert not torch.allclose(plain(x), before)
@@ -109,7 +109,7 @@ def test_large_weights_are_compared_bit_by_bit(monkeypatch):
     folds, fold = [], folded_weights._fold
     monkeypatch.setattr(folded_weights, "_fold", lambda *arguments: folds.append(1) or fold(*arguments))
     module, x = optimized(network()), torch.randn(1, 3, 24, 26)
-    for value, count in ((0.0, 2), (0.0, 2), (-0.0, 3), (torch.nan, 4), (torch.nan, 4)):
+    for value, count in ((0.0, 1), (0.0, 1), (-0.0, 2), (torch.nan, 3), (torch.nan, 3)):
         module[3].weight.data[-1, -1, -1, -1] = value
         module(x)
         assert len(folds) == count

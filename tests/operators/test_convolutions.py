@@ -23,6 +23,11 @@ def calls_in(module):
     return [node.name for node in nodes if type(node).__name__ == "OperatorNode" and node.name != "Alias"]
 
 
+def takes_winograd(module):
+    """Whether there are 16 matrices, one for each point."""
+    return any(tensor.shape[0] == 16 and len(tensor.shape) == 3 for tensor in module.forward_sdfg.arrays.values())
+
+
 def block(channels=8):
     return nn.Sequential(
         nn.Conv2d(3, channels, 3, padding=1),
@@ -36,14 +41,14 @@ def block(channels=8):
 
 def test_a_block_trains_with_a_generated_depthwise_kernel(device):
     module = assert_matches_eager(block(), leaf(2, 3, 13, 10), device=device, scale=5)
-    assert calls_in(module) == ["Convolution"] * 2
+    assert calls_in(module) == ["Convolution"] * (0 if device == "cpu" else 2)
 
 
 @pytest.mark.parametrize("shape", [(2, 48, 9, 8)])
 def test_winograd_is_as_accurate_as_eager(shape):
     layer, x = nn.Conv2d(48, 52, 3, padding=1), channels_last(*shape)
     module = assert_matches_eager(layer, x, scale=3)
-    assert calls_in(module) == ["MatMul"]
+    assert takes_winograd(module)
     exact = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), padding=1)
     assert (module(x) - exact).abs().max() <= 2 * (layer(x) - exact).abs().max()
 
@@ -154,7 +159,7 @@ def test_any_geometry_on_each_device(make, seed, device):
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
 def test_winograd_in_any_geometry(kind, padding, dynamic):
     module = assert_matches_eager(kind(48, 50, 3, 1, padding), channels_last(2, 48, 14, 13), scale=10, dynamic=dynamic)
-    assert calls_in(module) == ["MatMul"]
+    assert takes_winograd(module)
     if dynamic:
         assert_matches_eager(module, channels_last(3, 48, 7, 10), scale=10)
 

@@ -148,6 +148,7 @@ def test_results_repeat_bit_for_bit():
 def test_without_a_compiler_torch_multiplies(empty_cache_folder, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(openblas, "load", openblas.load.__wrapped__)
+    monkeypatch.setattr(openblas, "shipped", [])
     monkeypatch.setattr(products, "prefers_openblas", lambda: True)
     assert products.native_product(*[Layout(torch.float32, (64, 64), (64, 1))] * 3) is None
     assert openblas.load() is None

@@ -61,7 +61,7 @@ def test_info_imports_neither_dace_nor_onnx_and_writes_nothing(tmp_path):
 
 def test_explain(run, model_file):
     text = run("explain model.onnx --dim batch=8 --train --html page.html")
-    assert "Forward: 2 kernels" in text and "Backward:" in text and "Tanh" in text and "float32[8, 4]" in text
+    assert "Forward: 1 kernel" in text and "Backward:" in text and "Tanh" in text and "float32[8, 4]" in text
     assert (model_file.parent / "page.html").read_text().startswith("<!DOCTYPE html>")
     np.savez("real.npz", x=np.ones((8, 4), np.float32))
     assert "Backward:" not in run("explain model.onnx --inputs real.npz --all")

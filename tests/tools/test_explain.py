@@ -32,7 +32,10 @@ def line_of(text):
 
 @pytest.fixture(scope="module")
 def report():
-    return explain(Block(), torch.randn(8, 16))
+    """Its products are library calls, as on a GPU."""
+    module = optimized(Block())
+    module.remove_hook("default_tile")
+    return explain(module, torch.randn(8, 16))
 
 
 def test_kernels_have_their_operators_and_source_lines(report):
@@ -74,7 +77,7 @@ def test_what_is_saved_and_what_is_recomputed(report):
 
 
 def test_the_stages_and_the_graph_after_each(report):
-    hooks = list(optimized(Block()).hooks)
+    hooks = [name for name in optimized(Block()).hooks if name != "default_tile"]
     assert [stage for stage in report.stages if stage in hooks] == hooks
     assert {"tracing and export", "lowering", "autodiff", "code generation", "native compiler"} <= report.stages.keys()
     forward = {drawing.stage: drawing.nodes for drawing in report.drawings if drawing.direction == "forward"}
@@ -199,7 +202,7 @@ def test_weights_that_are_folded_once():
     once = [kernel for kernel in report.forward_kernels if not kernel.launches]
     assert any("BatchNormalization" in kernel.operators for kernel in once)
     assert "runs only when the weights change" in str(report)
-    first = next(kernel for kernel in report.forward_kernels if kernel.launches and kernel.kind == "library")
+    first = next(kernel for kernel in report.forward_kernels if kernel.tiles)
     assert "Conv" in first.operators and first.flops == pytest.approx(2 * 2 * 8 * 8 * 8 * 3 * 9, rel=0.1)
 
 

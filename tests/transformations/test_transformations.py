@@ -207,16 +207,17 @@ def test_auto_optimize_keeps_gradients_on_either_side_of_autodiff(stage):
 
 
 @pytest.mark.in_ci(emulated=0)
-def test_a_matrix_product_is_a_library_call_unless_its_pure_form_is_selected(device):
+def test_a_matrix_product_is_a_library_node_until_autodiff_unless_its_pure_form_is_selected(device):
     def select(module):
         for node in nodes_of(module.sdfg, dace.nodes.LibraryNode):
             node.implementation = "pure"
 
     layer, x = nn.Linear(7, 5), leaf(3, 7)
     called = assert_matches_eager(layer, x, device=device)
-    assert "MatMul" in [node.name for node in nodes_of(called.forward_sdfg, dace.nodes.LibraryNode)]
+    assert "MatMul" in [node.name for node in nodes_of(called.sdfg, dace.nodes.LibraryNode)]
     pure = assert_matches_eager(layer, x, device=device, prepare=lambda m: m.prepend_post_onnx_hook("pure", select))
-    assert "MatMul" not in [node.name for node in nodes_of(pure.backward_sdfg, dace.nodes.LibraryNode)]
+    for sdfg in (pure.sdfg, pure.backward_sdfg):
+        assert "MatMul" not in [node.name for node in nodes_of(sdfg, dace.nodes.LibraryNode)]
 
 
 def test_autodiff_sees_a_tasklet_that_a_hook_has_rewritten():

@@ -15,15 +15,18 @@ def _entry(kernel: Kernel, name: str) -> str:
         values[array] = f"reinterpret_cast<{ctype(dtype)}*>(arguments[{position}])"
     for position, symbol in enumerate(kernel.symbols, 1 + len(kernel.arrays)):
         values[symbol] = f"arguments[{position}]"
-    arguments = "".join(f",\n        {values.get(parameter, '0')}" for parameter in kernel.code.parameters)
+    arguments = ",".join(f"\n        {values.get(parameter, '0')}" for parameter in kernel.code.parameters)
+    call = f"{name}_code::{kernel.code.function}({arguments});"
+    if not kernel.code.function:
+        call = f"{name}_code::kernel_state_t state{{}};\n    {name}_code::__program_kernel_internal(&state"
+        call += f",{arguments});" if arguments else ");"
     return f"""namespace {name}_code {{
 {kernel.code.text}}}
 
 extern "C" int {name}(const int64_t* arguments) {{
     int fault = 0;
     so::Threads threads(arguments[0]);
-    {name}_code::kernel_state_t state{{}};
-    {name}_code::__program_kernel_internal(&state{arguments});
+    {call}
     return fault;
 }}
 """

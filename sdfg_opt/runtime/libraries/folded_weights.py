@@ -1,4 +1,4 @@
-"""Keeps a convolution's prepared weights until one of the tensors that they come from changes.
+"""Keeps prepared weights until one of the tensors that they come from changes.
 
 By default every byte of those tensors is compared with a copy in each call, so no edit goes unseen. A frozen module
 trusts PyTorch's version counters instead.
@@ -33,6 +33,9 @@ class _Entry:
     held: list[Any]
     """While these are alive, no other tensor gets an identity or an address that is in the stamp."""
     results: list[Tensor]
+    windows: Sequence[memoryview] = ()
+    samples: bytes = b""
+    """Views of the sources' first bytes, which are valid while the stamp is the same, and what they showed."""
 
 
 _KEPT: dict[int, dict[str, _Entry]] = {}
@@ -83,6 +86,15 @@ def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tens
     return torch_private.pack_convolution_weights(weights, *details, example)
 
 
+def _in_panels(weights: Tensor, stored: Layout, shape: Sequence[int], steps: Sequence[int], start: int) -> Tensor:
+    """The elements at these steps in weights that lie as `stored`. The last panel may reach past them, to zeros."""
+    size = stored.bytes // stored.dtype.itemsize
+    flat = (weights if stored.describes(weights) else stored.copy_of(weights)).as_strided((size,), (1,))
+    end = start + 1 + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
+    flat = torch.nn.functional.pad(flat, (0, end - size)) if end > size else flat
+    return flat[start:].as_strided(shape, steps)
+
+
 def _fingerprint(tensor: Tensor, size: int) -> bytes | Tensor:
     """The `size` bytes at a tensor's address: a copy if they are few, else a view of them as words."""
     if size < _WORTH_THREADS or size % 8 or tensor.data_ptr() % 8 or tensor.storage_offset() * tensor.itemsize % 8:
@@ -114,20 +126,28 @@ def _by_versions(prepare: Prepare, recipe: str, sampled: Sequence[int], sources:
     if on_gpu and torch.cuda.is_current_stream_capturing():
         return prepare(sources)
     try:
-        stamp: list[Any] = [(id(tensor), tensor.data_ptr(), torch_private.version_of(tensor)) for tensor in sources]
+        addresses = list(map(Tensor.data_ptr, sources))
+        stamp: list[Any] = [list(map(id, sources)), addresses, list(map(torch_private.version_of, sources))]
     except RuntimeError:
         # Tensors made in inference mode count no versions.
         return prepare(sources)
     if on_gpu:
         stamp.append(torch.cuda.current_stream(sources[0].device))
-    else:
-        # Training counts no version for the running statistics, and neither does an edit through `.data`.
-        stamp += [ctypes.string_at(mark[1], size) for mark, size in zip(stamp, sampled, strict=True)]
     entries = _entries_of(sources[0])
-    if (entry := entries.get(recipe)) is None or entry.stamp != stamp:
-        held = [*sources[1:], *(tensor.untyped_storage() for tensor in sources)]
-        entry = entries[recipe] = _Entry(stamp, held, prepare(sources))
+    entry = entries.get(recipe)
+    # Training counts no version for the running statistics, and neither does an edit through `.data`.
+    if entry is None or entry.stamp != stamp or b"".join(entry.windows) != entry.samples:
+        held = [tensor for tensor in sources if tensor is not sources[0]], map(Tensor.untyped_storage, sources)
+        places = () if on_gpu else zip(addresses, sampled, strict=True)
+        windows = [memoryview((ctypes.c_char * size).from_address(address)) for address, size in places if size]
+        entry = entries[recipe] = _Entry(stamp, [*held[0], *held[1]], prepare(sources), windows, b"".join(windows))
     return entry.results
+
+
+def until_changed(prepare: Prepare, recipe: str, taken: Sequence[Layout]) -> Prepare:
+    """`prepare`, which now runs only after a change of its sources that a frozen module notices."""
+    sampled = [layout.bytes if len(layout.shape) == 1 else min(layout.bytes, _SAMPLE_BYTES) for layout in taken]
+    return functools.partial(_by_versions, prepare, recipe, sampled)
 
 
 def keeper(
@@ -137,19 +157,22 @@ def keeper(
     packed: dict[str, Any] | None = None,
     example: Sequence[int] = (),
     frozen: bool = False,
+    panels: dict[str, Any] | None = None,
 ) -> Prepare:
     """The function from the weights, the bias and the normalization's tensors to the prepared weights and bias."""
-    recipe = json.dumps([str(taken), str(layouts), epsilon, packed, frozen])
+    recipe = json.dumps([str(taken), str(layouts), epsilon, packed, frozen, panels])
+    stored = Layout(layouts[0].dtype, tuple(panels["shape"]), tuple(panels["strides"])) if panels else layouts[0]
 
     def prepare(sources: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad():
             parts = _fold(sources, epsilon)
-            if parts[0].shape != layouts[0].shape:
-                parts[0] = _for_winograd(parts[0])
+            if parts[0].shape != stored.shape:
+                parts[0] = _for_winograd(parts[0]).reshape(stored.shape)
+            if panels:
+                parts[0] = _in_panels(parts[0], stored, layouts[0].shape, panels["steps"], panels["start"])
             results = [layout.copy_of(part) for layout, part in zip(layouts, parts, strict=True)]
             return [_pack(results[0], packed, list(example)), *results[1:]] if packed else results
 
     if not frozen:
         return functools.partial(_by_contents, prepare, recipe, [layout.bytes for _, layout in taken])
-    sampled = [layout.bytes if len(layout.shape) == 1 else min(layout.bytes, _SAMPLE_BYTES) for _, layout in taken]
-    return functools.partial(_by_versions, prepare, recipe, sampled)
+    return until_changed(prepare, recipe, [layout for _, layout in taken])

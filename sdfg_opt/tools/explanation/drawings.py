@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sdfg_opt.ir.operations import Alias, Call, Loop, Operation, Scope, by_array, loops_in, postorder
+from sdfg_opt.ir.operations import Alias, Call, Loop, Operation, Scope, by_array, is_tiled, loops_in, postorder
 from sdfg_opt.tools.explanation.observer import BuildNotes, Snapshot
 from sdfg_opt.tools.explanation.records import Drawing, GraphNode
 
@@ -10,6 +10,8 @@ from sdfg_opt.tools.explanation.records import Drawing, GraphNode
 def _kind(operation: Operation) -> str:
     if isinstance(operation, Call):
         return "view" if isinstance(operation.operator, Alias) else "library"
+    if is_tiled(operation):
+        return "tiles"
     return {Loop: "map", Scope: "rows"}.get(type(operation), "other")
 
 

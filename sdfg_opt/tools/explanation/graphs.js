@@ -81,6 +81,7 @@ function graphs() {
         legend({
             map: "map",
             rows: "several passes over each row",
+            tiles: "tiles with local arrays",
             library: "library node",
             view: "view",
             other: "left as a hook made it",

@@ -10,14 +10,14 @@ from sdfg_opt.guards.keys import dtype_name
 from sdfg_opt.ir import expr, primitives
 from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
-from sdfg_opt.ir.estimates import typical
-from sdfg_opt.ir.operations import Alias, Arrays, Call, Foreign, Loop, Operation, Scope, by_array, loops_in
+from sdfg_opt.ir.operations import Alias, Arrays, Call, Foreign, Loop, Operation, Scope, by_array, is_tiled, loops_in
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.runtime.plan import CallStep, KernelStep, Step
 from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes
 from sdfg_opt.tools.explanation.records import Boundary, Kernel
+from sdfg_opt.tools.explanation.tiles import mean_extents, tiles_of
 
 _KERNEL_START = re.compile(r'^(?:namespace |extern "C" __global__ .*? )(kernel_\d+)_(?:code|32|64)\b', re.MULTILINE)
 
@@ -28,9 +28,12 @@ def _code_by_kernel(source: str) -> dict[str, str]:
     return {start[1]: source[start.start() : end].strip() for start, end in zip(starts, ends, strict=False)}
 
 
-def _extents(operation: Operation, loop: Loop) -> dict[Size, int]:
-    extents = {**operation.extents, **loop.extents} if isinstance(operation, Scope) else loop.extents
-    return {name: typical(extent) for name, extent in extents.items()}
+def _loops(operation: Operation) -> Iterator[tuple[Loop, dict[Size, float]]]:
+    """Each loop, with its extents and those of the scopes around it."""
+    for around, loop in (
+        operation.placed if isinstance(operation, Scope) else [({}, one) for one in loops_in(operation)]
+    ):
+        yield loop, mean_extents({**around, **loop.extents})
 
 
 def held_bytes(layout: Layout) -> int:
@@ -41,12 +44,12 @@ def held_bytes(layout: Layout) -> int:
 def _bytes_moved(operation: Operation, steps: Sequence[Step], layouts: Mapping[str, Layout]) -> int:
     """The bytes that an operation must read and write, each element counted once."""
     touched: dict[str, dict[object, int]] = {}
-    for loop in loops_in(operation):
-        extents, used = _extents(operation, loop), expr.symbols_used(loop.roots)
+    for loop, extents in _loops(operation):
+        used = expr.symbols_used(loop.roots)
         accesses = [(node.detail, node.args) for node in loop.reads] + [(s.target, s.positions) for s in loop.stores]
         for access, positions in accesses:
             moving = access.symbols.union(*(used[position] for position in positions))
-            count = math.prod(extent for name, extent in extents.items() if name in moving)
+            count = round(math.prod(extent for name, extent in extents.items() if name in moving))
             touched.setdefault(access.array, {})[access, positions] = count
     total = 0
     for name in {name for step in steps for name in step.buffers}:
@@ -70,15 +73,15 @@ def _flops(operation: Operation, arrays: Arrays) -> int:
         return sum(
             _flops(part, arrays) for part in parts if not isinstance(part, Call) or part.label != operation.label
         )
-    total = 0
-    for loop in loops_in(operation):
-        extents, used = _extents(operation, loop), expr.symbols_used(loop.roots)
+    total = 0.0
+    for loop, extents in _loops(operation):
+        used = expr.symbols_used(loop.roots)
         total += math.prod(extents.values()) * sum(store.combine is not None for store in loop.stores)
         for node, moving in used.items():
             if node.op in primitives.PRIMITIVES and node.args[-1].dtype.startswith("float"):
                 count = math.prod(extent for name, extent in extents.items() if name in moving)
                 total += count * primitives.PRIMITIVES[node.op].cost
-    return total
+    return round(total)
 
 
 def _kind(steps: Sequence[Step]) -> str:
@@ -109,6 +112,8 @@ def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], note
             if written.intersection(reader.outputs):
                 stored = None if _is_assembled(writer, array) else notes.not_inlined.get(array)
                 return f"{reason}; the value is stored since {stored}" if stored else reason
+    if is_tiled(writer) or is_tiled(reader):
+        return "one of them is tiled, and its tiles need or give only a part of the other's array at a time"
     return "no hook tried to fuse them"
 
 
@@ -170,6 +175,7 @@ class PassKernels:
                 launches=launches,
                 unfused=self._boundaries(operation),
                 code="\n\n".join(code.get(name, self._artifact.source) for name in functions),
+                tiles=tiles_of(operation, self._notes.snapshots[-1].arrays),
             )
             found.append(kernel)
         return found

@@ -30,6 +30,7 @@ function kernelDetails(kernel) {
             "Why it is not fused with what it reads",
             kernel.unfused.map(([id, why]) => tag("div", {}, tag("b", {}, id), `: ${why}`)),
         ),
+        ...part("Tiles", kernel.tiles ? [tag("pre", {}, kernel.tiles)] : []),
         ...part("The same work", kernel.ids.length > 1 ? [kernel.ids.join(", ")] : []),
         ...part(
             kernel.launches > 1 ? `Generated code, in ${kernel.launches} launches` : "Generated code",

@@ -33,6 +33,7 @@ def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[di
             "seconds": sum(each.seconds for each in group),
             "launches": group[0].launches,
             "unfused": [(boundary.neighbour, boundary.reason) for boundary in group[0].unfused],
+            "tiles": "\n".join(group[0].tiles),
             "code": number(group[0].code),
         }
         for group in alike_kernels(kernels)

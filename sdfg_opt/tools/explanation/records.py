@@ -38,6 +38,8 @@ class Kernel:
     """How often it is launched in a call: several times for a long reduction, 0 if only when the weights change."""
     unfused: list[Boundary]
     code: str = dataclasses.field(repr=False)
+    tiles: list[str] = dataclasses.field(default_factory=list, repr=False)
+    """For a tiled kernel, a line for each of its nested loops, with its extents and its local arrays."""
 
     @property
     def operators(self) -> list[str]:
@@ -75,7 +77,7 @@ class GraphNode:
 
     name: str
     kind: str
-    """`map`, `rows`, `library`, `view` or `other`."""
+    """`map`, `rows`, `tiles`, `library`, `view` or `other`."""
     parents: tuple[int, ...]
     reads: str
     """The graph's own inputs among those of the node."""

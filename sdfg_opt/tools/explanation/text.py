@@ -70,6 +70,7 @@ def _kernel(group: Sequence[Kernel], total: float, is_brief: bool) -> Iterator[s
     yield f"  {kernel.id}{times}: {kernel.name}"
     yield _wrapped(f"{', '.join(facts)}; {seconds / total if total else 0:.0%} of the pass", 6)
     yield from _sources(kernel.sources, is_brief)
+    yield from (f"      {line}" for line in kernel.tiles)
     for same in alike(kernel.unfused, lambda boundary: boundary.reason):
         yield _wrapped(f"not fused with {', '.join(each.neighbour for each in same)}: {same[0].reason}", 6)
 

@@ -11,7 +11,7 @@ from tests.support.harness import optimized
 
 
 class Network(nn.Module):
-    """Products large enough for OpenBLAS, running statistics, a tied weight, a shared part and a constant."""
+    """Tiled products and a library's, running statistics, a tied weight, a shared part and a constant."""
 
     def __init__(self):
         super().__init__()
@@ -22,7 +22,8 @@ class Network(nn.Module):
         self.gain = torch.rand(32)
 
     def forward(self, x, scale=1.0):
-        return self.last(torch.tanh(self.norm(self.first(x)) + self.offset)) * self.gain * scale
+        hidden = torch.tanh(self.norm(self.first(x)) + self.offset + x @ self.gain[:, None] / 8)
+        return self.last(hidden) * self.gain * scale
 
 
 @dataclasses.dataclass

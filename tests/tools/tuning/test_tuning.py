@@ -150,11 +150,11 @@ def test_the_time_budget_and_the_forward_pass_alone(clock, capsys):
 
 def test_choices_for_the_whole_graph(clock):
     module = optimized(lambda x, w: (x @ w).softmax(-1))
-    x, w, clock.faster = leaf(5, 3), leaf(3, 2), {"small_products": "generated", "recompute_up_to": 1.5}
+    x, w, clock.faster = leaf(5, 3), leaf(3, 2), {"products": "library", "recompute_up_to": 1.5}
     found = tune(module, [{"x": x, "w": w}])
     assert found.choices == [("Function", clock.faster)] and not found.rejected
     assert_matches_eager(module, kwargs={"x": x, "w": w})
-    assert "MatMul" not in [node.label for node in module.forward_sdfg.node(0).nodes() if hasattr(node, "operator")]
+    assert "MatMul" in [node.label for node in module.forward_sdfg.node(0).nodes() if hasattr(node, "operator")]
 
 
 def test_state_and_batches_are_left_alone(clock):
