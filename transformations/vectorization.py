@@ -7,6 +7,7 @@ from typing import Any
 from sdfg_opt import settings
 from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.graph import Graph, editing
+from sdfg_opt.dace_bridge.nested import LOCAL
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.ir import dtypes, sizes
@@ -75,12 +76,21 @@ def vectorize(graph: Graph) -> list[Operation]:
     return [vectorized(operation, graph.arrays) for operation in graph.operations]
 
 
+def _is_in_a_tiled_scope(state: Any, entry: Any) -> bool:
+    if state.entry_node(entry) is None or not any(name.startswith(LOCAL) for name in state.sdfg.arrays):
+        return False
+    try:
+        return is_tiled(Graph(state.sdfg).operation_at(entry))
+    except UnreadableError:
+        return False
+
+
 @dace.properties.make_properties
 class LaneVectorization(dace.transformation.SingleStateTransformation):
     """Vectorizes an innermost map along the dimension that is contiguous in memory, and fuses its tasklets.
 
-    The last vector may be partial, and nothing need be aligned. It refuses a map that is already vectorized, has a
-    single iteration, or holds anything but Python tasklets over the scalar primitives.
+    The last vector may be partial, and nothing need be aligned. It refuses a map that is already vectorized, as those
+    in a tiled scope are, has a single iteration, or holds anything but Python tasklets over the scalar primitives.
     """
 
     map_entry = dace.transformation.PatternNode(dace.nodes.MapEntry)
@@ -104,7 +114,7 @@ class LaneVectorization(dace.transformation.SingleStateTransformation):
 
     def can_be_applied(self, graph: Any, expr_index: int, sdfg: Any, permissive: bool = False) -> bool:
         try:
-            return self._lanes(graph) is not None
+            return self._lanes(graph) is not None and not _is_in_a_tiled_scope(graph, self.map_entry)
         except UnreadableError:
             return False
 

@@ -4,6 +4,7 @@ DaCe's validation sees only what holds for all values of the parameters. So we r
 a time, at the sizes of the first call.
 """
 
+import collections
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -94,6 +95,29 @@ class _Checker:
                         f"Otherwise DaCe has misjudged what a tile touches. {_REMEDY}"
                     )
 
+    def _levels_behind(self, edge: Any, levels: Sequence[Level]) -> set[Level] | None:
+        found = [_behind(levels, limits, self.origin) for limits in spans(edge.data.subset)]
+        return None if None in found else {level for each in found for level in each or () if level.entry is not None}
+
+    def check_races(self) -> None:
+        """Raise if the iterations of a parallel map read different elements, and all assign to the same one."""
+        reads: dict[Any, set[Level]] = collections.defaultdict(set)
+        for _, tasklet, edge, levels in self.accesses:
+            if edge.dst is tasklet:
+                reads[tasklet] |= self._levels_behind(edge, levels) or set()
+        for sdfg, tasklet, edge, levels in self.accesses:
+            is_sure = tasklet.language.name == "Python" and len(tasklet.out_connectors) == 1 and not edge.data.dynamic
+            if edge.src is not tasklet or edge.data.wcr or not is_sure or edge.data.subset.num_elements() != 1:
+                continue
+            home, name = iterations.origin_of(sdfg, edge.data.data)
+            written, owners = self._levels_behind(edge, levels), iterations.owners_of(home, name)
+            for level in reads[tasklet] - written if written is not None else ():
+                if level.most != 1 and level.entry not in owners and level.entry.map.schedule.name != "Sequential":
+                    raise UnsupportedError(
+                        f"All iterations over `{level.param}` in map `{level.entry.label}` assign to the same elements "
+                        f"of `{name}`. Make that map Sequential, or give each iteration a part of its own."
+                    )
+
     def check_written(self, home: Any, name: str) -> None:
         """Raise if some iteration of its owners reads elements of a local array that it has not written."""
         owners = iterations.owners_of(home, name)
@@ -127,5 +151,6 @@ def check(region: Any, copied: Collection[tuple[Any, str]]) -> None:
     """Raise UnsupportedError for a stray access. `copied` has the local ends of copies, each after its SDFG."""
     checker = _Checker(region)
     checker.check_bounds()
+    checker.check_races()
     for home, name in copied:
         checker.check_written(home, name)

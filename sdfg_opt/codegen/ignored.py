@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sdfg_opt.codegen import iterations
+from sdfg_opt.dace_bridge.graph import OperatorNode
 from sdfg_opt.dace_bridge.workarounds import dace
 
 _STORAGE_OF_TENSORS = {"cpu": "CPU_Heap", "cuda": "GPU_Global"}
@@ -20,6 +21,14 @@ def _of_maps(sdfg: Any, device: str) -> Iterator[str]:
         for name in _UNUSED[device]:
             if getattr(entry.map, name) != getattr(plain, name):
                 yield f"`{name}` of map `{entry.label}` has no effect on kernels for {device}. Leave it as it was."
+
+
+def _of_operators(sdfg: Any) -> Iterator[str]:
+    for _, node in iterations.nodes_in(sdfg, OperatorNode):
+        if node.implementation not in (None, "pure"):
+            yield f"`{node.name}` has no implementation {node.implementation!r}. Use None for ours, or 'pure' for maps."
+        if node.schedule.name != "Default":
+            yield f"The schedule of the library node `{node.name}` has no effect. Expand it, and schedule its maps."
 
 
 def _is_sum(wcr: str | None) -> bool:
@@ -46,4 +55,4 @@ def _of_arrays(sdfg: Any, device: str) -> Iterator[str]:
 
 def ignored_settings(sdfg: Any, device: str) -> list[str]:
     """A sentence or two for each, with a remedy."""
-    return list(dict.fromkeys([*_of_maps(sdfg, device), *_of_arrays(sdfg, device)]))
+    return list(dict.fromkeys([*_of_maps(sdfg, device), *_of_operators(sdfg), *_of_arrays(sdfg, device)]))

@@ -77,6 +77,16 @@ def owners_of(sdfg: Any, array: str) -> list[Node]:
     return [entries[0] for entries in common]
 
 
+def loop_around(sdfg: Any, array: str) -> Any:
+    """The innermost sequential loop of this SDFG that holds all access nodes of an array, if there is one."""
+    users = {state for state in sdfg.states() if any(node.data == array for node in state.data_nodes())}
+    block = next(iter(users))
+    while (block := block.parent_graph) is not sdfg:
+        if isinstance(block, dace.sdfg.state.LoopRegion) and users <= set(block.states()):
+            return block
+    return None
+
+
 def keeps_names(sdfg: Any) -> bool:
     """Whether each symbol means in this SDFG what it does in those around it."""
     if sdfg.parent is None:

@@ -95,7 +95,9 @@ def arguments_of(region: Any) -> list[str]:
     copies = (edge for state in region.states() for edge in map_edits.copies_in(state))
     copied = {node.data for edge in copies for node in (edge.src, edge.dst) if isinstance(node, dace.nodes.AccessNode)}
     inside = {node.data for _, node in nodes} - outside - placed - copied
-    names = outside.union(name for name in inside if _has_a_part_for_each_iteration(region, name))
+    # MapToForLoop leaves the local sums of a map outside any, and they must still start anew in each iteration.
+    looped = {n for n in combined_arrays(region) if region.arrays[n].transient and iterations.loop_around(region, n)}
+    names = outside.union(name for name in inside if _has_a_part_for_each_iteration(region, name)) - looped
     return sorted(name for name in names if not isinstance(region.arrays[name], dace.data.View))
 
 
@@ -131,9 +133,9 @@ def _initialize(sdfg: Any, name: str, combine: str | None, vector_bytes: int) ->
     ranges: list[map_edits.Span] = [(0, extent, 1) for extent in tensor.shape or (1,)]
     state = nodes[0][0]
     if any(other is not state for other, _ in nodes):
-        map_edits.add_fill(
-            sdfg.add_state_before(sdfg.start_block, is_start_block=True), name, ranges, value, vector_bytes
-        )
+        home = iterations.loop_around(sdfg, name) or sdfg
+        first = home.add_state_before(home.start_block, is_start_block=True)
+        map_edits.add_fill(first, name, ranges, value, vector_bytes)
         return
     owner = next((entry for entry in iterations.owners_of(sdfg, name)[-1:] if entry in state.nodes()), None)
     members = state.scope_children()[owner]

@@ -54,6 +54,10 @@ def check_unscheduled(
     if scope.collapse > 1 or scope.omp_num_threads or scope.omp_schedule.name != "Default" or scope.gpu_block_size:
         raise UnreadableError(f"map `{entry.label}` has a schedule of its own")
     inner = [node for node in children[entry] if isinstance(node, dace.nodes.MapEntry)]
+    if inner and scope.params == ["once"]:
+        edges = (*state.out_edges(entry), *state.in_edges(state.exit_node(entry)))
+        if any("once" in edge.data.free_symbols for edge in edges):
+            raise UnreadableError(f"map `{entry.label}` has a parameter with a single value")
     for node in inner:
         check_unscheduled(state, node, children, keeps_order, params)
     for node in (node for node in children[entry] if inner and isinstance(node, dace.nodes.AccessNode)):

@@ -16,7 +16,17 @@ from sdfg_opt.transformations import Vectorization
 from tests.support import schedules
 from tests.support.harness import ON_A_GPU, EmulatedTarget, assert_matches_eager, kernels_in, leaf, optimized
 from tests.support.sanitized import SanitizedTarget
-from tests.support.schedules import copy_in, copy_out, expand, setting, tile, tile_with_copies
+from tests.support.schedules import (
+    copy_in,
+    copy_out,
+    expand,
+    loops,
+    setting,
+    source_of,
+    sources,
+    tile,
+    tile_with_copies,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:AccumulateTransient", "ignore:Using sets", "error:After ")
 SHAPES = pytest.mark.parametrize("shape", [(8, 32), (6, 37)], ids=["whole", "tails"])
@@ -33,36 +43,6 @@ def device(request, monkeypatch):
 
 def scaled(x, w):
     return (x * w).tanh()
-
-
-def sources(schedule, subject, *args, stage="append_post_autodiff", **options):
-    """Compare with eager, and return the kernels' source for each pass."""
-    builds = []
-
-    def prepare(module):
-        hook = schedules.on_each_kernel(schedule)
-        if stage.endswith("onnx"):
-            getattr(module, f"{stage}_hook")("schedule", lambda seen: hook(seen.sdfg))
-        else:
-            getattr(module, f"{stage}_hook")("schedule", hook)
-        module.append_post_compile_hook("look", builds.append)
-
-    assert_matches_eager(subject, *args, prepare=prepare, **options)
-    passes = filter(None, (builds[0].forward, builds[0].backward))
-    return [
-        part.source[re.search(r'namespace kernel_|extern "C" __global__', part.source).start() :] for part in passes
-    ]
-
-
-def source_of(schedule, subject, *args, target):
-    """The forward kernels for a target, which do not run."""
-    module = optimized(subject)
-    module.append_post_autodiff_hook("schedule", schedules.on_each_kernel(schedule))
-    return sdfg_opt.build(module, *args, target=target).forward.source
-
-
-def loops(source):
-    return re.findall(r"for \((?:\w+ )?(\w+) = ", source)
 
 
 def strip_mine(**options):
@@ -344,6 +324,19 @@ def test_a_transformation_that_would_change_the_result_is_an_error(transformatio
         module(torch.randn(6, 32))
 
 
+@ON_THE_CPU
+def test_a_local_sum_starts_anew_in_each_turn_of_a_loop(device):
+    def schedule(sdfg, entry):
+        strip_mine(dim_idx=0)(sdfg, entry)
+        outer = sdfg.node(0).entry_node(entry)
+        copy_out(sdfg, outer, entry)
+        dataflow.MapToForLoop.apply_to(sdfg, map_entry=outer)
+        assert dace.sdfg.utils.inline_sdfgs(sdfg)
+
+    (forward,) = sources(schedule, lambda x: x.sum(0, keepdim=True), torch.randn(12, 37), device=device)
+    assert loops(forward).index("tile_i0") < loops(forward).index("fill0")
+
+
 def nested_shared(sdfg, entry):
     schedules.in_blocks(sdfg, entry)
     inner = tile_with_copies(sdfg, entry, "GPU_Shared", size=(2, 4))
@@ -394,6 +387,21 @@ def zeroed(sdfg, entry):
 def test_a_setting_that_changes_no_result_is_a_warning(target, schedule, message):
     with pytest.warns(UserWarning, match=message):
         source_of(schedule, torch.sin, torch.randn(6, 37), target=target)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("implementation", "MKL", "no implementation 'MKL'"), ("schedule", dace.ScheduleType.Sequential, "library node")],
+)
+def test_a_setting_of_a_library_node_is_a_warning(name, value, message):
+    def edit(seen):
+        (node,) = (node for node in seen.sdfg.node(0).nodes() if isinstance(node, dace.nodes.LibraryNode))
+        setattr(node, name, value)
+
+    module = optimized(torch.sin)
+    module.prepend_post_onnx_hook("edit", edit)
+    with pytest.warns(UserWarning, match=f"hook 'edit'.*{message}"):
+        sdfg_opt.build(module, torch.randn(9), target="cpu")
 
 
 def split_in_two_states(sdfg):

@@ -1,9 +1,12 @@
-"""Schedules as users write them: each edits one top-level map with DaCe's transformations."""
+"""Schedules as users write them: each edits one top-level map with DaCe's transformations. Also their source."""
+
+import re
 
 import dace
 from dace.transformation import dataflow
 
-from tests.support.harness import kernels_in
+import sdfg_opt
+from tests.support.harness import assert_matches_eager, kernels_in, optimized
 
 
 def inner_maps(sdfg, entry):
@@ -74,3 +77,33 @@ def setting(**properties):
 def on_each_kernel(schedule):
     """A post-autodiff hook that schedules all maps at the top of both graphs."""
     return lambda *graphs: [schedule(sdfg, entry) for sdfg in graphs for entry in kernels_in(sdfg)]
+
+
+def sources(schedule, subject, *args, stage="append_post_autodiff", **options):
+    """Compare with eager, and return the kernels' source for each pass."""
+    builds = []
+
+    def prepare(module):
+        hook = on_each_kernel(schedule)
+        if stage.endswith("onnx"):
+            getattr(module, f"{stage}_hook")("schedule", lambda seen: hook(seen.sdfg))
+        else:
+            getattr(module, f"{stage}_hook")("schedule", hook)
+        module.append_post_compile_hook("look", builds.append)
+
+    assert_matches_eager(subject, *args, prepare=prepare, **options)
+    passes = filter(None, (builds[0].forward, builds[0].backward))
+    return [
+        part.source[re.search(r'namespace kernel_|extern "C" __global__', part.source).start() :] for part in passes
+    ]
+
+
+def source_of(schedule, subject, *args, target):
+    """The forward kernels for a target, which do not run."""
+    module = optimized(subject)
+    module.append_post_autodiff_hook("schedule", on_each_kernel(schedule))
+    return sdfg_opt.build(module, *args, target=target).forward.source
+
+
+def loops(source):
+    return re.findall(r"for \((?:\w+ )?(\w+) = ", source)

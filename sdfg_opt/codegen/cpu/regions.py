@@ -10,11 +10,15 @@ from sdfg_opt.codegen.cpu.statements import CpuStatements
 from sdfg_opt.codegen.iterations import Level
 from sdfg_opt.codegen.region_tasklets import compile_tasklets
 from sdfg_opt.codegen.schedule import Code, Kernel
+from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.generated_code import cpu_function
+from sdfg_opt.dace_bridge.nested import LOCAL
 from sdfg_opt.dace_bridge.scopes import Node
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir.estimates import typical
+from sdfg_opt.ir.operations import Lanes, Loop
+from sdfg_opt.transformations.vectorization import width_along
 
 _THREADED = ("CPU_Multicore", "CPU_Persistent")
 _ENOUGH_ITERATIONS = 64
@@ -85,8 +89,21 @@ def _choose_storage(region: Any) -> None:
             )
 
 
+def _mark_lanes_of_tiles(region: Any) -> None:
+    """Mark the innermost maps of what was a tiled scope, whose vectors along the last parameter were implied."""
+    if not any(name.rpartition("_")[0] == LOCAL for _, name, _ in region.arrays_recursive()):
+        return
+    for state, entry in iterations.nodes_in(region, dace.nodes.MapEntry):
+        body, level = scopes.body_of(state, entry), iterations.levels_of(entry)[-1]
+        if body is not None and body[1] is None:
+            loop = Loop(entry.label, {}, tuple(body[0]))
+            width = width_along([loop], level.param, scopes.array_types(state.sdfg))
+            scopes.rewrite_body(state, entry, scopes.without_locals, Lanes(level.param, width, level.stop))
+
+
 def generate_region(region: Any, label: str, arguments: Collection[str], written: Collection[str]) -> Kernel:
     kernel = regions.kernel_for(region, arguments, written)
+    _mark_lanes_of_tiles(region)
     regions.prepare(region, arguments, "CPU_Heap", settings.current().vector_bytes)
     parallel = _choose_schedules(region)
     _choose_storage(region)
