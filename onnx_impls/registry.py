@@ -123,6 +123,10 @@ class OnnxOperator(Operator):
     def is_library_call(self) -> bool:
         return self.name in LIBRARY and self.name not in REGISTERED
 
+    @property
+    def is_product(self) -> bool:
+        return self.name == "MatMul" and self.is_library_call
+
     def is_generated(self, call: Call, arrays: Arrays) -> bool:
         if self.is_library_call and self.runs_as is CallKind.KERNELS:
             return settings.current().differentiated

@@ -56,6 +56,8 @@ class Settings:
     """Whether autodiff is done with the graph, so that a rewrite need only keep values, not gradients."""
     tiles: bool = False
     """Whether contractions will be tiled after autodiff, so that they need no library."""
+    fuses_pairs: bool = False
+    """Whether chains over a pair of long axes will be tiled, so that what is inside them need not be saved."""
     multiplies_bfloat16: bool = False
     """Whether the processor has instructions for that, which only the libraries use."""
     lasting: frozenset[str] = frozenset()

@@ -17,7 +17,7 @@ from torch import Tensor
 from sdfg_opt import cache, watching
 from sdfg_opt.errors import BuildError, EditedCodeError, HookError, SdfgOptError, ToolchainError
 from sdfg_opt.export.model import Model
-from sdfg_opt.hooks import POST_COMPILE, POST_ONNX, TILE, Hook, editors_among
+from sdfg_opt.hooks import FUSE_PAIRWISE, POST_COMPILE, POST_ONNX, TILE, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, tuned
@@ -91,7 +91,7 @@ class Compiler:
         """`choices` are the tuned ones to build with, by default those that `tune` has recorded."""
         self.model, self.options, self.hooks, self.target = model, options, tuple(hooks), target
         # Stored records have names from before there was tiling. Their choices hold with and without it.
-        editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE and hook != TILE]
+        editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE and hook not in (TILE, FUSE_PAIRWISE)]
         self.record_name = f"model-{tuned.digest(model, editing, options.backward, float(options.memory_budget))}"
         if choices is None:
             choices = tuned.Records(target).choices(self.record_name)
@@ -102,6 +102,8 @@ class Compiler:
             examples,
             freeze=options.freeze,
             tiles=target.kind == "cpu" and TILE in hooks,
+            # On a GPU those kernels save memory, but are far slower than cuBLAS.
+            fuses_pairs=FUSE_PAIRWISE in hooks and (target.kind == "cpu" or options.memory_budget == 0),
             multiplies_bfloat16=cpu.multiplies_bfloat16(),
             tuned=dict(choices),
         )

@@ -35,6 +35,9 @@ class Watcher:
     def kept_apart(self, writer: Any, readers: Sequence[Any], reason: str) -> None:
         """Called with the reason why `writer` is not fused into the kernel that `readers` make up."""
 
+    def not_tiled(self, array: str, reason: str) -> None:
+        """Called with the reason why an array over two long axes exists, and is not computed tile by tile."""
+
     def planned(self, sdfg: Any, operation: Any, steps: Sequence[Any]) -> None:
         """Called with the steps of the launch plan that an operation has become."""
 

@@ -78,3 +78,12 @@ def restored_registry():
     yield
     REGISTERED.clear()
     REGISTERED.update(before)
+
+
+@pytest.fixture
+def short_axes_count_as_long(monkeypatch):
+    """Chains over pairs are then fused at a few tiles. The cache does not know, so such tests have their own sizes."""
+    from sdfg_opt.transformations.pairwise import finding, hook
+
+    monkeypatch.setattr(finding, "SHORTEST", 60)
+    monkeypatch.setattr(hook, "FEWEST_PAIRS", 1)

@@ -9,6 +9,7 @@ from sdfg_opt.transformations.cleanup import clean
 from sdfg_opt.transformations.expansion import expand_default
 from sdfg_opt.transformations.fusion import fuse
 from sdfg_opt.transformations.identities import share_exponentials
+from sdfg_opt.transformations.pairwise.hook import fuse_chains
 from sdfg_opt.transformations.tiling.hook import tile
 from sdfg_opt.transformations.vectorization import vectorize
 
@@ -20,8 +21,9 @@ def auto_optimize(sdfg: Any) -> None:
     """
     context, steps = settings.current(), [expand_default, clean, fuse]
     if context.differentiated:
-        steps += [share_exponentials, alias_copies, tile]
-        context = dataclasses.replace(context, tiles=context.device == "cpu")
+        steps = [expand_default, clean, fuse_chains, fuse, share_exponentials, alias_copies, tile]
+    if context.differentiated and context.device == "cpu":
+        context = dataclasses.replace(context, tiles=True, fuses_pairs=True)
     with settings.using(context):
         for step in (*steps, vectorize):
             step(sdfg)

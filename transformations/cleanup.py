@@ -8,7 +8,7 @@ from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.operations import Call, Foreign, Loop, Operation, map_loops, needed_for, renamed, store_counts
 
 
-def _without_gradient_rules(node: Expr) -> Expr:
+def without_gradient_rules(node: Expr) -> Expr:
     return node.args[0] if node.op in ("stop_gradient", "with_gradient") else node
 
 
@@ -20,7 +20,7 @@ def clean(graph: Graph) -> list[Operation]:
     """
     operations = graph.operations
     if settings.current().differentiated:
-        operations = [map_loops(op, lambda loop: loop.rewrite(_without_gradient_rules)) for op in operations]
+        operations = [map_loops(op, lambda loop: loop.rewrite(without_gradient_rules)) for op in operations]
     operations = needed_for(operations, graph.external)
     writes = store_counts(operations)
     pinned = graph.external.union(*(op.inputs for op in operations if isinstance(op, Foreign)))

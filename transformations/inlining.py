@@ -106,8 +106,7 @@ def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) 
                 more = {leaf.detail.array for leaf in expr.walk([value]) if leaf.op == "read"}
                 if len(more) <= 1 or len(inputs | more) <= MOST_ARRAYS:
                     inputs.update(more)
-                    name = node.detail.array
-                    return p.cast(value, arrays[name].dtype) if _rounds(value, name, arrays) else value
+                    return as_loaded(value, node.detail.array, arrays)
             reason = "the reader's index does not lead back to one iteration of the writer"
             watching.current().not_inlined(node.detail.array, reason if value is None else TOO_MANY_ARRAYS)
         return p.folded(node)
@@ -121,6 +120,11 @@ def _inlined(loop: Loop, definitions: Mapping[str, Definition], arrays: Arrays) 
 def _rounds(value: Expr, name: str, arrays: Arrays) -> bool:
     """Whether storing `value` in the array can change it."""
     return value.op != "read" or arrays[value.detail.array].dtype != arrays[name].dtype
+
+
+def as_loaded(value: Expr, name: str, arrays: Arrays) -> Expr:
+    """The value as a reader would get it after it is stored in the array."""
+    return p.cast(value, arrays[name].dtype) if _rounds(value, name, arrays) else value
 
 
 def is_reused(name: str, reader: Loop, arrays: Arrays) -> bool:

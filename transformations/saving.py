@@ -20,6 +20,7 @@ from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr, walk
 from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
 from sdfg_opt.ir.rows import memory_order
+from sdfg_opt.transformations.pairwise.hook import arrays_in_tiles
 from sdfg_opt.transformations.recomputation import packed, recomputing, stored_type, value_keys
 
 # The price of a saved byte. One that the forward pass would not otherwise write costs time as well.
@@ -53,6 +54,8 @@ class _Network:
         self.stored = _stored_anyway(forward)
         for operation in forward:
             self._add_forward(operation)
+        in_tiles = arrays_in_tiles(forward, arrays, settings.current().outputs)
+        self.price.update(dict.fromkeys(in_tiles & self.price.keys(), 0))
         self.stored.update(name for name, price in self.price.items() if price > 0)
         for view, viewed in reversed(self.views.items()):
             self.stored.update(viewed if view in self.stored else ())

@@ -4,9 +4,11 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import Any, Protocol
 
 from sdfg_opt.codegen import cpu, cuda
+from sdfg_opt.codegen.flat_scopes import FlatScope
 from sdfg_opt.codegen.nests import Nest
 from sdfg_opt.codegen.schedule import Kernel, Partial
 from sdfg_opt.codegen.tiling import Tiling
+from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
 
 
@@ -22,6 +24,9 @@ class Backend(Hashable, Protocol):
 
     def generate(self, nest: Nest, tiling: Tiling) -> tuple[Kernel, list[Partial]]:
         """The kernel, and the partial results that it leaves for further ones."""
+
+    def generate_scope(self, flat: FlatScope) -> tuple[Kernel, dict[str, TensorType]]:
+        """The kernel for a tiled scope, and the further arrays that it takes as scratch memory."""
 
     def generate_region(self, region: Any, label: str, arguments: Collection[str], written: Collection[str]) -> Kernel:
         """The kernel for an SDFG that a hook has taken out of canonical form. It changes `region`."""

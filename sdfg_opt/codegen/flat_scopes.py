@@ -38,6 +38,7 @@ class FlatScope:
 
     def _sizes(self) -> Iterator[Size]:
         yield from (self.arrays[name].span for name in self.scope.all_locals)
+        yield from (when.index[0] for when in self.scope.conditions)
         for around, loop in self.scope.placed:
             yield from (*around.values(), *loop.extents.values(), *offsets_in([loop]))
 
@@ -87,6 +88,8 @@ def flat_scope(scope: Scope, arrays: Arrays) -> FlatScope:
         for access in loop.accesses:
             start = sizes.substitute(access.index[0], dict.fromkeys((*around, *loop.extents), 0))
             starts.setdefault(access.array, []).append(start)
+    flat = flat.with_conditions(lambda when: Access(when.array, (arrays.offset(when),)))
+    starts.update({when.array: [0] for when in flat.conditions})
     own = set(scope.all_locals)
     short = {name: f"{'local' if name in own else 'a'}{position}" for position, name in enumerate(starts)}
     # Slices of one array at different places, such as the steps of a sequence, are the same kernel.
@@ -102,7 +105,7 @@ def flat_scope(scope: Scope, arrays: Arrays) -> FlatScope:
         loop = loop.rewrite(lambda n: expr.read(moved(n.detail), n.dtype, n.args) if n.op == "read" else n)
         return loop.with_stores(dataclasses.replace(store, target=moved(store.target)) for store in loop.stores)
 
-    flat = map_loops(flat, renamed)
+    flat = map_loops(flat.with_conditions(moved), renamed)
     assert isinstance(flat, Scope)
     types = Arrays({short[name]: TensorType(arrays[name].dtype, (arrays[name].span,), (1,)) for name in short})
     arguments = {short[name]: (name, shift[name]) for name in short if name not in own}

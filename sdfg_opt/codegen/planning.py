@@ -10,7 +10,6 @@ from typing import Any
 from sdfg_opt import settings, watching
 from sdfg_opt.codegen import choices, regions, workspace
 from sdfg_opt.codegen.backends import BACKENDS, Backend
-from sdfg_opt.codegen.cpu.tiles import generate_scope
 from sdfg_opt.codegen.flat_scopes import flat_scope
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
 from sdfg_opt.codegen.schedule import Kernel, Partial
@@ -172,7 +171,9 @@ class Planner:
 
     def tiled(self, scope: Scope) -> None:
         flat = flat_scope(scope, self.arrays)
-        self.launch(generate_scope(flat), scope.label, flat.arguments)
+        kernel, scratch = self.backend.generate_scope(flat)
+        more = {name: (self.arrays.declare("scratch", tensor), 0) for name, tensor in scratch.items()}
+        self.launch(kernel, scope.label, flat.arguments | more)
 
     def call(self, call: Call) -> None:
         operator = call.operator
@@ -218,9 +219,9 @@ def plan(
             first = len(planner.steps)
             if isinstance(operation, Call):
                 planner.call(operation)
-            elif isinstance(operation, Scope) and is_tiled(operation) and device == "cpu":
+            elif isinstance(operation, Scope) and is_tiled(operation):
                 planner.tiled(operation)
-            elif isinstance(operation, Foreign) or is_tiled(operation):
+            elif isinstance(operation, Foreign):
                 planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
             else:
                 planner.loops(operation, counts, needed)

@@ -53,6 +53,9 @@ class Statements(abc.ABC):
     All reads come before all writes, so that an output may take the place of an input.
     """
 
+    take, put = "so::take", "so::put"
+    """The functions that read and combine at computed positions."""
+
     def __init__(self, vector_axis: Size | None = None, width: int = 1, registers: Collection[str] = ()) -> None:
         self.vector_axis, self.width = vector_axis, width
         self.pointers: dict[Access, str] = {}
@@ -159,7 +162,7 @@ class Statements(abc.ABC):
         pointer, stride, n = self.pointer(access), self.stride(access) if width > 1 else 0, self._count(width)
         if positions:
             count, offsets = self._offsets(positions)
-            return f"so::take<{width}, {count}>({pointer}, {size_code(stride)}, {offsets}, {n})"
+            return f"{self.take}<{width}, {count}>({pointer}, {size_code(stride)}, {offsets}, {n})"
         if stride == 0:
             return f"so::broadcast<{width}>({pointer})"
         if stride != 1:
@@ -185,7 +188,7 @@ class Statements(abc.ABC):
     def combine_anywhere(self, store: Store, shared: bool) -> None:
         """Combine into an element that other iterations may reach too; with `shared`, from other threads."""
         value, (count, offsets) = self.value(store.value), self._offsets(store.positions)
-        function = f"so::put<{combiner(store)}, {str(shared).lower()}, {self.width}, {count}>"
+        function = f"{self.put}<{combiner(store)}, {str(shared).lower()}, {self.width}, {count}>"
         self.write(
             f"{function}({self.pointer(store.target)}, {size_code(self.stride(store.target))}, {offsets}, {value}, n);"
         )

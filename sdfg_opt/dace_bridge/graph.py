@@ -178,7 +178,12 @@ class Graph:
             parts.append((self._read_scope if holds_maps else self._read_loop)(node, outer | own))
         body: Any = tuple(in_order(parts))
         scope = Scope(entry.label, {}, body, nested.locals_among(self.state, members, self._nodes_of, self.arrays, own))
-        extents = self._extents(entry, None, outer, "Sequential" if scope.carries and not outermost else "Default")
+        schedule = "Sequential" if scope.carries and not outermost else "Default"
+        if when := nested.condition_of(self.state, entry, self.arrays):
+            if own or outermost or (entry.map.schedule.name, entry.map.unroll) != (schedule, False):
+                raise UnreadableError(f"map `{entry.label}` has both a condition and a schedule of its own")
+            return dataclasses.replace(scope, when=when)
+        extents = self._extents(entry, None, outer, schedule)
         if any(extents[name] == 1 for name in own):
             raise UnreadableError(f"map `{entry.label}` has a parameter with a single value")
         return dataclasses.replace(scope, extents={name: n for name, n in extents.items() if name in own})
@@ -297,7 +302,9 @@ class Graph:
         reread = {name for part in scope.body for name in part.inputs}
         inner = {name: self.state.add_access(name) for name in (*scope.locals, *scope.outputs) if name in reread}
         combines = {store.array: store.combine for loop in scope.loops for store in loop.stores}
-        for name in scope.inputs:
+        if scope.when:
+            nested.add_condition(self.state, entry, source(scope.when.array), scope.when, self.arrays)
+        for name in (name for name in scope.inputs if name in reread):
             entry.add_scope_connectors(name)
             self.state.add_edge(*source(name), entry, f"IN_{name}", scopes.whole_memlet(name, self.arrays))
         for name in scope.outputs:

@@ -4,15 +4,18 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.scopes import Node
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.ir import dtypes, rows, sizes
+from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Arrays, Foreign, Scope, is_tiled
 from sdfg_opt.ir.sizes import Size
 
 LOCAL = "local"
 """The stem of the name of each local array."""
+_CONDITION = "wanted"
 
 
 def locals_among(
@@ -41,6 +44,25 @@ def locals_among(
     return tuple(names)
 
 
+def _once_if_positive() -> Any:
+    return dace.subsets.Range([scopes.span(0, sizes.minimum(sizes.symbol(_CONDITION), 1))])
+
+
+def add_condition(state: Any, entry: Node, source: tuple[Node, str | None], when: Access, arrays: Arrays) -> None:
+    """Give a map of one iteration a dynamic range, which is empty unless an element is positive."""
+    entry.map.range = _once_if_positive()
+    entry.add_in_connector(_CONDITION)
+    state.add_edge(*source, entry, _CONDITION, scopes.whole_memlet(when.array, arrays, row=when))
+
+
+def condition_of(state: Any, entry: Node, arrays: Arrays) -> Access | None:
+    """The inverse of `add_condition`."""
+    edge = next((edge for edge in state.in_edges(entry) if edge.dst_conn == _CONDITION), None)
+    if edge is None or str(entry.map.range) != str(_once_if_positive()):
+        return None
+    return scopes.access_of(edge.data.data, edge.data.subset, arrays, 0)
+
+
 def _is_valid_tiling(scope: Scope, arrays: Arrays) -> bool:
     """Whether its iterations are independent: they read no result of the kernel, and reduce only into locals."""
     combines = collections.defaultdict(set)
@@ -49,6 +71,7 @@ def _is_valid_tiling(scope: Scope, arrays: Arrays) -> bool:
         if store.combine and arrays[store.array].dtype in dtypes.HALVES:
             return False
     reread = any(name in scope.outputs for loop in scope.loops for name in loop.inputs)
+    reread |= any(when.array not in scope.inputs for when in scope.conditions)
     return not (scope.carries or reread) and all(len(kinds) == 1 for kinds in combines.values())
 
 

@@ -171,6 +171,8 @@ class Scope:
     body: "tuple[Loop | Scope, ...]"
     locals: tuple[str, ...] = ()
     """The arrays of which each iteration has its own instance."""
+    when: Access | None = None
+    """An integer. An inner scope without parameters may have one, and then runs only if it is positive."""
 
     @functools.cached_property
     def loops(self) -> tuple[Loop, ...]:
@@ -193,9 +195,20 @@ class Scope:
         return tuple(dict.fromkeys(name for part in self.body for name in part.outputs if name not in self.locals))
 
     @functools.cached_property
+    def conditions(self) -> tuple[Access, ...]:
+        """Its own `when`, and those of the scopes inside it."""
+        inner = (access for part in self.body if isinstance(part, Scope) for access in part.conditions)
+        return (*filter(None, [self.when]), *inner)
+
+    @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
         own = {name for part in self.body for name in part.outputs}
-        return tuple(dict.fromkeys(name for part in self.body for name in part.inputs if name not in own))
+        read = [name for part in self.body for name in part.inputs if name not in own]
+        return tuple(dict.fromkeys([*read, self.when.array] if self.when else read))
+
+    def with_conditions(self, change: Callable[[Access], Access]) -> "Scope":
+        body = tuple(part.with_conditions(change) if isinstance(part, Scope) else part for part in self.body)
+        return dataclasses.replace(self, body=body, when=self.when and change(self.when)) if self.conditions else self
 
     @property
     def carries(self) -> tuple[str, ...]:
@@ -287,6 +300,11 @@ class Operator:
 
     @property
     def is_random(self) -> bool:
+        return False
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a matrix product, whose pure implementation is a contraction."""
         return False
 
     def is_generated(self, call: "Call", arrays: Arrays) -> bool:
@@ -381,6 +399,8 @@ def map_loops(operation: Operation, change: Callable[[Loop], Loop]) -> Operation
 def renamed(operation: Operation, arrays: Mapping[str, str]) -> Operation:
     if isinstance(operation, Call):
         return operation.rename(arrays)
+    if isinstance(operation, Scope):
+        operation = operation.with_conditions(lambda at: Access(arrays.get(at.array, at.array), at.index))
     return map_loops(operation, lambda loop: loop.rename(arrays))
 
 

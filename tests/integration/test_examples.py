@@ -71,3 +71,10 @@ def test_three_ways_to_train_start_from_the_same_loss(tmp_path):
     losses = [float(rows[way][-2]) for way in ("eager", "activations", "whole")]
     assert losses == pytest.approx(losses[:1] * 3, abs=1e-3)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.sweep
+def test_an_invented_attention_trains_in_a_fraction_of_the_memory(tmp_path):
+    *steps, ours, eager = python(ROOT / "examples" / "invent_attention.py", "--tokens", 4096, cwd=tmp_path).splitlines()
+    assert float(steps[-1].split()[-1]) < float(steps[0].split()[-1])
+    assert 5 * int(ours.partition(" MiB")[0].split()[-1]) < int(eager.split()[-2])

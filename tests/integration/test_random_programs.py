@@ -7,6 +7,7 @@ import torch
 
 from sdfg_opt import FallbackWarning
 from tests.support.harness import assert_close, optimized
+from tests.support.random_pairs import pair_program
 from tests.support.random_products import product_program
 from tests.support.random_programs import program
 
@@ -93,6 +94,15 @@ def test_products_with_prologues_and_epilogues(group):
     """Every fourth group has dynamic sizes."""
     programs = [product_program(4000 + 4 * group + at) for at in range(4)]
     assert_each_matches_eager(programs, **({"dynamic": True} if group % 4 == 2 else {}))
+
+
+@pytest.mark.usefixtures("short_axes_count_as_long")
+@pytest.mark.in_ci(cpu=2, emulated=0)
+@pytest.mark.parametrize("group", seeds(3, 100))
+def test_score_functions_masks_and_reducers(group, device):
+    """Every fourth group has dynamic sizes. The budget has the chains fused whatever their widths, and on CUDA."""
+    programs = [pair_program(5000 + 3 * group + at) for at in range(3)]
+    assert_each_matches_eager(programs, device, memory_budget=0, **({"dynamic": True} if group % 4 == 2 else {}))
 
 
 @pytest.mark.parametrize("seed", seeds(1, 200))

@@ -118,18 +118,30 @@ class Body:
         self.locals.append(access.array)
         return access
 
-    def packed(self, value: Expr, outer: Sequence[Size], row: Sequence[Size], label: str = "pack") -> Expr:
-        """Compute a value into a local array with these rows, and return the load that takes its place.
+    def across(self, dtype: str, axis: Size, outer: Iterable[Size], row: Iterable[Size]) -> Access:
+        """Declare a local array that holds such a tile for each block of `axis`."""
+        tile, block = self.tile, self.tile.blocks[axis]
+        outer, row = tile.moving(outer), tile.moving(row)
+        extents, length = ([tile.blocks[name].size for name in names] for names in (outer, row))
+        self.locals.append(tile.arrays.declare(LOCAL, tile.layout(dtype, [block.count, *extents], length)))
+        return Access(self.locals[-1], (block.number, *outer, *row))
+
+    def pack_into(self, target: Access, value: Expr, order: Sequence[Size], label: str = "pack") -> None:
+        """Store a value in loops of this order.
 
         A value that lies the other way round in memory is computed along its own rows first, and then transposed.
         """
-        tile, order = self.tile, self.tile.moving([*outer, *row])
-        natural = tile.order_for(order, (), [value])
+        order = self.tile.moving(order)
+        natural = self.tile.order_for(order, (), [value])
         if value.op != "read" and natural[-1:] != order[-1:]:
             value = self.packed(value, natural[:-1], natural[-1:], label)
+        self.parts.append(self.tile.loop(order, [Store(target, value)], label))
+
+    def packed(self, value: Expr, outer: Sequence[Size], row: Sequence[Size], label: str = "pack") -> Expr:
+        """Compute a value into a local array with these rows, and return the load that takes its place."""
         target = self.local(value.dtype, outer, row)
-        self.parts.append(tile.loop(order, [Store(target, value)], label))
-        return tile.load(target)
+        self.pack_into(target, value, [*outer, *row], label)
+        return self.tile.load(target)
 
     def nest(self, extents: Mapping[Size, Size], inner: "Body") -> None:
         """Append another body, inside loops with these extents."""
@@ -140,7 +152,11 @@ class Body:
             self.locals += inner.locals
 
     def scope(self, extents: Mapping[Size, Size]) -> Scope:
-        if len(self.parts) == 1 and isinstance(only := self.parts[0], Scope) and not (self.locals or only.carries):
+        if (
+            len(self.parts) == 1
+            and isinstance(only := self.parts[0], Scope)
+            and not (self.locals or only.carries or only.when)
+        ):
             return dataclasses.replace(only, extents={**extents, **only.extents})
         return Scope(self.tile.label, extents, tuple(self.parts), tuple(self.locals))
 

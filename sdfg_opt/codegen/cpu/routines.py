@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from sdfg_opt import settings
 from sdfg_opt.codegen.flat_scopes import FlatScope
+from sdfg_opt.codegen.scope_printing import address
 from sdfg_opt.codegen.statements import size_code
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.estimates import typical
@@ -21,12 +22,6 @@ class Routine:
 
     outer: dict[Size, Size]
     text: str
-
-
-def address(access: Access, inner: Iterable[Size] = ()) -> str:
-    """The code for the address of a flat access, at the start of the `inner` loops."""
-    offset = sizes.substitute(access.index[0], dict.fromkeys(inner, 0))
-    return access.array if offset == 0 else f"{access.array} + ({size_code(offset)})"
 
 
 def _steps(access: Access, loop: Loop) -> dict[Size, Size] | None:

@@ -25,3 +25,9 @@ class CpuStatements(Statements):
 
     def is_plain(self, remaining: Size | None) -> bool:
         return self.width == 1 or remaining is None
+
+
+class TileStatements(CpuStatements):
+    """Neighbouring pairs often share an entry of a table, as with clamped or bucketed distances."""
+
+    take, put = "so::take_alike", "so::put_alike"

@@ -31,6 +31,8 @@ class CudaConstants:
     """A kernel with more loads and running totals than this may take the registers of two blocks."""
     unroll_factors: tuple[int, ...] = (2, 4)
     """The alternatives that `tune` tries."""
+    blocks_with_locals: int = 256
+    """The most blocks of a tiled scope, each of which has its own local arrays."""
 
 
 CUDA = CudaConstants()

@@ -9,28 +9,31 @@
 #include "threads.h"
 #include "vector.h"
 
+#include "../common/accumulation.h"
+
 namespace so {
 
-// Memory of the calling thread, which grows to the largest request and is kept for the next kernel. All libraries of a
-// process share it, so a change to its fields needs a new name.
+// Memory for one thread's local arrays. Up to a limit it is kept for the thread's next kernel, and all libraries of a
+// process share it, so a change to the fields needs a new name.
 class Scratch {
+    struct Block {
+        char* bytes = nullptr;
+        int64_t size = 0;
+        ~Block() { free(bytes); }
+    } own_;
+
    public:
-    ~Scratch() { free(bytes_); }
-
     // `size` is a multiple of 64. Null if there is not enough memory.
-    __attribute__((noinline)) static char* of_this_thread(int64_t size) {
-        static thread_local Scratch own;
-        if (size > own.size_) {
-            free(own.bytes_);
-            own.bytes_ = static_cast<char*>(aligned_alloc(64, size));
-            own.size_ = own.bytes_ ? size : 0;
+    __attribute__((noinline)) char* bytes(int64_t size) {
+        static thread_local Block kept;
+        Block& block = size > (4 << 20) ? own_ : kept;
+        if (size > block.size) {
+            free(block.bytes);
+            block.bytes = static_cast<char*>(aligned_alloc(64, size));
+            block.size = block.bytes ? size : 0;
         }
-        return own.bytes_;
+        return block.bytes;
     }
-
-   private:
-    char* bytes_ = nullptr;
-    int64_t size_ = 0;
 };
 
 // The calling thread's contiguous share of so many tasks.
@@ -43,6 +46,17 @@ struct Share {
         first = (tasks * mine + threads - 1) / threads, stop = (tasks * (mine + 1) + threads - 1) / threads;
 #endif
     }
+
+    bool next(int64_t& task) { return (task = first++) < stop; }
+};
+
+// So many tasks, of which each thread takes the next when it is free. All threads share `taken`, which starts at 0.
+struct Queue {
+    int64_t tasks, *taken;
+
+    Queue(int64_t tasks, int64_t* taken) : tasks(tasks), taken(taken) {}
+
+    bool next(int64_t& task) const { return (task = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < tasks; }
 };
 
 template <class T, class Value> SO_INLINE void fill(T* p, int64_t count, Value value) {
@@ -50,6 +64,32 @@ template <class T, class Value> SO_INLINE void fill(T* p, int64_t count, Value v
     for (int64_t i = 0; i < count; i += lanes) {
         so::lanes<lanes>(count - i, [&](auto n) { so::store(p + i, so::splat<T, lanes>(value), n); });
     }
+}
+
+namespace detail {
+
+template <class T, int N> SO_INLINE bool is_uniform(Vec<T, N> x) {
+    return so::lane(so::fold_lanes<Minimum>(x), 0) == so::lane(so::fold_lanes<Maximum>(x), 0);
+}
+
+}  // namespace detail
+
+// `take` and `put`, with one access in place of many where all lanes have the same place.
+template <int N, int M, class S, class Stride, class Offsets, class Count>
+SO_INLINE auto take_alike(const S* p, Stride stride, Offsets offsets, Count n) {
+    if (stride == 0 && detail::is_uniform(offsets) && so::lane(offsets, 0) >= 0) {
+        return so::broadcast<N>(p + so::lane(offsets, 0));
+    }
+    return so::take<N, M>(p, stride, offsets, n);
+}
+
+template <class Op, bool Shared, int N, int M, class T, class Stride, class Offsets, class V, class Count>
+SO_INLINE void put_alike(T* p, Stride stride, Offsets offsets, V value, Count n) {
+    if (N > 1 && stride == 0 && active_lanes<N>(n) == N && detail::is_uniform(offsets)) {
+        const auto place = so::splat<int64_t, 1>(so::lane(offsets, 0));
+        return so::put<Op, Shared, 1, 1>(p, 0, place, so::fold_lanes<Op>(value), Full{});
+    }
+    so::put<Op, Shared, N, M>(p, stride, offsets, value, n);
 }
 
 namespace detail {

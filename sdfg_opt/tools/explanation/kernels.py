@@ -101,6 +101,8 @@ def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], note
 
     `arrays` lead from writer to reader: the result, then views of it.
     """
+    if reasons := [notes.not_tiled[array] for array in arrays if array in notes.not_tiled]:
+        return f"the array between them spans two long axes, but is not computed tile by tile, since {reasons[0]}"
     for operation in (writer, reader):
         if isinstance(operation, Call):
             kind = "PyTorch's own operator" if operation.operator.runs_as is CallKind.TORCH else "a library call"

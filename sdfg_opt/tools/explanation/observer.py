@@ -44,6 +44,7 @@ class PassNotes:
         self.snapshots: list[Snapshot] = []
         self.planned: list[tuple[Operation, Sequence[Step]]] = []
         self.not_inlined: dict[str, str] = {}
+        self.not_tiled: dict[str, str] = {}
         self.kept_apart: dict[str, list[tuple[set[str], str]]] = collections.defaultdict(list)
         """For each array, the refusals in order, each with all that the reading kernel was to write."""
 
@@ -124,6 +125,9 @@ class Observer(Watcher):
 
     def not_inlined(self, array: str, reason: str) -> None:
         self._fused.not_inlined[array] = reason
+
+    def not_tiled(self, array: str, reason: str) -> None:
+        self._fused.not_tiled[array] = reason
 
     def kept_apart(self, writer: Operation, readers: Sequence[Operation], reason: str) -> None:
         written = {name for reader in readers for name in reader.outputs}

@@ -30,7 +30,8 @@ def _lines(scope: Scope, arrays: Arrays, first: Mapping[Size, Size]) -> Iterator
 
     kinds = [f"{arrays[name].dtype}[{', '.join(map(str, arrays[name].shape))}]" for name in scope.locals]
     order = " in order" if scope.carries else ""
-    yield f"for {counts(scope.extents)} tiles{order}{', with ' if kinds else ''}{', '.join(kinds)}:"
+    head = "if the mask leaves any of it" if scope.when else f"for {counts(scope.extents)} tiles{order}"
+    yield f"{head}{', with ' if kinds else ''}{', '.join(kinds)}:"
     for part in scope.body:
         inner = _lines(part, arrays, first) if isinstance(part, Scope) else [f"{part.label} {counts(part.extents)}"]
         yield from (f"  {line}" for line in inner)

@@ -1,0 +1,46 @@
+"""Decides whether a chain is worth fusing. The backward pass must then compute its sources again."""
+
+from sdfg_opt import settings
+from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir import sizes
+from sdfg_opt.ir.contractions import contraction_of
+from sdfg_opt.ir.operations import Arrays
+from sdfg_opt.transformations.pairwise.chains import Chain
+
+_NARROW = 128
+_TOO_MANY_PAIRS = 1 << 26
+"""In float32, 256 MiB for each array."""
+
+
+def _pays(chain: Chain, arrays: Arrays) -> bool:
+    """Whether computing the sources again costs less than keeping them.
+
+    Statistics such as a softmax's add passes over the pairs, which tips the balance sooner. Along a very long axis, as
+    in a loss head, the memory is worth a product that is not too wide.
+    """
+    plain = (sink for sink in chain.sinks.values() if not contraction_of(sink.stores[0], sink.extents, arrays))
+    statistics = [store for sink in plain for store in sink.stores if store.combine]
+    times_the_width = {name: chain.lengths[name] / chain.width for name in chain.pair}
+    if not statistics:
+        return chain.width <= _NARROW and min(times_the_width.values()) >= 8
+    reduced = (
+        times for name, times in times_the_width.items() if any(name not in s.target.symbols for s in statistics)
+    )
+    is_affordable = chain.width <= 2 * _NARROW or sizes.product(chain.lengths.values()) >= _TOO_MANY_PAIRS
+    is_head = is_affordable and max(reduced, default=0) >= 8
+    return is_head or min(times_the_width.values()) >= (4 if chain.width <= _NARROW else 8)
+
+
+def why_not(chain: Chain, arrays: Arrays, in_training: bool) -> str:
+    """The reason to leave a chain as it is, or "". In training, the minimum cut has decided by what it saves."""
+    context, sinks = settings.current(), chain.sinks.values()
+    given = {*chain.sources, *context.inputs}
+    reads = (node.detail for loop in chain.loops for node in loop.reads if node.detail.array not in given)
+    if any(read.symbols >= chain.axes.keys() for read in reads):
+        return "it also reads an array of that size, which is in memory anyway"
+    if context.memory_budget < 1 or _pays(chain, arrays):
+        return ""
+    stores_pairs = any(chain.spans(sink.stores[0].target) for sink in sinks)
+    if in_training and not stores_pairs and any(p.cost(sink.roots) >= p.exp.cost for sink in sinks):
+        return ""
+    return "its operands are too wide for tiles to be faster; a `memory_budget` below 1 tiles it all the same"
