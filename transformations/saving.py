@@ -22,6 +22,7 @@ from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Store, dense_l
 from sdfg_opt.ir.rows import memory_order
 from sdfg_opt.transformations.pairwise.hook import arrays_in_tiles
 from sdfg_opt.transformations.recomputation import packed, recomputing, stored_type, value_keys
+from sdfg_opt.transformations.ties import tie_breakers
 
 # The price of a saved byte. One that the forward pass would not otherwise write costs time as well.
 _STORED, _EXTRA = 4, 5
@@ -59,6 +60,7 @@ class _Network:
         self.stored.update(name for name, price in self.price.items() if price > 0)
         for view, viewed in reversed(self.views.items()):
             self.stored.update(viewed if view in self.stored else ())
+        self.ties = tie_breakers(forward, backward)
         known = self.price.keys() | {name for operation in forward for name in operation.inputs}
         known -= {name for operation in backward for name in operation.outputs}
         for operation in backward:
@@ -118,6 +120,15 @@ class _Network:
 
     def cut(self, affordable: float) -> tuple[int, list[Any]]:
         """The cheapest set to save if operations up to this price are computed again, and what it costs."""
+        redone = {name for name, sums in self.ties.items() if any(self.price[each] <= affordable for each in sums)}
+
+        def is_barrier(node: Hashable) -> bool:
+            return isinstance(node, str) and node not in redone and not self.price.get(node, float("inf")) <= affordable
+
+        unsavable: set[Hashable] = set(redone)
+        for node, sources in self.sources.items() if redone else ():
+            if not (is_barrier(node) or unsavable.isdisjoint(sources)):
+                unsavable.add(node)
         number: dict[Hashable, int] = {}
         network = nx.DiGraph()
         network.add_nodes_from(["source", "sink"])
@@ -126,8 +137,8 @@ class _Network:
             number[node] = 2 * len(number)
             network.add_edge(number[node] + 1, "sink")
         for node in pending:
-            barrier = isinstance(node, str) and not self.price.get(node, float("inf")) <= affordable
-            capacity = self._capacity(node, barrier)
+            barrier = is_barrier(node)
+            capacity = None if node in unsavable else self._capacity(node, barrier)
             network.add_edge(number[node], number[node] + 1, **({} if capacity is None else {"capacity": capacity}))
             if barrier:
                 network.add_edge("source", number[node])

@@ -71,6 +71,7 @@ def _is_valid_tiling(scope: Scope, arrays: Arrays) -> bool:
         if store.combine and arrays[store.array].dtype in dtypes.HALVES:
             return False
     reread = any(name in scope.outputs for loop in scope.loops for name in loop.inputs)
+    reread |= any(name in loop.outputs for loop in scope.loops for name in loop.inputs)
     reread |= any(when.array not in scope.inputs for when in scope.conditions)
     return not (scope.carries or reread) and all(len(kinds) == 1 for kinds in combines.values())
 

@@ -13,6 +13,7 @@ from sdfg_opt import HookError
 from sdfg_opt.dace_bridge.graph import Graph
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Scope
+from sdfg_opt.toolchain import cpu
 from sdfg_opt.transformations import auto_optimize, fuse_pairwise
 from tests.support.harness import Function, assert_close, assert_matches_eager, leaf, optimized
 from tests.support.pairs import assert_no_pairs
@@ -128,6 +129,55 @@ def test_attention_after_a_projection_that_has_two_long_axes_itself():
         return causal(q @ k.mT / 30).softmax(-1) @ v
 
     assert_fused(attend, leaf(KEYS, 9, **DOUBLE), leaf(9, 72, **DOUBLE), pairs=(KEYS, KEYS))
+
+
+LOWEST = torch.finfo(torch.float64).min
+CANCELLING = {
+    "padded queries": lambda s, v: causal(s, LOWEST).masked_fill(behind(s)[:, :1] % 50 == 7, LOWEST).softmax(-1) @ v,
+    "a threshold": lambda s, v: causal(s, LOWEST).masked_fill(s.detach() < 2, LOWEST).softmax(-1) @ v,
+    "a difference": lambda s, v: (causal(s, LOWEST) - causal(s.sin(), LOWEST)).exp() @ v,
+    "a negation": lambda s, v: (causal(s, LOWEST) + -causal(s.sin(), LOWEST)).exp() @ v,
+    "a softmax over the heads": lambda s, v: causal(s, LOWEST).softmax(1) @ v,
+}
+
+
+@pytest.mark.parametrize("name", CANCELLING)
+def test_no_tile_is_skipped_where_a_finite_mask_cancels(name):
+    assert_matches_eager(lambda q, k, v: CANCELLING[name](q @ k.mT / 3, v), *heads(batch=(1, 2)), scale=100)
+
+
+def test_linear_attention_uses_its_raw_scores_several_times():
+    def attend(q, k, v):
+        scores = q.exp() @ k.exp().mT
+        return (scores @ v) / scores.sum(-1, keepdim=True) + scores.sqrt() @ v
+
+    assert_fused(attend, *heads(batch=(1, 2)))
+
+
+def test_an_operand_that_the_library_multiplies_in_half_precision(monkeypatch):
+    def attend(x, w, k, v):
+        return ((x @ w) @ k.mT).softmax(-1) @ v
+
+    features = cpu.features() | {"bf16"}
+    monkeypatch.setattr(cpu, "features", lambda: features)
+    args = [(torch.randn(shape) / 2).bfloat16() for shape in [(QUERIES, 16), (16, 8), (KEYS, 8), (KEYS, 8)]]
+    torch.testing.assert_close((module := optimized(attend))(*args), attend(*args), rtol=0, atol=0.02)
+    assert_no_pairs(module, (QUERIES, KEYS))
+
+
+def test_the_gradient_finds_a_minimum_of_distances_that_are_summed_again():
+    """The forward pass is fused. The backward pass reads a cotangent for each pair, and sums in another order."""
+
+    def nearest(a, b):
+        distances = (a[:, None] - b).square().sum(-1)
+        return distances.amin(-1), distances
+
+    def gradient(function):
+        least, distances = function(a, b)
+        return torch.autograd.grad([least, distances], a, [torch.ones_like(least), torch.zeros_like(distances)])[0]
+
+    a, b = leaf(530, 128), leaf(530, 128)
+    assert_close(gradient(optimized(nearest)), gradient(nearest), 10)
 
 
 def test_a_tile_that_is_masked_whole_is_not_read():
@@ -273,6 +323,12 @@ SMALL = {
 def test_other_chains(name):
     module, args, pairs = SMALL[name]()
     assert_fused(module, *args, pairs=pairs)
+
+
+@pytest.mark.parametrize("budget", [1, 0.9])
+def test_wide_scores_with_statistics_along_both_axes_are_stored_unless_memory_is_short(budget):
+    module = assert_matches_eager(pairwise.Contrastive(), leaf(610, 70), leaf(610, 70), memory_budget=budget)
+    assert any(tensor.elements == 610**2 for tensor in Graph(module.forward_sdfg).arrays.values()) == (budget == 1)
 
 
 def test_the_public_transformation():

@@ -112,6 +112,10 @@ def test_bfloat16_is_converted_while_packing_unless_the_processor_multiplies_it(
     assert len(kernels_in(module.forward_sdfg)) == (not has_instructions)
 
 
+def test_an_empty_slice_of_a_product():
+    assert_matches_eager(lambda a, b: (a @ b)[:0] + 1, leaf(70, 9), leaf(9, 90))
+
+
 def test_one_build_serves_all_sizes():
     module = optimized(lambda x, w, b: (x @ w + b).tanh(), dynamic=True)
     for rows, depth, columns in [(37, 29, 70), (2, 3, 5), (130, 600, 17), (700, 2, 131)]:

@@ -10,6 +10,8 @@ from sdfg_opt.transformations.pairwise.chains import Chain
 _NARROW = 128
 _TOO_MANY_PAIRS = 1 << 26
 """In float32, 256 MiB for each array."""
+_MOST_KERNELS = 8
+_REMEDY = "a `memory_budget` below 1 tiles it all the same"
 
 
 def _pays(chain: Chain, arrays: Arrays) -> bool:
@@ -43,4 +45,14 @@ def why_not(chain: Chain, arrays: Arrays, in_training: bool) -> str:
     stores_pairs = any(chain.spans(sink.stores[0].target) for sink in sinks)
     if in_training and not stores_pairs and any(p.cost(sink.roots) >= p.exp.cost for sink in sinks):
         return ""
-    return "its operands are too wide for tiles to be faster; a `memory_budget` below 1 tiles it all the same"
+    return f"its operands are too wide for tiles to be faster; {_REMEDY}"
+
+
+def why_not_in_kernels(chain: Chain, kernels: int) -> str:
+    """The reason to leave a chain that needs so many kernels, each of which computes its sources, or ""."""
+    if kernels > _MOST_KERNELS:
+        return f"it would be computed in more than {_MOST_KERNELS} kernels"
+    is_bearable = sizes.product(chain.lengths.values()) < _TOO_MANY_PAIRS and settings.current().memory_budget >= 1
+    if kernels > 1 and chain.width > _NARROW // 2 and is_bearable:
+        return f"its statistics along both axes would each compute it again; {_REMEDY}"
+    return ""

@@ -14,6 +14,7 @@ from sdfg_opt.ir.operations import (
     Operation,
     by_array,
     in_order,
+    is_row_kernel,
     is_tiled,
     needed_for,
     store_counts,
@@ -24,7 +25,7 @@ from sdfg_opt.transformations.inlining import Definition, definitions_in
 from sdfg_opt.transformations.pairwise import finding, masks
 from sdfg_opt.transformations.pairwise.axes import RefusalError
 from sdfg_opt.transformations.pairwise.chains import Chain, chain_of
-from sdfg_opt.transformations.pairwise.costs import why_not
+from sdfg_opt.transformations.pairwise.costs import why_not, why_not_in_kernels
 from sdfg_opt.transformations.pairwise.finding import Members
 from sdfg_opt.transformations.pairwise.kernels import kernel_for
 from sdfg_opt.transformations.pairwise.narrowing import narrowed
@@ -32,7 +33,6 @@ from sdfg_opt.transformations.pairwise.stages import Stage, stages_of
 
 FEWEST_PAIRS = 1 << 19
 """Fewer stay in the cache anyway."""
-_MOST_KERNELS = 8
 
 
 def _statements(operation: Operation, arrays: Arrays) -> list[Operation]:
@@ -60,8 +60,10 @@ class _Fuser:
         self.counts = store_counts(self.statements)
         self.readers = by_array(self.statements, "inputs")
         self.definitions: dict[str, Definition] = {}
-        for loop in (statement for statement in self.statements if isinstance(statement, Loop)):
-            self.definitions |= definitions_in(loop, arrays, self.counts)
+        # What a product would compute on the way is not there if it stays a library call.
+        for parts in (parts for operation, parts in self.parts.items() if not isinstance(operation, Call)):
+            for loop in (part for part in parts if isinstance(part, Loop)):
+                self.definitions |= definitions_in(loop, arrays, self.counts)
 
     def _needed_outside(self, members: Members) -> set[str]:
         own = set(members.loops)
@@ -101,8 +103,8 @@ class _Fuser:
             stages_of(chain, row, self.statements, self.definitions, self.counts, self.arrays) for row in chain.pair
         )
         stages = min(each, key=price)
-        if len(stages) > _MOST_KERNELS:
-            raise RefusalError(f"it would be computed in more than {_MOST_KERNELS} kernels")
+        if reason := why_not_in_kernels(chain, len(stages)):
+            raise RefusalError(reason)
         return stages
 
     def _through_views(self, sink: Loop, gone: set[Operation]) -> Loop:
@@ -149,6 +151,8 @@ class _Fuser:
         alive = dict.fromkeys(self.statements)
         whole = [op for op, parts in self.parts.items() if all(part in alive for part in parts)]
         covered = {part for op in whole for part in self.parts[op]}
+        # A row kernel is written anew, since a chain may now read what it has kept to itself.
+        whole = [dataclasses.replace(op) if is_row_kernel(op) else op for op in whole]
         return needed_for([*whole, *(statement for statement in alive if statement not in covered)], self.external)
 
 
@@ -187,7 +191,10 @@ def fuse_chains(graph: Graph) -> list[Operation]:
             fuser.replace(members, chain)
         except RefusalError as refusal:
             fuser.refuse(members, str(refusal))
-    return fuser.operations()
+    operations = fuser.operations()
+    written = {name for operation in operations for name in operation.outputs}
+    assert all(name in written or name in graph.external for op in operations for name in op.inputs)
+    return operations
 
 
 def fuse_pairwise(sdfg: Any) -> None:

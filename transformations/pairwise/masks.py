@@ -6,6 +6,7 @@ finite, and so turns `0 * NaN` into 0.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 
 from sdfg_opt.ir import dtypes, expr, sizes
@@ -57,14 +58,31 @@ class _Analysis:
         self.facts: dict[Expr, _Facts] = {}
         self.order: dict[Expr, int] = {}
         """A number for each condition, which is the same in every process."""
+        self.lows: set[Expr] = set()
+        """The conditions under which a value that is exponentiated, or whose maximum is taken, is low."""
+        self.is_sure = True
+        """Whether each finite low constant goes only where the conditions follow it. Elsewhere it might cancel."""
+        self._finite: set[Expr] = set()
         for node, used in self.used.items():
             is_given = node.op != "read" or node.detail.array not in computed
             if is_given and used.isdisjoint(features) and self.known.issuperset(node.args):
                 self.known.add(node)
             self.facts[node] = self._facts(node) if node.dtype in dtypes.FLOATS else self._of_integer(node)
+            self._follow_finite(node)
+
+    def _follow_finite(self, node: Expr) -> None:
+        carriers = [arg for arg in node.args if arg in self._finite]
+        if node.op in _VANISH:
+            self.lows.update(self.facts[node.args[0]].low or ())
+        elif node.op == "constant" and -math.inf < node.detail <= _LOWEST:
+            self._finite.add(node)
+        elif carriers and node.dtype in dtypes.FLOATS:
+            self._finite.add(node)
+            is_lost = self.facts[node].low == _NEVER or (node.op == "sub" and node.args[1] in carriers)
+            self.is_sure &= not is_lost and (node.op != "where" or node.args[0] in self.known)
 
     def _is_mask(self, node: Expr) -> bool:
-        return node in self.known and self.stage.column in self.used[node]
+        return node in self.known and node.op != "constant"
 
     def _when(self, *conditions: Expr) -> Conditions:
         for condition in conditions:
@@ -76,13 +94,23 @@ class _Analysis:
 
         A statistic may be low itself, and cancel it. Rows where that can be skip nothing, and columns are tested here.
         """
-        conditions, row = self.facts[low].low, self.stage.row
+        conditions, axes = self.facts[low].low, {self.stage.row, self.stage.column}
         reads = (node for node in expr.walk([other]) if node.op == "read" and node.dtype in dtypes.FLOATS)
-        tests = [p.less(p.absolute(x), -_LOWEST / 2) for x in reads if self._is_mask(x) and row not in self.used[x]]
+        tests = [
+            p.less(p.absolute(x), -_LOWEST / 2)
+            for x in reads
+            if x in self.known and self.used[x] & axes == {self.stage.column}
+        ]
         if not (conditions and tests):
             return conditions
         return self._when(
             *(functools.reduce(p.bit_and, tests, one) for one in sorted(conditions, key=self.order.__getitem__))
+        )
+
+    def _holds_pairs(self, node: Expr) -> bool:
+        """Whether it reads a float for each pair, which may be as low as what it is subtracted from."""
+        return (
+            node.op == "read" and node.dtype in dtypes.FLOATS and {self.stage.row, self.stage.column} <= self.used[node]
         )
 
     def _of_integer(self, node: Expr) -> _Facts:
@@ -104,6 +132,8 @@ class _Analysis:
             case "where":
                 choose = functools.partial(self._chosen, node.args[0])
                 return _Facts(choose(args[1].zero, args[2].zero), choose(args[1].low, args[2].low))
+            case "sub" if any(self._holds_pairs(part) for part in expr.walk(node.args[1:])):
+                return _Facts(_all(args[0].zero, args[1].zero))
             case "add" | "sub":
                 second = self._stays_low(*node.args[::-1]) if node.op == "add" else _NEVER
                 return _Facts(_all(args[0].zero, args[1].zero), _either(self._stays_low(*node.args), second))
@@ -137,6 +167,7 @@ class _Analysis:
             and stage.row in store.target.symbols
             and stage.column not in store.target.symbols
         ):
+            self.lows.update(self.facts[store.value].low or ())
             return self.facts[store.value].low
         return self.facts[store.value].zero if store.combine == "add" else _NEVER
 
@@ -152,14 +183,13 @@ class Mask:
 def mask_of(stage: Stage) -> Mask | None:
     analysis = _Analysis(stage)
     removed = _all(*map(analysis.removed_for, stage.sinks))
-    if not removed:
+    if not (removed and analysis.is_sure and any(stage.column in expr.symbols_used([one])[one] for one in removed)):
         return None
 
     def any_of(conditions: Iterable[Expr]) -> Expr:
         return functools.reduce(p.bit_or, sorted(conditions, key=analysis.order.__getitem__))
 
-    lows = (facts.low or () for facts in analysis.facts.values())
-    return Mask(any_of(removed), any_of(removed.union(*lows)))
+    return Mask(any_of(removed), any_of(removed | analysis.lows))
 
 
 def summary(stage: Stage, mask: Mask, tile: Tile) -> tuple[Scope, Access]:

@@ -35,7 +35,9 @@ class Sweep:
         self.products: dict[int, list[Loop]] = collections.defaultdict(list)
         self.flushes: list[Loop] = []
         self.values: dict[Expr, Expr] = {}
-        """For some values of the chain, the loads of this tile's copies."""
+        """The loads of the sources and the data that the tile holds. They are whole before any loop reads them."""
+        self.copies: dict[Expr, Expr] = {}
+        """The same for values that a loop stores for those after it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,15 +119,15 @@ class RowBlock:
 
     def _in_tile(self, value: Expr, loop: Loop) -> Expr:
         """The load of a value of pairs, which a loop before those of its level stores in the tile."""
-        if value not in self._sweep.values:
-            features = self.features(value, loop)
-            local, level = (
-                self._sweep.body.local(value.dtype, [self.column, *features], [self.row]),
-                self.level([value]),
-            )
-            self._sweep.stores[level, features].append(Store(local, self._lowered(value, loop, level, features)))
-            self._sweep.values[value] = self.tile.load(local)
-        return self._sweep.values[value]
+        if value not in self._sweep.copies:
+            features, level = self.features(value, loop), self.level([value])
+            lowered = self._lowered(value, loop, level, features)
+            if value.op != "read" or value.detail.array not in self.stage.sources:
+                local = self._sweep.body.local(value.dtype, [self.column, *features], [self.row])
+                self._sweep.stores[level, features].append(Store(local, lowered))
+                lowered = self.tile.load(local)
+            self._sweep.copies[value] = lowered
+        return self._sweep.copies[value]
 
     def _source(self, node: Expr, reader: Loop) -> Expr:
         writer = self.stage.sources[node.detail.array]

@@ -139,6 +139,8 @@ class _Kernel:
 def _why_no_epilogue(reader: Operation, arrays: Arrays, counts: Mapping[str, int]) -> str:
     if not isinstance(reader, Loop) or reader.lanes:
         return "its reader is not a single scalar map, so a tile of the product is not enough for it"
+    if 0 in reader.extents.values():
+        return "its reader is empty"
     if sole_contraction(reader, arrays):
         return "both are products"
     for store in reader.stores:

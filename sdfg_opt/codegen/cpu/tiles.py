@@ -12,7 +12,7 @@ from sdfg_opt.codegen.scope_printing import ScopePrinter, address
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, combiner, ctype, neutral, size_code
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
-from sdfg_opt.ir.operations import Loop, Scope, Store
+from sdfg_opt.ir.operations import Loop, Scope, Store, loops_in
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import OUT_OF_MEMORY
 from sdfg_opt.transformations.vectorization import width_along
@@ -26,7 +26,8 @@ def _shared_with_threads(scope: Scope) -> Scope | None:
     if not isinstance(last, Scope) or last.carries or last.when or not set(scope.locals).isdisjoint(last.outputs):
         return None
     is_fixed = all(sizes.symbols_in(extent).isdisjoint(scope.extents) for extent in last.extents.values())
-    return last if is_fixed and all(set(part.outputs) <= set(scope.locals) for part in before) else None
+    only_pack = not any(store.combine for part in before for loop in loops_in(part) for store in loop.stores)
+    return last if is_fixed and only_pack and all(set(part.outputs) <= set(scope.locals) for part in before) else None
 
 
 class _Printer(ScopePrinter):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "indexing.h"
 #include "lanes.h"
@@ -23,14 +24,20 @@ class Scratch {
     } own_;
 
    public:
-    // `size` is a multiple of 64. Null if there is not enough memory.
+    // Null if there is not enough memory.
     __attribute__((noinline)) char* bytes(int64_t size) {
         static thread_local Block kept;
         Block& block = size > (4 << 20) ? own_ : kept;
         if (size > block.size) {
             free(block.bytes);
-            block.bytes = static_cast<char*>(aligned_alloc(64, size));
+            // On small pages, a panel's lines fall unevenly on the sets of the cache, and push each other out.
+            const int64_t unit = size > (128 << 10) ? 2 << 20 : 64;
+            size = (size + unit - 1) / unit * unit;
+            block.bytes = static_cast<char*>(aligned_alloc(unit, size));
             block.size = block.bytes ? size : 0;
+#ifdef MADV_HUGEPAGE
+            if (block.bytes && unit > 64) madvise(block.bytes, size, MADV_HUGEPAGE);
+#endif
         }
         return block.bytes;
     }
