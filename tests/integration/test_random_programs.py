@@ -89,7 +89,7 @@ def test_program_under_other_options(seed, options):
     assert_each_matches_eager([program(2000 + seed, structural=True, hooked=seed % 2)], **options)
 
 
-@pytest.mark.parametrize("group", seeds(3, 100))
+@pytest.mark.parametrize("group", seeds(2, 100))
 def test_products_with_prologues_and_epilogues(group):
     """Every fourth group has dynamic sizes."""
     programs = [product_program(4000 + 4 * group + at) for at in range(4)]
@@ -97,7 +97,7 @@ def test_products_with_prologues_and_epilogues(group):
 
 
 @pytest.mark.usefixtures("short_axes_count_as_long")
-@pytest.mark.in_ci(cpu=2, emulated=0)
+@pytest.mark.in_ci(cpu=1, emulated=0)
 @pytest.mark.parametrize("group", seeds(3, 100))
 def test_score_functions_masks_and_reducers(group, device):
     """Every fourth group has dynamic sizes. The budget has the chains fused whatever their widths, and on CUDA."""

@@ -41,7 +41,7 @@ def block(channels=8):
 
 def test_a_block_trains_with_a_generated_depthwise_kernel(device):
     module = assert_matches_eager(block(), leaf(2, 3, 13, 10), device=device, scale=5)
-    assert calls_in(module) == ["Convolution"] * (0 if device == "cpu" else 2)
+    assert calls_in(module) == ["Convolution"] * (0 if module._sdfg_opt.last.compiler.target.kind == "cpu" else 2)
 
 
 @pytest.mark.parametrize("shape", [(2, 48, 9, 8)])

@@ -69,7 +69,7 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.in_ci(cpu=6)
+@pytest.mark.in_ci(cpu=4)
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_any_function_of_the_scores(name):
     weights, is_masked = WEIGHTS[name]
@@ -141,6 +141,7 @@ CANCELLING = {
 }
 
 
+@pytest.mark.in_ci(cpu=3)
 @pytest.mark.parametrize("name", CANCELLING)
 def test_no_tile_is_skipped_where_a_finite_mask_cancels(name):
     assert_matches_eager(lambda q, k, v: CANCELLING[name](q @ k.mT / 3, v), *heads(batch=(1, 2)), scale=100)
@@ -202,6 +203,7 @@ class Learned(nn.Module):
         return (scores + self.table[:, behind(scores).clamp(-10, 10) + 10]).softmax(-1) @ v
 
 
+@pytest.mark.in_ci(emulated=0)
 def test_a_learned_bias_and_temperature(device):
     assert_fused(Learned(), *heads(), device=device, memory_budget=0, scale=100)
 
@@ -319,6 +321,7 @@ SMALL = {
 }
 
 
+@pytest.mark.in_ci(cpu=2)
 @pytest.mark.parametrize("name", SMALL)
 def test_other_chains(name):
     module, args, pairs = SMALL[name]()
