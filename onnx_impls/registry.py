@@ -40,6 +40,8 @@ BUILT_IN: dict[str, Body] = {}
 LIBRARY: dict[str, Library] = {}
 REGISTERED: dict[str, Body] = {}
 """Users' bodies, by the function's name or by `library::name`."""
+KINDS: dict[str, type["OnnxOperator"]] = {}
+"""The operators with a class of their own. A graph attribute reaches it as the JSON of an `ir.subgraphs.Subgraph`."""
 
 
 def operator(body: AnyBody) -> AnyBody:

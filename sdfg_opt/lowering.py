@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -12,8 +13,9 @@ from sdfg_opt.export.model import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.labels import labelled
-from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Operator, dense_like
-from sdfg_opt.onnx_impls.registry import REGISTERED, OnnxOperator
+from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Operator, Scope, dense_like
+from sdfg_opt.ir.subgraphs import Subgraph
+from sdfg_opt.onnx_impls.registry import KINDS, REGISTERED, OnnxOperator
 from sdfg_opt.onnx_impls.torch_operator import TorchOperator
 
 
@@ -45,12 +47,36 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return found | _metadata(node).get(EXACT_ATTRIBUTES, {})
 
 
+def _captured(graph: onnx.GraphProto) -> list[str]:
+    """The values of enclosing graphs that a subgraph refers to."""
+    own = {"", *(value.name for value in graph.input), *(name for node in graph.node for name in node.output)}
+    return [name for name in dict.fromkeys(name for node in graph.node for name in _inputs(node)) if name not in own]
+
+
+def _inputs(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, followed by what its subgraphs capture."""
+    return [*node.input, *(name for each in node.attribute if each.HasField("g") for name in _captured(each.g))]
+
+
+def _subgraph(graph: onnx.GraphProto, outer: Mapping[str, tuple[TensorType, bool]]) -> Subgraph:
+    """Its inputs are its own, followed by those that it captures."""
+    captured = _captured(graph)
+    lowered = _lower(graph, {name: outer[name] for name in captured})
+    calls = tuple(operation for operation in lowered.operations if isinstance(operation, Call))
+    inputs = tuple(lowered.names[name] for name in (*(value.name for value in graph.input), *captured))
+    return Subgraph(calls, lowered.arrays, inputs, tuple(lowered.names[value.name] for value in graph.output))
+
+
 def lower(model: onnx.ModelProto) -> Lowered:
     """One library call for each ONNX node. Small constants and sizes become attributes of the nodes that read them."""
-    graph = model.graph
-    types = {value.name: _type(value) for value in (*graph.input, *graph.value_info, *graph.output)}
+    return _lower(model.graph, {})
+
+
+def _lower(graph: onnx.GraphProto, captured: Mapping[str, tuple[TensorType, bool]]) -> Lowered:
+    types = {value.name: _type(value) for value in (*graph.input, *graph.value_info, *graph.output)} | dict(captured)
     arrays = Arrays()
-    names = {value.name: arrays.declare(value.name, types[value.name][0]) for value in (*graph.input, *graph.output)}
+    ends = (*(value.name for value in (*graph.input, *graph.output)), *captured)
+    names = {name: arrays.declare(name.rpartition("/")[2], types[name][0]) for name in ends}
     known: dict[str, dict[str, Any]] = {}
     operations: list[Operation] = []
     for at, node in enumerate(graph.node):
@@ -61,7 +87,9 @@ def lower(model: onnx.ModelProto) -> Lowered:
             values = [value.decode() if isinstance(value, bytes) else value for value in values]
             known[node.output[0]] = {"dtype": tensor.dtype, "shape": tensor.shape, "values": values}
             continue
-        inputs = tuple(names[name] for name in node.input if name in names)
+        operands = _inputs(node)
+        inputs = tuple(names[name] for name in operands if name in names)
+        attributes |= {each.name: _subgraph(each.g, types).to_json() for each in node.attribute if each.HasField("g")}
         for name in (name for name in node.output if name and name not in names):
             tensor, has_strides = types[name]
             alike = [arrays[source] for source in inputs if arrays[source].shape == tensor.shape and not has_strides]
@@ -71,7 +99,7 @@ def lower(model: onnx.ModelProto) -> Lowered:
             operator = TorchOperator(labelled(attributes["target"], [(at, False)]), attributes["call"])
         else:
             label = labelled(node.op_type, [(at, False)])
-            operator = OnnxOperator.for_node(label, attributes, node.input, node.output, known)
+            operator = KINDS.get(node.op_type, OnnxOperator).for_node(label, attributes, operands, node.output, known)
         operations.append(Call(operator, inputs, tuple(names[name] for name in node.output if name)))
     return Lowered(operations, arrays, names)
 
@@ -98,4 +126,6 @@ def registered_code(lowered: Lowered) -> list[str]:
             lines.append(repr(operation))
             if operation.operator.name in REGISTERED or not operation.operator.is_library_call:
                 pending += operation.operator.expand(operation, arrays) or []
+        elif isinstance(operation, Scope):
+            pending += operation.body
     return lines

@@ -118,7 +118,7 @@ class Compiler:
         self._surveyed = False
 
     def _registered_code(self) -> list[str]:
-        if not REGISTERED.keys() & {"MatMul", "Scan", *(node.op for node in self.model.nodes)}:
+        if not REGISTERED.keys() & {"MatMul", "Scan", *(node.op for node in self.model.all_nodes())}:
             return []
         from sdfg_opt import lowering
         from sdfg_opt.export import serialize

@@ -1,6 +1,7 @@
 """An ONNX model as plain values. Its `repr` keys the cache, so a hit needs no `onnx` package."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from sdfg_opt.ir.sizes import Size
@@ -58,3 +59,18 @@ class Model:
         """The fields under their first released names, since a digest of this text names a tuning record."""
         shown = (field.name for field in dataclasses.fields(self) if field.repr)
         return f"Model({', '.join(f'{_RELEASED_NAMES.get(name, name)}={getattr(self, name)!r}' for name in shown)})"
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its nodes, and those of their subgraphs."""
+        for node in self.nodes:
+            yield node
+            for attribute in node.attributes.values():
+                yield from attribute.model.all_nodes() if isinstance(attribute, Subgraph) else ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Its last `captured` inputs are the node's last, which ONNX has it refer to by their names."""
+
+    model: Model
+    captured: int = 0

@@ -17,7 +17,7 @@ from sdfg_opt.tracing import functionalization, operand_checks, refusals, schema
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias, View
 from sdfg_opt.tracing.refusals import Refusal
-from sdfg_opt.tracing.trace import Value
+from sdfg_opt.tracing.trace import Trace, Value
 from sdfg_opt.tracing.trace_builder import size_of, type_of
 
 aten = torch.ops.aten
@@ -145,6 +145,8 @@ class DispatchMode(TorchDispatchMode):
     def _operand(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
             return self._use(argument)
+        if isinstance(argument, Value | Trace):
+            return argument
         if isinstance(argument, list | tuple):
             return tuple(map(self._operand, argument))
         if type(argument) is float:

@@ -31,19 +31,8 @@ class Expressions:
 
     def meaning(self, trace: Trace, inputs: Sequence[Hashable], epilogue: Epilogue, held: Sequence[Hashable]) -> Any:
         """What a call returns and writes. `inputs` identify those of the trace, and `held` those of the epilogue."""
-        numbers = {value.name: self._number(source) for value, source in zip(trace.inputs, inputs, strict=True)}
         draws: list[int] = []
-        for call in trace.calls:
-            arguments = {name: _frozen(argument, numbers) for name, argument in call.arguments.items()}
-            if call.random:
-                arguments["draw"] = len(draws)
-            source = next((value.type for value in values_in(call.arguments)), None)
-            for index, result in enumerate(call.results):
-                if result is not None:
-                    numbers[result.name] = self._result(call.target, arguments, source, index, result.type)
-            if call.random:
-                draws += [numbers[result.name] for result in values_in(call.results)]
-        outputs = [numbers[value.name] for value in trace.outputs]
+        outputs = self._outputs(trace, inputs, draws)
 
         tensors: list[tuple[int, Hashable, bool]] = []
         for step in epilogue.tensors:
@@ -62,6 +51,30 @@ class Expressions:
         returned.add(epilogue.filled(lambda hole: Hole(Tensor, tensors[hole.content]) if hole.kind is Tensor else hole))
         writes = [(held[write.input], outputs[write.output], write.has_history) for write in epilogue.writes]
         return returned.tokens, writes, draws
+
+    def _outputs(self, trace: Trace, inputs: Sequence[Hashable], draws: list[int]) -> list[int]:
+        """The numbers of a trace's outputs. Those of its random results are appended to `draws`."""
+        numbers = {value.name: self._number(source) for value, source in zip(trace.inputs, inputs, strict=True)}
+        for call in trace.calls:
+            arguments = {name: self._frozen(argument, numbers) for name, argument in call.arguments.items()}
+            if call.random:
+                arguments["draw"] = len(draws)
+            source = next((value.type for value in values_in(call.arguments)), None)
+            for index, result in enumerate(call.results):
+                if result is not None:
+                    numbers[result.name] = self._result(call.target, arguments, source, index, result.type)
+            if call.random:
+                draws += [numbers[result.name] for result in values_in(call.results)]
+        return [numbers[value.name] for value in trace.outputs]
+
+    def _frozen(self, argument: Any, numbers: dict[str, int]) -> Any:
+        if isinstance(argument, tuple):
+            return tuple(self._frozen(item, numbers) for item in argument)
+        if isinstance(argument, Trace):
+            inputs = [("operand", at, value.type.dtype, value.type.shape) for at, value in enumerate(argument.inputs)]
+            draws: list[int] = []
+            return self._outputs(argument, inputs, draws), draws
+        return _Number(numbers[argument.name]) if isinstance(argument, Value) else argument
 
     def _number(self, expression: Hashable) -> int:
         return self._numbers.setdefault(expression, len(self._numbers))
@@ -103,12 +116,6 @@ class _Number(int):
 
     def __repr__(self) -> str:
         return f"%{int(self)}"
-
-
-def _frozen(argument: Any, numbers: dict[str, int]) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(_frozen(item, numbers) for item in argument)
-    return _Number(numbers[argument.name]) if isinstance(argument, Value) else argument
 
 
 def _keeps_order(name: str, arguments: dict[str, Any], source: TensorType) -> bool:

@@ -24,7 +24,8 @@ class Call:
     """One operator, such as `aten.add.Tensor`.
 
     `arguments` holds every argument of the schema by name and in order, defaults included. Tensors are `Value`s,
-    lists are tuples, and a size that is not fixed is a SymPy expression.
+    lists are tuples, and a size that is not fixed is a SymPy expression. One of our own operators may take a `Trace`;
+    see `subtraces`.
 
     `results` holds the tensors that the operator returns, flattened, followed by the new contents of each argument
     that `mutates` names. The arguments themselves keep their contents.
@@ -48,7 +49,7 @@ class Trace:
     inputs: tuple[Value, ...]
     calls: tuple[Call, ...]
     outputs: tuple[Value, ...]
-    """Distinct results of calls, never inputs."""
+    """Distinct results of calls, never inputs, except in a subtrace."""
     differentiable: frozenset[str]
     """The inputs and outputs that require a gradient in eager PyTorch."""
     parameters: frozenset[str]

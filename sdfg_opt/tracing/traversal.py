@@ -61,6 +61,8 @@ class Rewriter:
             return tuple(map(self.argument, argument))
         if isinstance(argument, dict):
             return {name: self.argument(item) for name, item in argument.items()}
+        if isinstance(argument, Trace):
+            return dataclasses.replace(self, names={}).trace(argument, ())
         return self.size(argument) if isinstance(argument, sympy.Expr) else argument
 
     def trace(self, trace: Trace, symbols: tuple[str, ...]) -> Trace:

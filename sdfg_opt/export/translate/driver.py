@@ -46,7 +46,7 @@ class _Translation:
     """The ONNX nodes for the calls so far, and what has been noted about them."""
 
     def __init__(self, trace: Trace) -> None:
-        self.g = Emitter()
+        self.g = Emitter(self._subgraph)
         self.refs: dict[str, Ref] = {}
         self.fallbacks: dict[tuple[str, str], str] = {}
         """By operator and line. The text is the reason, if a rule or a body has declined."""
@@ -71,6 +71,11 @@ class _Translation:
             self.refs[value.name] = dataclasses.replace(ref, is_number=value.is_number)
             self.g.types[value.name].strides = value.type.strides
         self.g.with_gradient.update(self.refs[name] for name in trace.differentiable & self.refs.keys())
+
+    def _subgraph(self, trace: Trace) -> Model:
+        model = translate(trace, "body")
+        self.fallbacks.update({place: model.declined.get(place, "") for place in model.fallbacks})
+        return model
 
     def _resolve(self, argument: Any) -> Any:
         if isinstance(argument, tuple):

@@ -9,11 +9,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sdfg_opt.export.model import Node, ValueType
+from sdfg_opt.export.model import Model, Node, ValueType
 from sdfg_opt.ir import dtypes, expr, sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language import shapes
+from sdfg_opt.tracing.trace import Trace
 
 Rule = Callable[..., Any]
 AnyRule = TypeVar("AnyRule", bound=Rule)
@@ -113,7 +114,9 @@ _BOOLEAN = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN"
 
 
 class Emitter:
-    def __init__(self) -> None:
+    def __init__(self, subgraph: Callable[[Trace], Model]) -> None:
+        self.subgraph = subgraph
+        """Translates a subtrace. As a `Subgraph`, its model can be an attribute of a node."""
         self.nodes: list[Node] = []
         self.types: dict[str, ValueType] = {}
         self.location = ""
