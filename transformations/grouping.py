@@ -14,7 +14,8 @@ from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, by_array, store_counts
 from sdfg_opt.ir.rows import is_reduction, loop_order
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.transformations.inlining import IS_VERTEX, MOST_ARRAYS, TOO_MANY_ARRAYS
+from sdfg_opt.transformations.inlining import IS_VERTEX, MOST_ARRAYS, MOST_NODES, TOO_LONG, TOO_MANY_ARRAYS
+from sdfg_opt.transformations.partition import Partition
 
 _FEWEST_ROWS = {"cpu": 16, "cuda": 128}
 """The fewest rows of a large row kernel, whose rows are its only parallelism."""
@@ -96,6 +97,8 @@ def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int
 
     Every value that passes between their loops must be ready when it is read.
     """
+    if sum(loop.node_count for loop in (*first.members, *second.members)) > MOST_NODES:
+        return TOO_LONG
     host, guest = (first, second) if len(first.extents) >= len(second.extents) else (second, first)
     visitors = _aligned(host, guest, arrays)
     if visitors is None:
@@ -150,47 +153,6 @@ def _why_not_by_rows(group: Group, arrays: Arrays) -> str:
     return "" if enough else "there are too few rows to share among threads"
 
 
-class Partition:
-    """A union-find of operations into groups, with each group's ancestors. Sets of operations are bit masks."""
-
-    def __init__(self, operations: Sequence[Operation]) -> None:
-        position = {operation: at for at, operation in enumerate(operations)}
-        writers = by_array(operations, "outputs")
-        self.leader = list(range(len(operations)))
-        self.mask = {at: 1 << at for at in self.leader}
-        self.parents = {
-            at: {position[writer] for name in operation.inputs for writer in writers.get(name, ())} - {at}
-            for at, operation in enumerate(operations)
-        }
-        self.ancestors: dict[int, int] = {}
-        for at in self.leader:
-            self.ancestors[at] = 0
-            for parent in self.parents[at]:
-                self.ancestors[at] |= self.ancestors[parent] | self.mask[parent]
-
-    def find(self, at: int) -> int:
-        while self.leader[at] != at:
-            at = self.leader[at]
-        return at
-
-    def has_detour(self, first: int, second: int) -> bool:
-        """Whether a path between two groups leads through a third, so that fusing them would make a cycle."""
-        return any(
-            self.ancestors[parent] & self.mask[start]
-            for start, end in ((first, second), (second, first))
-            for parent in {self.find(at) for at in self.parents[end]} - {first, second}
-        )
-
-    def unite(self, keeper: int, other: int) -> None:
-        self.leader[other] = keeper
-        both = self.mask[keeper] = self.mask[keeper] | self.mask.pop(other)
-        self.parents[keeper] |= self.parents.pop(other)
-        above = self.ancestors[keeper] = (self.ancestors[keeper] | self.ancestors.pop(other)) & ~both
-        for at, ancestors in self.ancestors.items():
-            if ancestors & both:
-                self.ancestors[at] = ancestors | both | above
-
-
 def have_detour(operations: Sequence[Operation], first: Operation, second: Operation) -> bool:
     return Partition(operations).has_detour(operations.index(first), operations.index(second))
 
@@ -227,18 +189,19 @@ def group(operations: Sequence[Operation], arrays: Arrays, with_rows: bool) -> l
         for pair in pairs:
             first, second = sorted(map(partition.find, pair))
             both = groups[first], groups[second]
-            if first == second or both in refused or partition.has_detour(first, second):
+            if first == second or both in refused:
                 continue
-            union = merged(*both, arrays, counts, with_rows)
+            union = DETOUR if partition.has_detour(first, second) else merged(*both, arrays, counts, with_rows)
             if isinstance(union, str):
                 refused.add(both)
             else:
                 groups[first], changed = union, True
                 partition.unite(first, second)
     writers = by_array(operations, "outputs") if watching.is_watched() else {}
+    position = {operation: at for at, operation in enumerate(operations)}
     for at, reader in enumerate(operations):
         for writer in (writer for name in reader.inputs for writer in writers.get(name, ())):
-            first, second = sorted(map(partition.find, (operations.index(writer), at)))
+            first, second = sorted(map(partition.find, (position[writer], at)))
             readers = groups[partition.find(at)].members if at in loops else [reader]
             if first not in groups or second not in groups:
                 watching.current().kept_apart(writer, readers, why_alone(reader if at not in loops else writer, arrays))

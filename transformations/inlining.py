@@ -28,6 +28,10 @@ _WIDEST_PANEL = 256
 MOST_ARRAYS = 48
 """The most arrays that one kernel reads, which bounds its arguments and memory streams."""
 TOO_MANY_ARRAYS = f"one kernel would read more than {MOST_ARRAYS} arrays"
+MOST_NODES = 1024
+"""The most scalar operations that fusion puts into one kernel. Each step of it walks them all, as the C++ compiler
+does many times, so without a bound a long chain would take quadratic time."""
+TOO_LONG = f"one kernel would have more than {MOST_NODES} operations"
 IS_VERTEX = "a backward pass may have to be cut at a result that passes between them"
 
 
@@ -50,7 +54,10 @@ class Definition:
     def at(self, node: Expr, extents: Mapping[Size, Size]) -> Expr | None:
         """The expression that replaces the load `node`, or None if the store cannot be inverted there."""
         iteration = indexing.locate(self.store.target, self.extents, node.detail, extents)
-        return None if iteration is None else expr.substitute(self.store.value, iteration)
+        if iteration is None:
+            return None
+        moved = {name: value for name, value in iteration.items() if name != value}
+        return expr.substitute(self.store.value, moved) if moved else self.store.value
 
 
 def definitions_in(loop: Loop, arrays: Arrays, counts: Mapping[str, int]) -> dict[str, Definition]:
@@ -168,6 +175,8 @@ def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_an
     if definition is None:
         return "it is a reduction, is scattered, or is written in pieces"
     store = definition.store
+    if len(expr.walk([store.value])) > MOST_NODES // 2:
+        return TOO_LONG
     cost, size = p.cost([store.value]), max(typical(arrays[store.array].elements), 1)
     if (sum(volumes) > size or stored_anyway) and would_round_terms(definition, arrays):
         return "its gradient is summed before it is rounded"

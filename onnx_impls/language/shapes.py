@@ -119,7 +119,23 @@ def may_tile(parts: Sequence[Part], whole: Shape) -> bool:
         return False
     assume_equal(surplus, 0)
     boxes = [[_places(shape, at) for at in index] for shape, index in parts] if len(parts) > 1 else []
-    return not any(all(map(_meet, one, other)) for one, other in itertools.combinations(boxes, 2))
+    return not _any_meet([box for box in boxes if all(box)])
+
+
+def _any_meet(boxes: Sequence[Sequence[range]]) -> bool:
+    """Whether two boxes share a position. A sweep along the dimension where they differ most compares few pairs."""
+    if len(boxes) < 2 or not boxes[0]:
+        return len(boxes) > 1
+    axis = max(range(len(boxes[0])), key=lambda d: len({box[d] for box in boxes}))
+    ends = [(box[axis][0], box[axis][-1]) for box in boxes]
+    spans = [(min(pair), max(pair), box) for pair, box in zip(ends, boxes, strict=True)]
+    under_way: list[tuple[int, Sequence[range]]] = []
+    for low, high, box in sorted(spans, key=lambda span: span[0]):
+        under_way = [(end, other) for end, other in under_way if end >= low]
+        if any(all(map(_meet, box, other)) for _, other in under_way):
+            return True
+        under_way.append((high, box))
+    return False
 
 
 def _places(shape: Shape, at: Size) -> range:
@@ -133,8 +149,6 @@ def _places(shape: Shape, at: Size) -> range:
 
 def _meet(one: range, other: range) -> bool:
     one, other = (places if places.step > 0 else places[::-1] for places in (one, other))
-    if not one or not other:
-        return False
     # The pattern of two progressions repeats after the product of their steps.
     start = max(one[0], other[0])
     return any(at in one and at in other for at in range(start, start + one.step * other.step))

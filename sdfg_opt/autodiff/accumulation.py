@@ -4,6 +4,7 @@ Each contribution gets an array of its own, and a loop sums them, piece by piece
 removes those arrays again.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -130,7 +131,8 @@ class Accumulator:
         known = all(
             a == 0 or b == extent or (a, b) in ranges or sizes.at_most(a, b) for a, b in itertools.pairwise(borders)
         )
-        return borders if known and all(borders.index(a) <= borders.index(b) for a, b in ranges) else None
+        rank = {at: position for position, at in reversed(list(enumerate(borders)))}
+        return borders if known and all(rank[a] <= rank[b] for a, b in ranges) else None
 
     def _sum(self, target: _Part, starts: Sequence[Size], shape: Sequence[Size], parts: Sequence[_Part]) -> list[Loop]:
         """Loops that set the block of `shape` at `starts` to the sum of parts that cover it."""
@@ -140,10 +142,12 @@ class Accumulator:
             return Access(part.array, tuple(sizes.normal(at + start - origin) for at, start, origin in steps))
 
         if len(parts) > _MOST_TERMS:
-            first = _Part(self._declare(target.array, shape), tuple(starts))
-            return self._sum(first, starts, shape, parts[:_MOST_TERMS]) + self._sum(
-                target, starts, shape, [first, *parts[_MOST_TERMS:]]
-            )
+            loops, total = [], parts[0]
+            *stages, last = (parts[at : at + _MOST_TERMS - 1] for at in range(1, len(parts), _MOST_TERMS - 1))
+            for stage in stages:
+                earlier, total = total, _Part(self._declare(target.array, shape), tuple(starts))
+                loops += self._sum(total, starts, shape, [earlier, *stage])
+            return loops + self._sum(target, starts, shape, [total, *last])
         dtype = self.arrays[target.array].dtype
         terms = [expr.read(place(part), dtype) for part in parts] or [expr.constant(0, dtype)]
         extents = {param(dimension): extent for dimension, extent in enumerate(shape)}
@@ -161,17 +165,15 @@ class Accumulator:
             loops = [loop.with_stores(dataclasses.replace(s, combine="add") for s in loop.stores) for loop in loops]
             return loops + self._sum(whole, whole.starts, shape, [total])
         ranks = [{at: rank for rank, at in enumerate(each or ())} for each in borders]
-        spans = {
-            part: [range(rank[a], rank[b]) for rank, a, b in zip(ranks, part.starts, self._ends(part), strict=True)]
-            for part in parts
-        }
+        covering = collections.defaultdict(list)
+        for part in parts:
+            spans = (range(rank[a], rank[b]) for rank, a, b in zip(ranks, part.starts, self._ends(part), strict=True))
+            for place in itertools.product(*spans):
+                covering[place].append(part)
         loops = []
         for cell in itertools.product(*(list(enumerate(itertools.pairwise(each or ()))) for each in borders)):
-            covering = [
-                part for part in parts if all(at in span for (at, _), span in zip(cell, spans[part], strict=True))
-            ]
             block = [sizes.normal(stop - start) for _, (start, stop) in cell]
-            loops += self._sum(whole, [start for _, (start, _) in cell], block, covering)
+            loops += self._sum(whole, [start for _, (start, _) in cell], block, covering[tuple(at for at, _ in cell)])
         return loops
 
     def finish(self, operations: Sequence[Operation], seeds: Mapping[str, str]) -> list[Operation]:

@@ -1,6 +1,8 @@
 """Places each array: in a tensor of its own, inside another array, or in the workspace by its lifetime."""
 
+import collections
 import dataclasses
+import heapq
 from collections.abc import Collection, Mapping, Sequence
 
 from sdfg_opt.ir import dtypes, sizes
@@ -8,6 +10,11 @@ from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Arrays
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import Buffer, Step
+
+_Below = dict[str, tuple[str, ...]]
+_PERIOD = 16
+_LONGEST_FITTED = 256
+"""The longest lifetime, in steps, for which a gap is searched. That compares all arrays that are alive at once."""
 
 
 @dataclasses.dataclass
@@ -54,14 +61,33 @@ def _reuse_dead_inputs(
                 break
 
 
-def _stacked(lifetimes: Mapping[str, tuple[int, int]], arrays: Arrays) -> dict[str, tuple[str, ...]]:
-    """For each array, those that it must lie above. Unlike offsets, that order is valid for all sizes."""
+def _in_slots(lifetimes: Mapping[str, tuple[int, int]], arrays: Arrays) -> tuple[_Below, tuple[str, ...]]:
+    """Stack slots, each of which arrays of one size use in turn. Also gives the array that ends the stack, if any."""
+    below: _Below = {}
+    top: tuple[str, ...] = ()
+    slots: dict[Size, list[tuple[int, str]]] = collections.defaultdict(list)
+    for name in sorted(lifetimes, key=lifetimes.__getitem__):
+        (first, last), alike = lifetimes[name], slots[_bytes(name, arrays)]
+        if alike and alike[0][0] < first:
+            below[name] = below[heapq.heappop(alike)[1]]
+        else:
+            below[name], top = top, (name,)
+        heapq.heappush(alike, (last, name))
+    return below, top
+
+
+def _first_fit(lifetimes: Mapping[str, tuple[int, int]], arrays: Arrays) -> _Below:
+    """Put each array, the largest first, into the lowest gap that is free for its lifetime."""
     placed: list[tuple[int, int, str]] = []
+    by_period: dict[int, list[tuple[int, int, str]]] = collections.defaultdict(list)
     size = {name: max(typical(_bytes(name, arrays)), 1) for name in lifetimes}
 
+    def periods(name: str) -> range:
+        return range(lifetimes[name][0] // _PERIOD, lifetimes[name][1] // _PERIOD + 1)
+
     def neighbours(name: str) -> list[tuple[int, int, str]]:
-        first, last = lifetimes[name]
-        return sorted(block for block in placed if lifetimes[block[2]][0] <= last and first <= lifetimes[block[2]][1])
+        (first, last), near = lifetimes[name], {block for period in periods(name) for block in by_period[period]}
+        return sorted(block for block in near if lifetimes[block[2]][0] <= last and first <= lifetimes[block[2]][1])
 
     for name in sorted(lifetimes, key=lambda name: -size[name]):
         start = 0
@@ -70,9 +96,19 @@ def _stacked(lifetimes: Mapping[str, tuple[int, int]], arrays: Arrays) -> dict[s
                 break
             start = max(start, end)
         placed.append((start, start + size[name], name))
+        for period in periods(name):
+            by_period[period].append(placed[-1])
     return {
         name: tuple(other for begin, _, other in neighbours(name) if begin < start) for start, _, name in sorted(placed)
     }
+
+
+def _stacked(lifetimes: Mapping[str, tuple[int, int]], arrays: Arrays) -> _Below:
+    """For each array, those that it must lie above. Unlike offsets, that order is valid for all sizes."""
+    lasting = {name: (first, last) for name, (first, last) in lifetimes.items() if last - first > _LONGEST_FITTED}
+    bottom, top = _in_slots(lasting, arrays)
+    fitted = _first_fit({name: span for name, span in lifetimes.items() if name not in lasting}, arrays)
+    return bottom | {name: below or top for name, below in fitted.items()}
 
 
 def place(steps: Sequence[Step], arrays: Arrays, sharing: Sharing, own_tensor: Collection[str]) -> list[Buffer]:

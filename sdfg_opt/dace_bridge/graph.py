@@ -207,7 +207,7 @@ class Graph:
             if operation not in self.nodes:
                 before = self.state.number_of_nodes()
                 self._write(operation, users)
-                added = self.state.nodes()[before:]
+                added = map(self.state.node, range(before, self.state.number_of_nodes()))
                 self.nodes[operation] = [n for n in added if self._data.get(getattr(n, "data", "")) is not n]
         self.operations = operations
         self._tidy()

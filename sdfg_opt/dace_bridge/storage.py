@@ -7,11 +7,12 @@ from typing import Any
 # Reading a graph looks its library nodes up by class.
 import sdfg_opt.dace_bridge.graph  # noqa: F401
 from sdfg_opt.dace_bridge.restoring import step_by_elements
-from sdfg_opt.dace_bridge.workarounds import configured, dace, draw
+from sdfg_opt.dace_bridge.workarounds import configured, dace, draw, scopes_looked_up_once
 
 
 def dumps(sdfg: Any) -> str:
-    return json.dumps(sdfg.to_json(hash=False))
+    with scopes_looked_up_once(sdfg):
+        return json.dumps(sdfg.to_json(hash=False))
 
 
 def loads(text: str) -> Any:

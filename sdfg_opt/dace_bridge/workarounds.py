@@ -112,6 +112,17 @@ def lent_to_a_hook(*sdfgs: Any) -> Iterator[None]:
             del sdfg.save, sdfg.validate
 
 
+@contextlib.contextmanager
+def scopes_looked_up_once(sdfg: Any) -> Iterator[None]:
+    """While nothing edits the graph, find a node's scope in constant time. DaCe copies its whole table for each."""
+    with contextlib.ExitStack() as stack:
+        for state in sdfg.states():
+            for name in ("scope_dict", "scope_children"):
+                vars(state)[name] = functools.cache(getattr(state, name))
+                stack.callback(vars(state).pop, name)
+        yield
+
+
 EMPTY = "empty"
 """A symbol that is always 0. With a fixed size of 0, DaCe finds an access out of bounds that never happens."""
 

@@ -97,6 +97,11 @@ class Loop:
         return tuple(node for node in walk(self.roots) if node.op == "read")
 
     @functools.cached_property
+    def node_count(self) -> int:
+        """The number of its scalar operations, loads and constants."""
+        return len(walk(self.roots))
+
+    @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node.detail.array for node in self.reads))
 

@@ -104,3 +104,10 @@ def test_our_configuration_holds_in_hooks_and_does_not_outlast_a_build():
     module.append_post_onnx_hook("look", lambda _: seen.append(dace.Config.get("optimizer", "match_exception")))
     module(torch.ones(3))
     assert [*seen, dace.Config.get("optimizer", "match_exception")] == [True, False]
+
+
+@workaround("scopes_looked_up_once")
+def test_looking_up_a_scope_copies_no_table():
+    (state,) = mapped("b = a", 4).states()
+    state.scope_dict()
+    assert state.scope_dict() is state.scope_dict()

@@ -13,7 +13,8 @@ from sdfg_opt.ir.labels import label_of
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, Store, by_array, store_counts
 from sdfg_opt.ir.rows import is_reduction
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.transformations.grouping import DETOUR, Partition
+from sdfg_opt.transformations.grouping import DETOUR
+from sdfg_opt.transformations.partition import Partition
 from sdfg_opt.transformations.tiling import epilogues, frozen, shapes
 from sdfg_opt.transformations.tiling.blocks import Block, Body, Tile, with_partial_results
 from sdfg_opt.transformations.tiling.epilogues import PIECE, Term

@@ -18,6 +18,9 @@ from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import STOP_GRADIENT, Call, Trace, Value
 from sdfg_opt.tracing.traversal import values_in
 
+MOST_CALLS = 20_000
+"""The most operators in one build, each of which takes some tens of milliseconds."""
+
 
 @functools.cache
 def _takes(function: Rule, names: tuple[str, ...]) -> bool:
@@ -175,6 +178,12 @@ def _live(nodes: list[Node], outputs: list[str]) -> list[Node]:
 
 def translate(trace: Trace, name: str) -> Model:
     """The ONNX model of a trace. Calls without a rule become calls of PyTorch's operators."""
+    if len(trace.calls) > MOST_CALLS:
+        line = collections.Counter(call.location for call in trace.calls).most_common(1)[0][0]
+        raise UnsupportedError(
+            f"One call runs {len(trace.calls):,} operators, and building more than {MOST_CALLS:,} would take too long. "
+            f"Decorate one step of its loop, or each of its blocks, instead. Most of them come from\n  {line}"
+        )
     translation = _Translation(trace)
     for call in trace.calls:
         translation.add(call)
