@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from sdfg_opt.ir.operations import Operation, by_array
+from sdfg_opt.ir.operations import Operation, postorder, predecessors
 
 _LONGEST_SEARCH = 512
 """The most edges that one search follows, which keeps the time for all merges linear in the size of the graph."""
 
 
 class Partition:
-    """A union-find of topologically sorted operations, by position.
+    """A union-find of operations, by position.
 
     It keeps the groups in a topological order, as in Pearce and Kelly's algorithm. A path between two groups can pass
     only through those that rank between them.
@@ -17,12 +17,10 @@ class Partition:
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         position = {operation: at for at, operation in enumerate(operations)}
-        writers = by_array(operations, "outputs")
-        self._leader, self._rank = list(range(len(operations))), list(range(len(operations)))
-        self._parents = {
-            at: {position[writer] for name in operation.inputs for writer in writers.get(name, ())} - {at}
-            for at, operation in enumerate(operations)
-        }
+        before = predecessors(operations)
+        rank = {operation: at for at, operation in enumerate(postorder(operations, before.__getitem__))}
+        self._leader, self._rank = list(range(len(operations))), [rank[operation] for operation in operations]
+        self._parents = {at: {position[other] for other in before[op]} for at, op in enumerate(operations)}
         self._children: dict[int, set[int]] = {at: set() for at in self._leader}
         for at, parents in self._parents.items():
             for parent in parents:

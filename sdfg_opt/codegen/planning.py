@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -30,11 +29,11 @@ from sdfg_opt.ir.operations import (
     Loop,
     Operation,
     Scope,
-    by_array,
     identity_of,
     is_tiled,
     loops_in,
     postorder,
+    predecessors,
     store_counts,
 )
 from sdfg_opt.ir.rows import separate
@@ -53,12 +52,7 @@ def _generated(nest: Nest, tiling: Tiling, backend: Backend) -> tuple[Kernel, li
 
 def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
     """Order the operations: each as late as it can be, so that its results are short-lived, and draws as traced."""
-    writers = by_array(operations, "outputs")
-    before = {op: [w for name in op.inputs for w in writers.get(name, ()) if w is not op] for op in operations}
-    draws = [op for op in operations if isinstance(op, Call) and op.operator.is_random]
-    draws.sort(key=lambda draw: draw.operator.attributes["draw"])
-    for earlier, later in itertools.pairwise(draws):
-        before[later].append(earlier)
+    before = predecessors(operations)
     depth: dict[Operation, int] = {}
     for operation in postorder(operations, before.__getitem__):
         depth[operation] = 1 + max((depth[other] for other in before[operation]), default=0)

@@ -8,6 +8,7 @@ function and every store combines into it.
 import collections
 import dataclasses
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -424,6 +425,17 @@ def by_array(operations: Iterable[Operation], side: str) -> dict[str, list[Opera
         for name in dict.fromkeys(getattr(operation, side)):
             found.setdefault(name, []).append(operation)
     return found
+
+
+def predecessors(operations: Sequence[Operation]) -> dict[Operation, list[Operation]]:
+    """For each operation, those that must run before it: the writers of its inputs, and for a draw the one before."""
+    writers = by_array(operations, "outputs")
+    before = {op: [w for name in op.inputs for w in writers.get(name, ()) if w is not op] for op in operations}
+    draws = [op for op in operations if isinstance(op, Call) and op.operator.is_random]
+    draws.sort(key=lambda draw: draw.operator.attributes["draw"])
+    for earlier, later in itertools.pairwise(draws):
+        before[later].append(earlier)
+    return before
 
 
 def in_order(operations: Sequence[Operation]) -> list[Operation]:
