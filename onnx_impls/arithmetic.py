@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sdfg_opt.ir import dtypes
+from sdfg_opt.ir import dtypes, special_functions
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.onnx_impls.language import scalar_functions
@@ -54,8 +54,11 @@ elementwise("Div", scalar_functions.truncating_divide)
 elementwise("TruncDiv", scalar_functions.whole_quotient)
 elementwise("Pow", lambda base, exponent: p.cast(p.power(base, exponent), base.dtype))
 elementwise("Rsqrt", p.rsqrt)
+elementwise("Lgamma", special_functions.lgamma)
+elementwise("Erfinv", special_functions.erfinv)
 elementwise("Where", p.where)
 elementwise("StopGradient", p.stop_gradient)
+elementwise("WithGradient", p.with_gradient)
 elementwise("Max", lambda *operands: functools.reduce(UFUNCS["maximum"], operands))
 elementwise("Min", lambda *operands: functools.reduce(UFUNCS["minimum"], operands))
 elementwise("Sum", lambda *operands: functools.reduce(p.add, operands))
@@ -83,15 +86,26 @@ def Mod(A: Tensor, B: Tensor, C: Output, *, fmod: int = 0) -> None:
 
 
 @operator
-def XLogY(X: Tensor, Y: Tensor, Z: Output) -> None:
-    """`X * log(Y)`, and zero where X is zero.
+def XLogY(X: Tensor, Y: Tensor, Z: Output, *, plus_one: int = 0) -> None:
+    """`X * log(Y)`, or with `plus_one` `X * log1p(Y)`, and zero where X is zero.
 
-    As in PyTorch, X gets no gradient there if Y is not positive, and Y always gets `X / Y`.
+    As in PyTorch, X gets no gradient there if the logarithm's argument is not positive, and Y always gets its own.
     """
+    log = p.log1p if plus_one else p.log
     x, y = apply(p.stop_gradient, X), apply(p.stop_gradient, Y)
-    outside = (x == 0) & (y <= 0)
-    slope = X * apply(p.log, where(outside, 1, Y)) + x * apply(p.log, where(outside, Y, 1))
-    Z[:] = apply(p.with_gradient, where((x == 0) & (y == y), 0, x * apply(p.log, y)), slope)
+    outside = (x == 0) & (y <= -plus_one)
+    slope = X * apply(log, where(outside, 1 - plus_one, Y)) + x * apply(log, where(outside, Y, 1))
+    Z[:] = apply(p.with_gradient, where((x == 0) & (y == y), 0, x * apply(log, y)), slope)
+
+
+@operator
+def Polygamma(X: Tensor, Y: Output, *, n: int = 0) -> None:
+    Y[:] = apply(special_functions.polygamma, n, X)
+
+
+@operator
+def Hypot(A: Tensor, B: Tensor, C: Output) -> None:
+    C[:] = apply(scalar_functions.hypot, A, B)
 
 
 @operator

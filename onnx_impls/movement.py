@@ -64,6 +64,12 @@ def Diagonal(X: Tensor, Y: Output, *, offset: int) -> None:
 
 
 @operator
+def Strided(X: Tensor, strides: Tensor, Y: Output) -> None:
+    """The elements of a vector that lie so far apart along each dimension."""
+    Y[:] = X.at(Y.shape, [sizes.dot(whole_index(Y.shape), known(strides))])
+
+
+@operator
 def Windows(X: Tensor, Y: Output, *, axis: int, step: int, dilation: int) -> None:
     """Sliding windows. They lie along `axis`, and the elements of each along a new last dimension."""
     Y[:] = X.at(Y.shape, _window_index(Y.shape, axis, step, dilation))

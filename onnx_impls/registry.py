@@ -92,6 +92,24 @@ def _check_operator_name(op: object) -> None:
         raise ValueError(f"PyTorch has no operator {op}. Check the spelling, and define it before its body.")
 
 
+def qualified_name(target: str) -> str:
+    """`library::name` for a call's target. A function that the tracer records whole counts as ATen's."""
+    library, name, *_ = target.split(".")
+    return f"{'aten' if library == 'torch' else library}::{name}"
+
+
+def spelling(name: str) -> str:
+    """The name without its library, its underscores and its capitals."""
+    return name.rpartition("::")[2].replace("_", "").lower()
+
+
+def body_for(target: str) -> str | None:
+    """The key in `REGISTERED` of the body that names this operator, exactly or else by its spelling."""
+    name = qualified_name(target)
+    bare = (key for key in REGISTERED if "::" not in key and spelling(key) == spelling(name))
+    return name if name in REGISTERED else next(bare, None)
+
+
 class OnnxOperator(Operator):
     """The library node of an ONNX operator, which expands to the maps of its body.
 

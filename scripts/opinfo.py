@@ -3,7 +3,7 @@
 Run it from the repository's root, as `python -m scripts.opinfo`. An entry's samples are compiled as one module, and
 compared in results, gradients and state. Its error samples must raise as in eager. It fails on a wrong result or a
 crash. With `--record`, each verdict is stored as it comes, and a later run goes on with the entries that have not
-passed.
+passed. A run of all entries writes the table in docs/operators.md.
 """
 
 import argparse
@@ -40,19 +40,30 @@ TOLERANCE = 2e-5
 UNDEFINED_VALUES = re.compile(r"empty|resize")
 OTHER_MASKS = re.compile(r"dropout|attention|transformer|lstm|gru|rnn", re.IGNORECASE)
 """Entries that may contain elementwise dropout, whose masks are not eager's."""
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+TABLE = re.compile(r"(?<=<!-- make opinfo -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
 class Verdict(enum.IntEnum):
     """How a sample ran. An entry gets the last of these that one of its samples has."""
 
     SKIPPED = enum.auto()
-    NATIVE = enum.auto()
+    KERNELS = enum.auto()
+    PLANNED_CALL = enum.auto()
     PYTORCH_STEP = enum.auto()
     EAGER = enum.auto()
     CRASH = enum.auto()
     WRONG = enum.auto()
 
 
+MEANINGS = {
+    Verdict.KERNELS: "Native, on generated kernels",
+    Verdict.PLANNED_CALL: "Native, with a planned call",
+    Verdict.PYTORCH_STEP: "An operator falls back",
+    Verdict.EAGER: "The module runs eagerly",
+    Verdict.CRASH: "A crash",
+    Verdict.WRONG: "A wrong result",
+}
 Finding = tuple[Verdict, str]
 
 
@@ -154,12 +165,14 @@ def fresh_inputs(samples: Sequence[Sample], double: bool) -> list[Tensor]:
     return inputs
 
 
-def observe(samples: Sequence[Sample], optimized: bool = False, double: bool = False) -> dict[str, Any]:
-    """Runs both passes, and returns by name the results, the final state and the gradients."""
+def observe(
+    samples: Sequence[Sample], wrap: Callable[[nn.Module], nn.Module] = lambda module: module, double: bool = False
+) -> dict[str, Any]:
+    """Runs both passes of the wrapped module, and returns by name the results, the final state and the gradients."""
     module, inputs = Calls(samples), fresh_inputs(samples, double)
     module = module.double() if double else module
     torch.manual_seed(0)
-    results = tree_leaves((sdfg_opt.optimized_module(module) if optimized else module)(*inputs))
+    results = tree_leaves(wrap(module)(*inputs))
     state = {f"input {at}": tensor for at, tensor in enumerate(inputs)} | module.state_dict(keep_vars=True)
     roots = [result for result in results if torch.is_tensor(result) and result.requires_grad]
     if roots and all(sample.differentiable for sample in samples):
@@ -211,19 +224,34 @@ def difference(name: str, samples: Sequence[Sample], actual: dict[str, Any]) -> 
     return None
 
 
+def has_a_planned_call(build: Any) -> bool:
+    """Whether a routine of PyTorch's computes a value. A check does not, nor does drawing the seed of a dropout."""
+    nodes = build.onnx_model.graph.node
+    seeds = {node.input[1] for node in nodes if node.op_type == "SeededDropout"}
+    return any(node.op_type in ("Call", "Fourier") and set(node.output) - seeds for node in nodes)
+
+
 def judge(name: str, samples: Sequence[Sample]) -> list[Finding]:
     """Compiles the samples together. If that fails or falls back as a whole, each half is judged by itself."""
+    builds: list[Any] = []
+
+    def optimized(module: nn.Module) -> nn.Module:
+        compiled: Any = sdfg_opt.optimized_module(module)
+        compiled.append_post_compile_hook("note", builds.append)
+        return compiled
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", sdfg_opt.FallbackWarning)
         try:
-            actual = observe(samples, optimized=True)
+            actual = observe(samples, optimized)
         except Exception as error:
             verdict, why = Verdict.CRASH, _quoted(error)
         else:
             notes = [
                 " ".join(str(note.message).split()) for note in caught if note.category is sdfg_opt.FallbackWarning
             ]
-            verdict, why = Verdict.PYTORCH_STEP if notes else Verdict.NATIVE, " ".join(notes)[:300]
+            native = Verdict.PLANNED_CALL if any(map(has_a_planned_call, builds)) else Verdict.KERNELS
+            verdict, why = Verdict.PYTORCH_STEP if notes else native, " ".join(notes)[:300]
             if any("runs in eager PyTorch" in note for note in notes):
                 verdict = Verdict.CRASH if any("a fault in sdfg-opt" in note for note in notes) else Verdict.EAGER
             if wrong := difference(name, samples, actual):
@@ -238,7 +266,7 @@ def judge(name: str, samples: Sequence[Sample]) -> list[Finding]:
 def judge_error(sample: Sample, expected: Exception) -> list[Finding]:
     """Nothing, if the optimized module raises the same kind of error as eager."""
     try:
-        observe([sample], optimized=True)
+        observe([sample], sdfg_opt.optimized_module)
     except Exception as error:
         if isinstance(error, type(expected)):
             return []
@@ -302,6 +330,23 @@ def show(row: dict[str, Any]) -> None:
     print(f"{row['name']:<60} {row['verdict'].lower().replace('_', ' ')}{reasons}", flush=True)
 
 
+def table(rows: Sequence[dict[str, Any]]) -> str:
+    """The verdicts of the operators and of the modules, less the entries that have no sample for the CPU."""
+    judged = [row for row in rows if row["verdict"] != Verdict.SKIPPED.name]
+    are_modules = [isinstance(entries()[row["name"]], common_modules.ModuleInfo) for row in judged]
+    columns = [
+        collections.Counter(row["verdict"] for row, it in zip(judged, are_modules, strict=True) if it == wanted)
+        for wanted in (False, True)
+    ]
+    operators, modules = (column.total() for column in columns)
+    lines = [f"| With PyTorch {torch.__version__.partition('+')[0]} | {operators} operators | {modules} modules |"]
+    lines.append("|---|---|---|")
+    for verdict, meaning in MEANINGS.items():
+        cells = (f"{column[verdict.name]} ({column[verdict.name] / column.total():.1%})" for column in columns)
+        lines.append(f"| {meaning} | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"], help="entries to run, such as topk, 'linalg.*' or nn.GELU")
@@ -330,6 +375,8 @@ def main() -> int:
     totals = collections.Counter(row["verdict"] for row in rows.values())
     print(f"\n{len(rows)} entries:", ", ".join(f"{totals[v.name]} {v.name.lower().replace('_', ' ')}" for v in Verdict))
     print(*(f"{sum(row[kind] for row in rows.values())} {kind}" for kind in ("samples", "errors")), sep=", ")
+    if rows.keys() == entries().keys():
+        PAGE.write_text(TABLE.sub(table(list(rows.values())), PAGE.read_text()))
     failures = list(filter(has_failed, rows.values()))
     for row in failures:
         show(row)

@@ -76,6 +76,8 @@ push_function_mode = _bind("torch._C:_push_on_torch_function_stack")
 enable_python_dispatcher = _bind("torch._dispatch.python:enable_python_dispatcher")
 # The same for the product of batches before PyTorch 2.13.
 decomposed_matmul = _bind("torch._decomp.decompositions:matmul")
+# PyTorch's operators in terms of simpler ones, by overload.
+decompositions: Any = _bind("torch._decomp:decomposition_table")
 # Gives a fake input a history without an operator that would be recorded.
 DelayedError = _bind("torch._C:_functions.DelayedError")
 # The terms in which PyTorch writes symbolic sizes, and their meaning in Python.
@@ -107,6 +109,8 @@ operator_functions = _bind("torch._C:_VariableFunctions")
 to_copy = _bind("torch:ops.aten._to_copy.default")
 assert_tensor_metadata = _bind("torch:ops.aten._assert_tensor_metadata.default")
 unfused_attention = _bind("torch:ops.aten._scaled_dot_product_attention_math.default")
+# Raises if a tensor is false, without making the host wait for a GPU.
+assert_async = _bind("torch:ops.aten._assert_async.msg")
 
 # The modes of a thread, which decide what a call does. No public function reads them, or none in constant time.
 dispatch_modes = _bind("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")

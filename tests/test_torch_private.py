@@ -52,6 +52,10 @@ def names_that_work():
         yield "function_modes DeviceContext", list(map(type, private.function_modes())) == [private.DeviceContext]
     with private.enable_python_dispatcher():
         yield "enable_python_dispatcher decomposed_matmul", private.decomposed_matmul(x, x).sum() == 8
+    yield "decompositions", private.decompositions[aten.trace.default](x) == 2
+    with pytest.raises(RuntimeError) as raised:
+        private.assert_async(torch.tensor(False), "as it was given")
+    yield "assert_async", "as it was given" in str(raised.value)
     yield "DelayedError", private.DelayedError("", 1)(x).grad_fn is not None
     yield "FloorDiv PythonPrinter", private.PythonPrinter().doprint(private.FloorDiv(7, 2)) == "3"
     yield "symbol_source", private.symbol_source("n").source_name == "n"

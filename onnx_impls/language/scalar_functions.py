@@ -74,6 +74,17 @@ def logaddexp(a: Operand, b: Operand) -> Expr:
     return p.where(both_infinite, larger, p.add(larger, p.softplus(p.sub(smaller, larger))))
 
 
+def hypot(a: Operand, b: Operand) -> Expr:
+    """Divides by the larger operand, so that no square overflows or vanishes."""
+    a, b = divide(a, 1), divide(b, 1)
+    is_unbounded = p.bit_or(is_infinite(a), is_infinite(b))
+    larger = p.stop_gradient(p.maximum(p.absolute(a), p.absolute(b)))
+    scale = p.where(p.bit_or(is_unbounded, p.equal(larger, 0)), 1, larger)
+    a, b = p.div(a, scale), p.div(b, scale)
+    length = p.mul(scale, p.sqrt(p.add(p.mul(a, a), p.mul(b, b))))
+    return p.with_gradient(p.where(is_unbounded, math.inf, length), length)
+
+
 def is_infinite(x: Expr) -> Expr:
     return p.equal(p.absolute(x), math.inf) if _is_float(x) else p.not_equal(x, x)
 
@@ -106,6 +117,7 @@ UFUNCS: dict[str, Callable[..., Expr]] = {
     "fmod": fmod,
     "greater": lambda a, b: p.less(b, a),
     "greater_equal": lambda a, b: p.less_equal(b, a),
+    "hypot": hypot,
     "invert": p.bit_not,
     "isfinite": lambda x: p.less(p.absolute(x), math.inf),
     "isinf": is_infinite,

@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import dtypes, sizes, special_functions  # noqa: F401 (it adds primitives)
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr, constant, index, walk
 from sdfg_opt.ir.operations import Lanes

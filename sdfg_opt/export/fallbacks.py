@@ -5,7 +5,7 @@ import operator
 import torch
 
 from sdfg_opt.export.model import Model
-from sdfg_opt.export.translate.user_bodies import qualified_name
+from sdfg_opt.onnx_impls.registry import qualified_name
 
 _ONNX_RUNTIME = "sdfg_opt.onnxruntime"
 

@@ -13,7 +13,15 @@ from sdfg_opt.guards import structure
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.torch_private import FakeTensor, OpOverload, TorchDispatchMode, enable_python_dispatcher
-from sdfg_opt.tracing import functionalization, operand_checks, refusals, schemas, trial_calls
+from sdfg_opt.tracing import (
+    decompositions,
+    fake_kernels,
+    functionalization,
+    operand_checks,
+    refusals,
+    schemas,
+    trial_calls,
+)
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias, View
 from sdfg_opt.tracing.refusals import Refusal
@@ -39,6 +47,12 @@ def _same_layout(left: TensorType, right: TensorType) -> bool:
     return 0 in left.shape or all(extent == 1 or sizes.normal(a - b) == 0 for extent, a, b in strides)
 
 
+def _stays_within(self: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None) -> bool:
+    """Whether `as_strided` takes only elements of its operand, at places that the operand's shape decides."""
+    last = sum((extent - 1) * step for extent, step in zip(size, stride, strict=True))
+    return storage_offset is None and self.is_contiguous() and 0 not in size and last < self.numel()
+
+
 class DispatchMode(TorchDispatchMode):
     """Adds each ATen operator to the trace, and turns writes in place into new values."""
 
@@ -51,7 +65,7 @@ class DispatchMode(TorchDispatchMode):
         self.whole_nodes: set[Any] = set()
         self._before_draw = before_draw
         self._just_made: Any = None
-        self._suspended = False
+        self._suspended = self._is_decomposing = False
         # Many shape functions in C++ fix the symbols they meet. Those in Python do not, but above autograd they
         # would change the operators that we see.
         symbolic = fake_inputs.mode.shape_env is not None
@@ -95,7 +109,8 @@ class DispatchMode(TorchDispatchMode):
     def _dispatch(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
             return self.fake_inputs.add_constant(args[0])
-        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(torch_private.COMPOSITE):
+        lacks_autograd = self._is_decomposing or torch.is_inference_mode_enabled()
+        if lacks_autograd and operator.has_kernel_for_dispatch_key(torch_private.COMPOSITE):
             # Autograd would have taken the operator apart.
             with self:
                 return torch_private.kernel_by_key(operator)(torch_private.COMPOSITE, *args, **kwargs)
@@ -103,7 +118,7 @@ class DispatchMode(TorchDispatchMode):
         arguments = schemas.bind(operator, args, kwargs)
 
         def run() -> Any:
-            return operator(*args, **kwargs)
+            return fake_kernels.kernel_of(operator)(*args, **kwargs)
 
         just_made, self._just_made = self._just_made, None
         if operator is aten.detach.default and args[0] is just_made:
@@ -128,6 +143,8 @@ class DispatchMode(TorchDispatchMode):
         """The tensor as an operand: the gradient flows into it exactly if it would in eager."""
         alias = self.fake_inputs.alias(tensor)
         value = functionalization.read(self.builder, alias)
+        if self._is_decomposing:
+            return value
         if not tensor.requires_grad:
             value = self.builder.without_gradient(value)
             # Its operator had no gradient for it, so a later scatter must not find one either. After a write the
@@ -180,7 +197,7 @@ class DispatchMode(TorchDispatchMode):
             declared = tuple(name for name in schemas.declared_writes(target) if arguments[name] is not None)
             mutates = declared + schemas.undeclared_writes(target, arguments)
             random = self._draws(target, arguments)
-            if not mutates and not torch_private.schema_of(target).returns:
+            if not (mutates or torch_private.schema_of(target).returns or operand_checks.is_a_check(target)):
                 raise Refusal(f"{target} runs only for its side effect")
             if schemas.returns_unknown_numbers(target):
                 raise Refusal(f"{target} returns a Python value, which may differ in each call", "Return a tensor.")
@@ -197,9 +214,9 @@ class DispatchMode(TorchDispatchMode):
         if any(type_of(arguments[name]).shape != operands[name].type.shape for name in mutates):
             raise Refusal(f"{target} resizes its argument", _OUT_OF_PLACE)
         types = [None if tensor is None else type_of(tensor) for tensor in returned]
-        values = self.builder.add(
-            str(target), operands, types, mutates, random, self._on_host(returned + written)
-        ).results
+        values = self._decomposed(target, arguments, operands, returned) or (
+            self.builder.add(str(target), operands, types, mutates, random, self._on_host(returned + written)).results
+        )
         for tensor, value in zip(returned, values, strict=False):
             if tensor is not None and value is not None:
                 self.fake_inputs.bind(tensor, Alias(value))
@@ -207,6 +224,33 @@ class DispatchMode(TorchDispatchMode):
             assert value is not None
             self._write(arguments[name], value, recorded=False, declared=name in declared)
         return result
+
+    def _decomposed(
+        self, operator: Any, arguments: dict[str, Any], operands: dict[str, Any], results: Sequence[Any]
+    ) -> Sequence[Value | None]:
+        """Record the operator's decomposition, and return its results. Nothing if there is none for this call."""
+        function = decompositions.decomposition_of(operator) if isinstance(operator, OpOverload) else None
+        if function is None or any(isinstance(value, Value) and value.is_number for value in operands.values()):
+            return ()
+
+        def holding(argument: Any, operand: Any) -> Any:
+            """Autograd sees none of the parts, so the operands alone decide where a gradient flows."""
+            if isinstance(argument, Tensor):
+                self.fake_inputs.bind(twin := argument.detach(), Alias(operand))
+                return twin
+            return list(map(holding, argument, operand)) if isinstance(argument, list | tuple) else argument
+
+        given = {name: holding(argument, operands[name]) for name, argument in arguments.items()}
+        outer, self._is_decomposing = self._is_decomposing, True
+        try:
+            with self:
+                parts = list(schemas.tensors_in(schemas.invoke(operator, given, function)))
+            if [part.shape for part in parts if part is not None] != [result.shape for result in results]:
+                return ()
+            pairs = zip(self._operand(parts), results, strict=True)
+            return [self.builder.converted(part, type_of(result)) for part, result in pairs]
+        finally:
+            self._is_decomposing, self._just_made = outer, None
 
     def _check_fresh(self, target: OpOverload | str, arguments: dict[str, Any], returned: list[Tensor | None]) -> None:
         results = [tensor for tensor in returned if tensor is not None]
@@ -219,7 +263,7 @@ class DispatchMode(TorchDispatchMode):
             raise Refusal(f"{target} returns memory of its argument", "Make the operator return a copy.")
 
     def _record_view(self, operator: OpOverload, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        if schemas.name_of(operator) == "as_strided":
+        if schemas.name_of(operator) == "as_strided" and not _stays_within(**arguments):
             raise Refusal("as_strided depends on where tensors lie in memory", "Use view, expand or unfold.")
         source = next(iter(arguments.values()))
         parent = self.fake_inputs.alias(source)
@@ -273,7 +317,9 @@ class DispatchMode(TorchDispatchMode):
         if twin is aten.copy.default:
             types = [self._stored_type(destinations[0])]
         random = self._draws(twin, arguments)
-        values = self.builder.add(str(twin), operands, types, (), random, self._on_host(destinations)).results
+        values = self._decomposed(twin, arguments, operands, computed) or (
+            self.builder.add(str(twin), operands, types, (), random, self._on_host(destinations)).results
+        )
         was_empty = [0 in type_of(tensor).shape for tensor in destinations]
         fits = [tensor.shape == new.shape for tensor, new in zip(destinations, computed, strict=True)]
         result = run()

@@ -58,6 +58,11 @@ def may_raise(call: Call, ranges: Ranges) -> bool:
     return predicate is not None and predicate(ranges, **call.arguments)
 
 
+def is_a_check(operator: OpOverload) -> bool:
+    """Whether an operator without results is there to refuse its operands' contents."""
+    return f"aten.{schemas.name_of(operator)}" in _ON_CONTENTS
+
+
 def check(operator: OpOverload, arguments: dict[str, Any], result: Tensor) -> None:
     """Raises if the operands of an operator do not fit. `result` is the first that its fake kernel returned."""
     name = schemas.name_of(operator)

@@ -1,7 +1,7 @@
 """What the schema of a PyTorch operator says about a call of it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,9 +50,10 @@ def bind(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
-def invoke(operator: OpOverload, arguments: dict[str, Any]) -> Any:
+def invoke(operator: OpOverload, arguments: dict[str, Any], instead: Callable[..., Any] | None = None) -> Any:
+    """Call the operator, or `instead` a function with its signature."""
     parameters = torch_private.schema_of(operator).arguments
-    return operator(
+    return (instead or operator)(
         *(arguments[parameter.name] for parameter in parameters if not parameter.kwarg_only),
         **{parameter.name: arguments[parameter.name] for parameter in parameters if parameter.kwarg_only},
     )

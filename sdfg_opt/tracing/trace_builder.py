@@ -71,6 +71,10 @@ class TraceBuilder:
         assert result is not None
         return result
 
+    def converted(self, value: Value, kind: TensorType) -> Value:
+        """A copy of the value with this element type and layout."""
+        return self.compute("aten._to_copy.default", {"self": value, "dtype": getattr(torch, kind.dtype)}, kind)
+
     def repeat(self, call: Call, operand: Value) -> Call:
         """The same call on another first argument."""
         arguments = call.arguments | {next(iter(call.arguments)): operand}

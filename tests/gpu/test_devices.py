@@ -133,6 +133,6 @@ def test_a_module_that_rightly_spans_devices_falls_back(make):
 
 
 def test_an_operator_of_pytorch_runs_where_eager_runs_it():
-    ours, plain = pair(Function(lambda x: x.cpu().lgamma().cuda() * torch.randn(5).cuda() + x.digamma()), strict=False)
+    ours, plain = pair(Function(lambda x: x.cpu().i0().cuda() * torch.randn(5).cuda() + x.i0()), strict=False)
     with pytest.warns(sdfg_opt.FallbackWarning, match="unfused"):
         assert_same_step(ours, plain, leaf(5).abs().cuda())

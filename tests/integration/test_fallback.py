@@ -11,8 +11,8 @@ from tests.support.harness import assert_close, assert_matches_eager, kernels_in
 
 
 def lacking(x):
-    sorted_values = (x * 2).sort(-1).values
-    return torch.lgamma(sorted_values.exp() + 1).sin()
+    scaled = torch.special.erfcx(x.tanh() / 2)
+    return torch.i0(scaled.sqrt() + 1).sin()
 
 
 @torch.library.custom_op("sdfg_opt_tests::halved_slope", mutates_args=())
@@ -36,7 +36,7 @@ class Reversed(torch.autograd.Function):
 
 @pytest.mark.in_ci(emulated=0)
 def test_a_missing_operator_is_a_step_between_kernels_with_one_warning(device):
-    with pytest.warns(FallbackWarning, match=r"(?s)aten\.sort.*aten\.lgamma") as caught:
+    with pytest.warns(FallbackWarning, match=r"(?s)aten\.special_erfcx.*aten\.i0") as caught:
         module = assert_matches_eager(lacking, leaf(3, 5), strict=False, device=device)
         assert_matches_eager(module, leaf(4, 5), device=device)
     assert len([warning for warning in caught if warning.category is FallbackWarning]) == 1
@@ -46,7 +46,7 @@ def test_a_missing_operator_is_a_step_between_kernels_with_one_warning(device):
 def test_strict_lists_them_all_with_their_lines():
     with pytest.raises(UnsupportedError) as caught:
         optimized(lacking)(leaf(3, 5))
-    for text in ("aten.sort", "(x * 2).sort(-1)", "aten.lgamma", "torch.lgamma(sorted_values", "test_fallback.py:"):
+    for text in ("aten.special_erfcx", "erfcx(x.tanh() / 2)", "aten.i0", "torch.i0(scaled", "test_fallback.py:"):
         assert text in str(caught.value)
 
 

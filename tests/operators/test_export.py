@@ -15,6 +15,7 @@ from sdfg_opt.export.serialize import to_proto
 from sdfg_opt.export.translate import translate
 from sdfg_opt.export.translate.emitter import RULES
 from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY
+from sdfg_opt.tracing import decompositions, schemas
 from sdfg_opt.tracing.trace import Call
 from tests.operators.rows import Row, normal
 from tests.operators.runner import arguments, traced, usual_case
@@ -62,7 +63,7 @@ def test_models_are_valid_and_onnx_runtime_gives_eagers_values(family):
             except NoKernel:
                 continue
             compared += 1
-    assert compared or family == "gpu_operators"
+    assert compared or family in ("gpu_operators", "planned")
 
 
 def test_the_fused_rms_norm():
@@ -75,6 +76,14 @@ def test_the_fused_rms_norm():
     model = translate(dataclasses.replace(trace, calls=(call,)), "Fused")
     assert [node.op for node in model.nodes] == ["RMSNormalization"]
     assert_runtime_agrees(row, model, to_proto(model))
+
+
+def test_every_decomposition_has_a_row(monkeypatch):
+    met, find = set(), decompositions.decomposition_of
+    monkeypatch.setattr(decompositions, "decomposition_of", lambda op: met.add(schemas.name_of(op)) or find(op))
+    for row in (*FAMILIES["compositions"], *FAMILIES["special_functions"]):
+        traced(row.function, *arguments(row, usual_case(row)))
+    assert sorted({*decompositions.PYTORCHS, *decompositions.OURS} - met) == []
 
 
 def test_every_rule_and_every_implementation_has_a_row():

@@ -69,7 +69,8 @@ def faults(row):
             yield row.name, [tuple(tensor.shape) for tensor in tensors]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# A planned call hands its operands to PyTorch, which checks them itself.
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "planned"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_shapes_that_eager_refuses_are_not_served(family):
     assert [fault for row in FAMILIES[family] if len(row.samples) > 1 for fault in faults(row)] == []

@@ -80,12 +80,10 @@ def _index(x):
 
 
 DECLINED = {
-    "aten.round.decimals": lambda x: x.round(decimals=1),
-    "aten.logit.default": torch.logit,
-    "aten.linalg_vector_norm.default": lambda x: x.norm(0.5),
+    "aten.logit.default": lambda x: x.logit(0.75),
+    "aten.polygamma.default": lambda x: (x + 5).polygamma(9),
     "aten.scatter_reduce.two": lambda x: x.scatter_reduce(0, _index(x), x, "prod"),
     "aten.embedding.default": lambda x: F.embedding(_index(x), x, scale_grad_by_freq=True),
-    "aten.slice_scatter.default": lambda x: x.slice_scatter(x[:2], step=2),
     "aten.cumprod.default": lambda x: x.cumprod(0),
 }
 

@@ -359,15 +359,15 @@ def test_op_must_name_an_operator(op, message):
 
 def test_each_missing_operator_gets_advice_that_can_be_followed():
     def function(x):
-        return x.topk(2).values.sum() + x.lgamma() + x.logit() + gain(x, x)
+        return torch.as_strided_copy(x, [], []) + x.i0() + x.logit(0.9) + gain(x, x)
 
     with pytest.raises(UnsupportedError, match="Drop strict=True") as caught:
         optimized(function)(torch.rand(3))
     lines = str(caught.value).splitlines()[1:-1]
-    assert all("test_user_operators.py:" in line and "x.topk(2)" in line for line in lines[::2])
+    assert all("test_user_operators.py:" in line and "x.i0()" in line for line in lines[::2])
     advice = {line.split()[0]: below for line, below in zip(lines[::2], lines[1::2], strict=True)}
-    assert "python_pure_op_implementation" not in advice["aten.topk.default"]
-    assert 'op="aten::lgamma"' in advice["aten.lgamma.default"] and 'op="users::gain"' in advice["users.gain.default"]
+    assert "python_pure_op_implementation" not in advice["aten.as_strided_copy.default"]
+    assert 'op="aten::i0"' in advice["aten.i0.default"] and 'op="users::gain"' in advice["users.gain.default"]
     assert "`eps`" in advice["aten.logit.default"]
 
 

@@ -146,7 +146,7 @@ def test_graphs_that_have_lost_our_form():
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first = Function(lambda x: x.sort().values)
+        self.first = Function(lambda x: x.i0())
         self.norm = nn.BatchNorm1d(4)
 
     def forward(self, x):
@@ -164,10 +164,8 @@ def test_fallbacks_are_listed_and_nothing_is_changed(recwarn):
     assert not [each for each in recwarn if "PyTorch" in str(each.message)]
     whole, operator = report.fallbacks
     assert whole.startswith("Branching runs in eager PyTorch") and "x.sum().item()" in whole
-    assert operator.startswith(f"aten.sort.default at {__file__}")
-    assert [kernel.operators for kernel in report.forward_kernels if kernel.kind == "pytorch"] == [
-        ["aten.sort.default"]
-    ]
+    assert operator.startswith(f"aten.i0.default at {__file__}")
+    assert [kernel.operators for kernel in report.forward_kernels if kernel.kind == "pytorch"] == [["aten.i0.default"]]
     assert [kernel.id for kernel in report.forward_kernels] == [f"F{n + 1}" for n in range(len(report.forward_kernels))]
     assert len({drawing.module for drawing in report.drawings}) == 2
 

@@ -13,7 +13,7 @@ from sdfg_opt.export.translate import (
 )
 from sdfg_opt.export.translate.driver import translate
 from sdfg_opt.export.translate.emitter import RULES
-from sdfg_opt.tracing import operand_checks
+from sdfg_opt.tracing import decompositions, operand_checks
 
 __all__ = ["translate"]
 
@@ -22,3 +22,4 @@ _FAMILIES = (activations, arithmetic, convolutions, images, layers, lookups, los
 # cuDNN has no CPU kernel to try. The fused attention kernels trust their sizes, and PyTorch checks before it picks one.
 _NAMES = (name.removeprefix("aten.") for name in RULES if name.startswith("aten."))
 operand_checks.TRIED.update(name for name in _NAMES if "attention" not in name and "cudnn" not in name)
+operand_checks.TRIED.update(decompositions.PYTORCHS, decompositions.OURS)

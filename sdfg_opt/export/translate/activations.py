@@ -43,7 +43,7 @@ def elu(g: Emitter, self: Ref, alpha: float, scale: float, input_scale: float) -
 
 @rule("rrelu_with_noise")
 def rrelu(g: Emitter, self: Ref, noise: Ref, lower: float, upper: float, training: bool, generator: None) -> Ref:
-    require(not training, "in training its slopes are random, and there is no kernel that draws them")
+    require(not training)
     return g.op("LeakyRelu", g.convert(self), alpha=(number(lower) + number(upper)) / 2)
 
 
@@ -70,8 +70,13 @@ def softplus(g: Emitter, self: Ref, beta: Any, threshold: Any) -> Ref:
 
 @rule("logit")
 def logit(g: Emitter, self: Ref, eps: float | None) -> Ref:
-    require(eps is not None and 0 < eps < 0.5, "there is a kernel only for an `eps` between 0 and 0.5")
-    x = g.op("Clip", g.convert(self), g.convert(eps), 1 - g.convert(eps))
+    x = g.convert(self)
+    if eps is None:
+        # Outside 0 to 1 both logarithms' gradients are finite, and eager's is NaN.
+        slope = g.op("Log", x) - g.op("Log1p", -x) + x * g.where((x >= 0) & (x <= 1), 0, math.nan)
+        return g.op("WithGradient", g.op("Log", x / (1 - x)), slope)
+    require(0 < eps < 0.5, "there is a kernel only for an `eps` between 0 and 0.5")
+    x = g.op("Clip", x, g.convert(eps), 1 - g.convert(eps))
     return g.op("Log", x / (1 - x))
 
 
@@ -79,21 +84,6 @@ def logit(g: Emitter, self: Ref, eps: float | None) -> Ref:
 def glu(g: Emitter, self: Ref, dim: int) -> Ref:
     x, half = g.convert(self), g.result.shape[dim]
     return x.narrow(dim, 0, half) * g.op("Sigmoid", x.narrow(dim, half, half))
-
-
-@rule("bernoulli")
-def bernoulli(g: Emitter, self: Ref, generator: None, p: float | Ref | None = None) -> list[Ref | None]:
-    """Calls PyTorch's generator, so that the small masks of `dropout2d` and of stochastic depth are eager's own."""
-    overload = "default" if p is None else "Tensor" if isinstance(p, Ref) else "p"
-    arguments = {"self": self, **({} if p is None else {"p": p}), "generator": generator}
-    return call_torch(g, f"aten.bernoulli.{overload}", arguments, [g.result], random=True)
-
-
-@rule("rand")
-def rand(g: Emitter, size: Any, dtype: Any, layout: Any, device: Any, pin_memory: Any) -> list[Ref | None]:
-    """Calls PyTorch's generator. Stochastic depth is written with this too."""
-    arguments = {"size": size, "dtype": getattr(torch, g.result.dtype), "device": torch.device("cpu")}
-    return call_torch(g, "aten.rand.default", arguments, [g.result], random=True)
 
 
 @rule("torch.dropout")

@@ -15,9 +15,10 @@ from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import Value
 
 _UNARY = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Erfc Exp Exp2 Expm1 Log Log10 Log1p Log2 Neg Reciprocal Rsqrt "
-    "Sign Sin Sinh Sqrt Tan Tanh"
+    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Erfc Erfinv Exp Exp2 Expm1 Lgamma Log Log10 Log1p Log2 Neg "
+    "Reciprocal Rsqrt Sign Sin Sinh Sqrt Tan Tanh"
 )
+_HIGHEST_POLYGAMMA = 8
 
 
 def unary(name: str, op: str) -> None:
@@ -34,7 +35,7 @@ def _binary(names: str, op: str, on_bools: str = "", **attributes: Any) -> None:
 for _op in _UNARY.split():
     unary(_op.lower(), _op)
 unary("sgn", "Sign")
-for _op in ("Ceil", "Floor", "Round", "Trunc"):
+for _op in ("Ceil", "Floor", "Trunc"):
     rule(_op.lower())(lambda g, self, op=_op: g.op(op, g.convert(self)) if g.dtype in dtypes.FLOATS else self)
 _binary("mul", "Mul", "And")
 _binary("maximum", "Max", "Or")
@@ -47,6 +48,8 @@ _binary("bitwise_right_shift __rshift__", "BitShift", direction="RIGHT")
 _binary("floor_divide", "FloorDiv")
 _binary("fmod", "Mod", fmod=1)
 _binary("atan2", "Atan2")
+_binary("hypot", "Hypot")
+_binary("special_xlog1py", "XLogY", plus_one=1)
 _binary("copysign", "CopySign")
 _binary("logaddexp", "LogAddExp")
 rule("bitwise_not")(lambda g, self: g.op("Not" if g.dtype == "bool" else "BitwiseNot", self))
@@ -127,6 +130,68 @@ def lerp(g: Emitter, self: Ref, end: Ref, weight: Any) -> Ref:
 @rule("xlogy")
 def xlogy(g: Emitter, self: Any, other: Any) -> Ref:
     return g.op("XLogY", g.convert(self), g.convert(other))
+
+
+@rule("round")
+def round_(g: Emitter, self: Ref, decimals: int = 0) -> Ref:
+    if g.dtype not in dtypes.FLOATS:
+        return self
+    x, unit = g.convert(self), 10.0 ** abs(decimals)
+    if decimals == 0:
+        return g.op("Round", x)
+    return g.op("Round", x * unit) / unit if decimals > 0 else g.op("Round", x / unit) * unit
+
+
+@rule("polygamma digamma")
+def polygamma(g: Emitter, self: Ref, n: int = 0) -> Ref:
+    require(isinstance(n, int) and n <= _HIGHEST_POLYGAMMA, f"there is a kernel only up to n={_HIGHEST_POLYGAMMA}")
+    return g.op("Polygamma", g.convert(self), n=n)
+
+
+@rule("logaddexp2")
+def logaddexp2(g: Emitter, self: Ref, other: Ref) -> Ref:
+    a, b = g.convert(self), g.convert(other)
+    larger, smaller = g.where(b < a, a, b), g.where(b < a, b, a)
+    both_infinite = a.equals(b) & g.op("IsInf", a)
+    return g.where(both_infinite, larger, larger + g.op("Softplus", (smaller - larger) * math.log(2)) / math.log(2))
+
+
+def _extreme_of_numbers(name: str, op: str, is_preferred: Callable[[Ref, Ref], Ref]) -> None:
+    def translate(g: Emitter, self: Ref, other: Ref) -> Ref:
+        a, b = g.convert(self), g.convert(other)
+        if g.dtype == "bool":
+            return g.op(op, a, b)
+        chosen = g.where(is_preferred(a, b) | ~b.equals(b), a, b)
+        # Newer releases of PyTorch pass the gradient as `maximum` and `minimum` do.
+        is_shared = g.dtype in dtypes.FLOATS and _shares(name, (0, 0))[0] == 0.5
+        return g.op("WithGradient", chosen, g.op(name[1:].capitalize(), a, b)) if is_shared else chosen
+
+    rule(name)(translate)
+
+
+_extreme_of_numbers("fmax", "Or", Ref.__ge__)
+_extreme_of_numbers("fmin", "And", Ref.__le__)
+
+
+@rule("sinc")
+def sinc(g: Emitter, self: Ref) -> Ref:
+    angle = g.convert(self) * math.pi
+    nonzero = g.where(angle.equals(0), 1, angle)
+    return g.where(angle.equals(0), 1 - angle * angle / 6, g.op("Sin", nonzero) / nonzero)
+
+
+@rule("special_entr")
+def entropy(g: Emitter, self: Ref) -> Ref:
+    """The gradient is `-1 - log(x)` everywhere: infinite at zero, and NaN below."""
+    x = g.convert(self)
+    slope = -x * g.op("Log", g.where(x > 0, x, g.op("StopGradient", x)))
+    return g.op("WithGradient", g.where(x < 0, -math.inf, g.where(x.equals(0), 0, slope)), slope)
+
+
+@rule("angle")
+def angle(g: Emitter, self: Ref) -> Ref:
+    x = g.op("Floor", g.convert(self))
+    return g.where(x < 0, math.pi, g.where(x.equals(x), 0, x))
 
 
 def _promoted(*operands: Any) -> str:
@@ -269,6 +334,7 @@ def full(g: Emitter, fill_value: Any, **_: Any) -> Ref:
 rule("scalar_tensor")(lambda g, s, **_: full(g, s))
 rule("ones ones_like new_ones")(lambda g, **_: full(g, 1))
 rule("zeros zeros_like new_zeros empty empty_like new_empty empty_strided")(lambda g, **_: full(g, 0))
+rule("new_empty_strided empty_permuted")(lambda g, **_: full(g, 0))
 
 
 @rule("arange")

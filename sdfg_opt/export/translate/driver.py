@@ -8,11 +8,11 @@ from typing import Any
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.model import Model, Node
-from sdfg_opt.export.translate import data_checks, opaque, user_bodies
+from sdfg_opt.export.translate import data_checks, opaque, planned, user_bodies
 from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, Rule, require
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.operations import dense_like
-from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED
+from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED, body_for, qualified_name
 from sdfg_opt.tracing import operand_checks, schemas
 from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import STOP_GRADIENT, Call, Trace, Value
@@ -87,10 +87,10 @@ class _Translation:
 
     def _translated(self, call: Call, arguments: dict[str, Any]) -> list[Ref | None] | None:
         """The results by a user's body or by our rule, if there is either."""
-        g, name, first = self.g, user_bodies.qualified_name(call.target), len(self.g.nodes)
+        g, name, first = self.g, qualified_name(call.target), len(self.g.nodes)
         if call.target.startswith("onnx_symbolic."):
             return user_bodies.call_symbolic(g, arguments)
-        function, body = RULES.get(".".join(call.target.split(".")[:2])), user_bodies.body_for(call.target)
+        function, body = RULES.get(".".join(call.target.split(".")[:2])), body_for(call.target)
         has_rule = function is not None and _takes(function, tuple(arguments))
         # A body that replaces an ONNX operator of ours is reached through the rule, with ONNX's signature.
         if body and not (has_rule and body in BUILT_IN) and not (call.mutates and has_rule):
@@ -117,17 +117,19 @@ class _Translation:
         except DeclinedError as declined:
             reason = str(declined)
         undo()
-        if id(call) in self._serving_a_result:
-            self.fallbacks[call.target, call.location] = reason
         # A draw that nothing uses still moves the generator on.
         results = g.results if any(g.results) else _result_types(call)
+        if planned.serves(call):
+            return planned.emit(g, call, arguments, results)
+        if id(call) in self._serving_a_result:
+            self.fallbacks[call.target, call.location] = reason
         return opaque.call_torch(g, call.target, arguments, results, call.mutates, call.random)
 
     def add(self, call: Call) -> None:
         g, known = self.g, len(self.g.types)
         g.location, g.on_host = call.location, call.on_host
         g.results = [value.type if value and value.name in self.used else None for value in call.results]
-        g.result = next(value.type for value in call.results if value)
+        g.result = next((value.type for value in call.results if value), g.result)
         arguments = {name: self._resolve(argument) for name, argument in call.arguments.items()}
         passes_gradient = call.target != STOP_GRADIENT and not schemas.reads_only_type(call.target)
         passes_gradient &= any(self.refs[value.name] in g.with_gradient for value in values_in(call.arguments))

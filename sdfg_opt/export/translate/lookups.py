@@ -9,14 +9,17 @@ from torch import Tensor
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.translate.arithmetic import rounded, scaled
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
-from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language import shapes
 from sdfg_opt.tracing.operand_checks import checks, checks_contents, expands
 from sdfg_opt.tracing.ranges import Ranges
 from sdfg_opt.tracing.trace import Value
 
-_RANK_0 = "there is no kernel for a tensor of rank 0; give it a dimension with reshape(1)"
+
+def _with_a_dimension(x: Ref) -> Ref:
+    """PyTorch's lookups take a scalar for a vector of one element."""
+    return x.reshape(x.shape or [1])
 
 
 def from_start(g: Emitter, index: Ref) -> Ref:
@@ -27,7 +30,7 @@ def from_start(g: Emitter, index: Ref) -> Ref:
 # Those in the second line have no rule, and run as PyTorch's own.
 checks_contents(
     "one_hot scatter scatter_add scatter_reduce index_add index_copy index_fill "
-    "take put index_reduce _embedding_bag _embedding_bag_forward_only max_unpool2d max_unpool3d"
+    "index_reduce _embedding_bag _embedding_bag_forward_only"
 )(lambda ranges, **_: True)
 
 
@@ -78,9 +81,9 @@ def _index_is_a_vector(result: Tensor, index: Tensor, **_: Any) -> bool:
 
 @rule("index_select")
 def index_select(g: Emitter, self: Ref, dim: int, index: Ref) -> Ref:
-    require(self.ndim, _RANK_0)
-    index = from_start(g, index.reshape(index.shape or [1]))
-    return g.op("Gather", self, index, shape=g.result.shape, axis=dim % self.ndim)
+    x, index = _with_a_dimension(self), from_start(g, _with_a_dimension(index))
+    rows = g.op("Gather", x, index, shape=g.result.shape or [1], axis=dim % x.ndim)
+    return rows.reshape(g.result.shape)
 
 
 @checks("gather")
@@ -90,15 +93,15 @@ def _has_elements_to_gather(result: Tensor, self: Tensor, index: Tensor, **_: An
 
 @rule("gather")
 def gather(g: Emitter, self: Ref, dim: int, index: Ref, sparse_grad: bool) -> Ref:
-    require(self.ndim and index.ndim == self.ndim, _RANK_0)
+    x, at = _with_a_dimension(self), _with_a_dimension(index)
+    require(x.ndim == at.ndim)
     require(not sparse_grad, "there is a kernel only for sparse_grad=False")
-    return g.op("GatherElements", self, from_start(g, index), shape=index.shape, axis=dim % self.ndim)
+    return g.op("GatherElements", x, from_start(g, at), shape=at.shape, axis=dim % x.ndim).reshape(index.shape)
 
 
 def _scattered(g: Emitter, op: str, self: Ref, dim: int, index: Ref, source: Any, **attributes: Any) -> Ref:
     updates = g.convert(source) if isinstance(source, Ref) else g.convert(source).expand(index.shape)
-    # PyTorch takes a scalar for a vector of one element.
-    x, index, updates = (ref.reshape(ref.shape or [1]) for ref in (g.convert(self), index, updates))
+    x, index, updates = map(_with_a_dimension, (g.convert(self), index, updates))
     require(x.ndim == index.ndim == updates.ndim)
     for axis, extent in enumerate(index.shape):
         updates = updates.narrow(axis, 0, extent)
@@ -171,18 +174,14 @@ def _values_fit(result: Tensor, self: Tensor, indices: Sequence[Tensor | None], 
             axis, masked = axis + index.ndim, True
         else:
             return False
-    # How many values a mask takes depends on its contents. We translate the case of one, and PyTorch checks the others.
+    # How many values a mask takes depends on its contents. The decomposition checks that, or else PyTorch.
     return masked or expands(values.shape, torch.ops.aten.index(self, indices).shape)
 
 
 @rule("index_put")
 def index_put(g: Emitter, self: Ref, indices: Sequence[Ref | None], values: Ref, accumulate: bool) -> Ref:
-    x, values, mask = g.convert(self), g.convert(values), indices[-1]
+    x, values = g.convert(self), g.convert(values)
     require(not accumulate or g.dtype != "bool")
-    if mask and mask.dtype == "bool" and not any(indices[:-1]) and sizes.product(values.shape) == 1:
-        following = x.ndim - mask.ndim - len(indices[:-1])
-        mask, value = mask.reshape([*mask.shape, *[1] * following]), values.reshape(())
-        return g.where(mask, x + value if accumulate else value, x)
     at = _Indexing(g, x, indices)
     values = values.reshape(values.shape[max(values.ndim - len(at.shape), 0) :])
     updates = values.expand([at.shape[axis] for axis in at.result_order]).permute(_inverse(at.result_order))
@@ -191,35 +190,41 @@ def index_put(g: Emitter, self: Ref, indices: Sequence[Ref | None], values: Ref,
     return result.permute(_inverse(at.order))
 
 
-def _along(g: Emitter, self: Ref, dim: int, index: Ref) -> list[Ref | None]:
-    require(self.ndim, _RANK_0)
-    return [*[None] * (dim % self.ndim), from_start(g, index.reshape(index.shape or [1]))]
+def _put_along(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref, accumulate: bool) -> Ref:
+    x = _with_a_dimension(self)
+    indices = [*[None] * (dim % x.ndim), from_start(g, _with_a_dimension(index))]
+    return index_put(g, x, indices, source, accumulate).reshape(self.shape)
 
 
-@checks("index_add index_copy")
+@checks("index_add index_copy index_reduce")
 def _source_fits(result: Tensor, self: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> bool:
     if not self.ndim or not source.ndim:
-        return not self.ndim or self.ndim == index.numel() == 1
+        return self.ndim <= 1 and index.numel() == source.numel() == 1
     before, after = self.shape[: dim % self.ndim], self.shape[dim % self.ndim + 1 :]
     return index.ndim <= 1 and source.shape == (*before, index.numel(), *after)
 
 
+@checks("put")
+def _one_value_for_each_place(result: Tensor, index: Tensor, source: Tensor, **_: Any) -> bool:
+    return index.numel() == source.numel()
+
+
 @rule("index_add")
 def index_add(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref, alpha: Any) -> Ref:
-    return index_put(g, self, _along(g, self, dim, index), scaled(g.convert(source), alpha), accumulate=True)
+    return _put_along(g, self, dim, index, scaled(g.convert(source), alpha), accumulate=True)
 
 
 @rule("index_copy")
 def index_copy(g: Emitter, self: Ref, dim: int, index: Ref, source: Ref) -> Ref:
-    return index_put(g, self, _along(g, self, dim, index), source, accumulate=False)
+    return _put_along(g, self, dim, index, source, accumulate=False)
 
 
 @rule("index_fill")
 def index_fill(g: Emitter, self: Ref, dim: int, index: Ref, value: Any) -> Ref:
     """Fills through a mask, so that a place that is named twice counts once in the value's gradient."""
-    require(self.ndim, _RANK_0)
-    index, extent = g.convert(index, "int64").reshape(index.shape or [1]), self.shape[dim]
+    x, index = _with_a_dimension(self), _with_a_dimension(g.convert(index, "int64"))
+    extent = x.shape[dim]
     zeros, ones = g.convert(0, "int64").expand([extent]), g.convert(1, "int64").expand(index.shape)
     named = g.op("ScatterElements", zeros, index, ones, shape=[extent], axis=0, reduction="add") > 0
-    named = named.reshape([extent, *[1] * (self.ndim - 1 - dim % self.ndim)])
-    return g.where(named, g.convert(rounded(value, self.nominal)), g.convert(self))
+    named = named.reshape([extent, *[1] * (x.ndim - 1 - dim % x.ndim)])
+    return g.where(named, g.convert(rounded(value, self.nominal)), g.convert(x)).reshape(self.shape)

@@ -11,11 +11,10 @@ from sdfg_opt.tracing.operand_checks import checks, checks_contents, expands
 
 _NONE, _MEAN = 0, 1
 
-# The last three have no rule, and run as PyTorch's own.
-checks_contents(
-    "binary_cross_entropy nll_loss_forward nll_loss2d_forward "
-    "multi_margin_loss multilabel_margin_loss_forward _ctc_loss"
-)(lambda ranges, **_: True)
+# The last two have no rule, and run as PyTorch's own.
+checks_contents("binary_cross_entropy nll_loss_forward nll_loss2d_forward multilabel_margin_loss_forward _ctc_loss")(
+    lambda ranges, **_: True
+)
 
 
 def _reduced(losses: Ref, reduction: int) -> Ref:

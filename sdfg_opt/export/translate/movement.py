@@ -101,12 +101,25 @@ def _slice_fits(result: Tensor, self: Tensor, src: Tensor, **bounds: Any) -> boo
     return src.shape == torch.ops.aten.slice(self, **bounds).shape
 
 
+def _interleaved(g: Emitter, self: Ref, src: Ref, axis: int, first: Size, step: int) -> Ref:
+    """The elements of `src`, with those of `self` that a slice from `first` steps over between them."""
+    count, before, after = src.shape[axis], self.shape[:axis], self.shape[axis + 1 :]
+    whole = count if sizes.at_most(first + count * step, self.shape[axis]) else sizes.maximum(count - 1, 0)
+    length = sizes.normal(whole * step)
+    gaps = self.narrow(axis, first, length).reshape([*before, whole, step, *after]).narrow(axis + 1, 1, step - 1)
+    groups = g.concatenate([src.narrow(axis, 0, whole).reshape([*before, whole, 1, *after]), gaps], axis + 1)
+    last = src.narrow(axis, whole, sizes.normal(count - whole))
+    return g.concatenate([groups.reshape([*before, length, *after]), *[last] * (whole != count)], axis)
+
+
 @rule("slice_scatter")
 def slice_scatter(g: Emitter, self: Ref, src: Ref, dim: int, start: Size | None, end: Size | None, step: Size) -> Ref:
-    require(step == 1, "there is no kernel that writes to a slice with a step; torch.stack and flatten can interleave")
+    require(isinstance(step, int))
     first = _position(start, self.shape[dim])
-    stop = sizes.normal(first + src.shape[dim])
     self, src = _alike(g, [self, src])
+    if step != 1:
+        src = _interleaved(g, self, src, dim % self.ndim, first, step)
+    stop = sizes.normal(first + src.shape[dim])
     return cat(g, [self.narrow(dim, 0, first), src, self.narrow(dim, stop, sizes.normal(self.shape[dim] - stop))], dim)
 
 
@@ -126,6 +139,31 @@ def diagonal(g: Emitter, self: Ref, offset: int, dim1: int, dim2: int) -> Ref:
     axes = [dim1 % self.ndim, dim2 % self.ndim]
     matrices = self.permute([*(axis for axis in range(self.ndim) if axis not in axes), *axes])
     return g.op("Diagonal", matrices, shape=g.result.shape, offset=offset)
+
+
+@rule("as_strided")
+def as_strided(g: Emitter, self: Ref, size: Sequence[Size], stride: Sequence[Size], storage_offset: None) -> Ref:
+    """Tracing admits it only on a contiguous tensor, and within that."""
+    elements = self.reshape([sizes.product(self.shape)])
+    return g.op("Strided", elements, g.integers(stride), shape=size) if size else elements.narrow(0, 0, 1).reshape(())
+
+
+@checks("diagonal_scatter")
+def _diagonal_fits(result: Tensor, self: Tensor, src: Tensor, **place: int) -> bool:
+    return src.shape == self.diagonal(**place).shape
+
+
+@rule("diagonal_scatter")
+def diagonal_scatter(g: Emitter, self: Ref, src: Ref, offset: int, dim1: int, dim2: int) -> Ref:
+    axes = [dim1 % self.ndim, dim2 % self.ndim]
+    order = [*(axis for axis in range(self.ndim) if axis not in axes), *axes]
+    self, src = _alike(g, [self, src])
+    *batch, rows, columns = (self.shape[axis] for axis in order)
+    above = sizes.minimum(max(-offset, 0), rows)
+    by_row = padded(g, src, [above, sizes.normal(rows - above - src.shape[-1])], 0, "constant", [*batch, rows])
+    is_on_it = (g.positions(rows).reshape([rows, 1]) + offset).equals(g.positions(columns))
+    result = g.where(is_on_it, by_row.reshape([*batch, rows, 1]), self.permute(order))
+    return result.permute([order.index(axis) for axis in range(self.ndim)])
 
 
 @rule("flip")

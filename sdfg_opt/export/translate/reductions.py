@@ -127,10 +127,14 @@ def _norm(g: Emitter, x: Ref, order: float, dim: Dims) -> Ref:
         return abs(x).reduce("ReduceMax" if order > 0 else "ReduceMin", dim)
     if order == 0:
         return g.convert(~x.equals(0)).reduce("ReduceSum", dim)
-    # Below 1, PyTorch has special cases for the gradient at zeros.
-    require(order > 1, "there is no kernel for a finite order below 1, other than 0")
-    total = g.op("Pow", abs(x), g.convert(order)).reduce("ReduceSum", dim)
-    return g.where(total.equals(0), 0, g.op("Pow", g.where(total.equals(0), 1, total), g.convert(1 / order)))
+
+    def power(base: Ref, exponent: float) -> Ref:
+        """With a gradient of zero at zero."""
+        raised = g.op("Pow", g.where(base.equals(0), 1, base), g.convert(exponent))
+        return g.where(base.equals(0), 0 if exponent > 0 else math.inf, raised)
+
+    terms = g.op("Pow", abs(x), g.convert(order)) if order > 1 else power(abs(x), order)
+    return power(terms.reduce("ReduceSum", dim), 1 / order)
 
 
 @rule("linalg_vector_norm")

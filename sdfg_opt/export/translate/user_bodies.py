@@ -13,7 +13,7 @@ from sdfg_opt.export.translate.emitter import Emitter, Ref, require
 from sdfg_opt.export.translate.opaque import call_torch
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.dtypes import TensorType
-from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED
+from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED, qualified_name, spelling
 
 # PyTorch repeats ATen's names in these libraries. Their operators count as namesakes only if the module calls them.
 _PYTORCHS = (
@@ -23,29 +23,12 @@ _PYTORCHS = (
 )
 
 
-def qualified_name(target: str) -> str:
-    """`library::name` for a call's target. A function that the tracer records whole counts as ATen's."""
-    library, name, *_ = target.split(".")
-    return f"{'aten' if library == 'torch' else library}::{name}"
-
-
-def _spelling(name: str) -> str:
-    return name.rpartition("::")[2].replace("_", "").lower()
-
-
-def body_for(target: str) -> str | None:
-    """The key in `REGISTERED` of the body that names this operator, exactly or else by its spelling."""
-    name = qualified_name(target)
-    bare = (key for key in REGISTERED if "::" not in key and _spelling(key) == _spelling(name))
-    return name if name in REGISTERED else next(bare, None)
-
-
 def check_unambiguous(body: str, served: Collection[str]) -> None:
     """Raises if a body without `op=` would serve two libraries. `served` names the module's operators that it does."""
     if "::" in body:
         return
     defined = {name.partition(".")[0] for name in torch_private.operator_names()}
-    namesakes = (name for name in defined if _spelling(name) == _spelling(body) and name not in REGISTERED)
+    namesakes = (name for name in defined if spelling(name) == spelling(body) and name not in REGISTERED)
     candidates = sorted({*served, *(name for name in namesakes if name.partition("::")[0] not in _PYTORCHS.split())})
     if len({name.partition("::")[0] for name in candidates}) > 1:
         raise AmbiguousOperatorError(

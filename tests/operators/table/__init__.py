@@ -1,6 +1,16 @@
 """One row per operator, a file per family."""
 
-from tests.operators.table import convolutions, elementwise, layers, lookups, movement, reductions, unusual
+from tests.operators.table import (
+    compositions,
+    convolutions,
+    elementwise,
+    layers,
+    lookups,
+    movement,
+    planned,
+    reductions,
+    unusual,
+)
 
 FAMILIES = {
     "unary": elementwise.UNARY,
@@ -16,6 +26,9 @@ FAMILIES = {
     "images": movement.IMAGES,
     "convolutions": convolutions.CONVOLUTIONS,
     "factories": movement.FACTORIES,
+    "special_functions": compositions.SPECIAL_FUNCTIONS,
+    "compositions": compositions.COMPOSITIONS,
+    "planned": planned.PLANNED,
     "gpu_operators": unusual.CHOSEN_ON_A_GPU,
     "onnx_names": unusual.BY_ONNX_NAME,
 }

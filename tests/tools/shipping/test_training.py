@@ -180,10 +180,10 @@ def test_a_pass_for_a_broadcast_gradient_never_takes_a_dense_one(round_trip):
 
 
 def test_pytorchs_own_operators_come_along(round_trip):
-    module, x = optimized(lambda x: torch.linalg.matrix_exp(x).sin(), strict=False), leaf(3, 3)
+    module, x = optimized(lambda x: torch.linalg.matrix_exp(x).sin().i0(), strict=False), leaf(3, 3)
     with pytest.warns(sdfg_opt.FallbackWarning):
         module(x)
-    expected = torch.autograd.grad(torch.linalg.matrix_exp(x).sin().sum(), x)[0]
+    expected = torch.autograd.grad(torch.linalg.matrix_exp(x).sin().i0().sum(), x)[0]
     assert_close(torch.autograd.grad(round_trip(module)(x).sum(), x)[0], expected, 10)
 
 

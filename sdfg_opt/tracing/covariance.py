@@ -1,0 +1,53 @@
+"""`cov` and `corrcoef` in plain operators. PyTorch's own read a tensor's value to decide whether to warn."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdfg_opt import torch_private
+
+
+def _check_weights(weights: Tensor, name: str, count: int, are_floats: bool) -> None:
+    fits = weights.is_floating_point() == are_floats and weights.dtype != torch.bool and not weights.is_complex()
+    if not fits or weights.ndim > 1 or weights.numel() != count:
+        raise RuntimeError(f"cov(): {name} must be a vector of {count} {'floats' if are_floats else 'integers'}")
+    torch_private.assert_async((weights >= 0).all(), f"cov(): {name} cannot be negative")
+
+
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    if input.ndim > 2 or input.dtype == torch.bool:
+        raise RuntimeError("cov(): the input must have at most two dimensions, and cannot be of bools")
+    x = input if input.ndim == 2 else input.reshape(1, -1)
+    count, weights = x.shape[1], None
+    for given, name in ((fweights, "fweights"), (aweights, "aweights")):
+        if given is not None:
+            _check_weights(given, name, count, are_floats=name == "aweights")
+            weights = given if weights is None else weights * given
+    if weights is None:
+        centred = x - x.sum(1, keepdim=True) / count
+        return torch.div(centred @ centred.mH, torch.sym_max(count - correction, 0)).squeeze()
+    total = weights.sum()
+    if count:
+        torch_private.assert_async(total != 0, "cov(): weights sum to zero, can't be normalized")
+    lost = correction if aweights is None or not correction else correction * (weights * aweights).sum() / total
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    return (centred @ (centred * weights).mH / (total - lost).relu()).squeeze()
+
+
+def corrcoef(input: Tensor) -> Tensor:
+    c = cov(input)
+    if c.ndim == 0:
+        return c / c
+    deviations = c.diagonal().real.sqrt()
+    c = c / deviations[:, None] / deviations
+    return torch.complex(c.real.clamp(-1, 1), c.imag.clamp(-1, 1)) if c.is_complex() else c.clamp(-1, 1)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys((torch.cov, Tensor.cov), cov),
+    **dict.fromkeys((torch.corrcoef, Tensor.corrcoef), corrcoef),
+}
