@@ -177,7 +177,10 @@ def observe(
     roots = [result for result in results if torch.is_tensor(result) and result.requires_grad]
     if roots and all(sample.differentiable for sample in samples):
         generator = torch.Generator().manual_seed(0)
-        torch.autograd.backward(roots, [torch.randn(root.shape, generator=generator).to(root.dtype) for root in roots])
+        seeds = (
+            torch.randn(r.shape, generator=generator, dtype=torch.cfloat if r.is_complex() else None) for r in roots
+        )
+        torch.autograd.backward(roots, [seed.to(root.dtype) for seed, root in zip(seeds, roots, strict=True)])
     gradients = {f"the gradient of {name}": tensor.grad for name, tensor in state.items() if tensor.requires_grad}
     return {f"result {at}": result for at, result in enumerate(results)} | state | gradients
 
@@ -228,7 +231,7 @@ def has_a_planned_call(build: Any) -> bool:
     """Whether a routine of PyTorch's computes a value. A check does not, nor does drawing the seed of a dropout."""
     nodes = build.onnx_model.graph.node
     seeds = {node.input[1] for node in nodes if node.op_type == "SeededDropout"}
-    return any(node.op_type in ("Call", "Fourier") and set(node.output) - seeds for node in nodes)
+    return any(node.op_type == "Call" and set(node.output) - seeds for node in nodes)
 
 
 def judge(name: str, samples: Sequence[Sample]) -> list[Finding]:

@@ -26,6 +26,7 @@ from sdfg_opt.errors import (
 from sdfg_opt.export import fallbacks
 from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
+from sdfg_opt.failed_assertions import run_checked
 from sdfg_opt.families import Family, Match, Refused, first_match
 from sdfg_opt.guards import first_calls, keys, recompiles
 from sdfg_opt.guards.guard_cache import Repeats
@@ -165,6 +166,8 @@ class Dispatcher:
         self.last, self._previous = variant, known
         if arguments.floats:
             traced.remember(Invocation(forward, module, args, kwargs), arguments, tensors)
+        if variant.has_assertions:
+            return run_checked(variant, tensors, values, Invocation(forward, module, args, kwargs), self._warn_of_check)
         if is_repeat and not (kwargs or traced.looks_at_tensors) and (repeats := traced.cache.repeats(module, args)):
             entry = variant.entry(values) if torch.is_grad_enabled() else None
             self._fast_path = _FastPath(forward, repeats, variant, values, variant.stage, entry)
@@ -189,6 +192,8 @@ class Dispatcher:
             return result
         if isinstance(outcome, Match):
             self._remember(call, arguments, outcome)
+            if outcome.variant.has_assertions:
+                return run_checked(outcome.variant, outcome.tensors, outcome.values, call, self._warn_of_check)
             return outcome.variant(outcome.tensors, outcome.values)
         tree = outcome and (outcome.cache, outcome.cache.replays)
         # A call that checkpointing repeats must run as it did the first time.
@@ -367,6 +372,9 @@ class Dispatcher:
         if reason != self.refusal:
             self._warn("eager", message)
         self.refusal = reason
+
+    def _warn_of_check(self, failure: str) -> None:
+        self._warn("check", f"A call ran in eager PyTorch, where it raised no error. {failure}")
 
     def _warn(self, topic: str, message: str, category: type[Warning] = FallbackWarning) -> None:
         log.info("%s", message)

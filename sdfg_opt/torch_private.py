@@ -94,6 +94,8 @@ OpOverload: Any = _bind("torch._ops:OpOverload")
 OpOverloadPacket: Any = _bind("torch._ops:OpOverloadPacket")
 schema_of = _getter(_ADD.Tensor, "_schema")
 qualified_name = _getter(_ADD, "_qualified_op_name")
+# The files whose frames lie between a call of an operator and a dispatch mode.
+DISPATCHING_FILES = tuple(map(_bind, ("torch._ops:__file__", "torch.utils._device:__file__", "torch._tensor:__file__")))
 # Which overload a call of a packet means.
 resolve_overload = _bind("torch._C:_jit_resolve_packet")
 # Which libraries have an operator of some name, and whether one has a gradient formula of its own.

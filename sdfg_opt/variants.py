@@ -27,6 +27,7 @@ from sdfg_opt.runtime.results import Results
 from sdfg_opt.runtime.targets import Target
 from sdfg_opt.settings import Choices, Settings, Survey
 from sdfg_opt.toolchain import cpu
+from sdfg_opt.tracing import assertions
 from sdfg_opt.tracing.guarded_trace import GuardedTrace
 
 BUILDING = threading.RLock()
@@ -258,17 +259,21 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 class Runner:
     """Runs a forward pass on the caller's tensors, wherever they are."""
 
-    def __init__(self, stage: Stage, home: Any, devices: Sequence[Any], mutated: Collection[int]) -> None:
-        """`home` is the device of the results, `devices` are those of the inputs, and `mutated` their positions."""
-        self.stage, forward = stage, stage.artifact
+    def __init__(
+        self, stage: Stage, home: Any, devices: Sequence[Any], mutated: Collection[int], complex: Sequence[int]
+    ) -> None:
+        """`home` is the device of the results, and `devices` are those of the inputs. The others are positions."""
+        self.stage, forward, self._complex = stage, stage.artifact, complex
         self._home = None if home == stage.device else home
         elsewhere = [at for at, device in enumerate(devices) if device != stage.device]
         # The call overwrites these afterwards, so the backward pass needs copies.
         overwritten = [at for at in mutated if forward.plan.inputs[at] in forward.interface.saved]
         self._copied = sorted({*elsewhere, *overwritten})
-        self.is_direct = self._home is None and not self._copied
+        self.is_direct = self._home is None and not self._copied and not complex
 
     def __call__(self, values: tuple[int, ...], inputs: list[Tensor]) -> Sequence[Tensor]:
+        for position in self._complex:
+            inputs[position] = torch.view_as_real(inputs[position])
         for position in self._copied:
             layout = self.stage.bind(values).layouts[self.stage.artifact.plan.inputs[position]]
             inputs[position] = layout.copy_of(_moved(inputs[position], self.stage.device))
@@ -303,12 +308,17 @@ class Variant:
         self.traced, self.home = traced, home
         self.devices = [tensor.device for tensor in traced.inputs(tensors)]
         self.mutated = [at for at, value in enumerate(traced.trace.inputs) if value.name in traced.mutated]
+        self._complex = [at for at, tensor in enumerate(traced.inputs(tensors)) if tensor.is_complex()]
+        calls = [node.attributes.get("call", "") for node in compiler.model.all_nodes()]
+        self.has_assertions = any(assertions.FAILED in call for call in calls)
+        self.draws = any(call.random for call in traced.trace.calls)
         self._use(compiler)
 
     def _use(self, compiler: Compiler) -> None:
         examples = tuple(self.traced.examples.values())
         stage = Stage(compiler.artifacts["forward"], compiler.target, compiler.reverse, examples, self.traced.editable)
-        self.compiler, self.stage, self._run = compiler, stage, Runner(stage, self.home, self.devices, self.mutated)
+        self.compiler, self.stage = compiler, stage
+        self._run = Runner(stage, self.home, self.devices, self.mutated, self._complex)
 
     def adopt(self, compiler: Compiler) -> None:
         """Use another build of the same model from now on. A backward pass that is pending keeps the old one."""

@@ -56,6 +56,7 @@ def names_that_work():
     with pytest.raises(RuntimeError) as raised:
         private.assert_async(torch.tensor(False), "as it was given")
     yield "assert_async", "as it was given" in str(raised.value)
+    yield "DISPATCHING_FILES", private.OpOverload.__call__.__code__.co_filename in private.DISPATCHING_FILES
     yield "DelayedError", private.DelayedError("", 1)(x).grad_fn is not None
     yield "FloorDiv PythonPrinter", private.PythonPrinter().doprint(private.FloorDiv(7, 2)) == "3"
     yield "symbol_source", private.symbol_source("n").source_name == "n"

@@ -175,7 +175,7 @@ def kind_of_tensor(tensor: Tensor) -> Hashable:
             tensor.device,
             tensor.layout,
             tensor.requires_grad,
-            tensor.is_neg(),
+            tensor.is_neg() or tensor.is_conj(),
             tensor.ndim,
             tensor.is_nested,
         )

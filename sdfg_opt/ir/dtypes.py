@@ -9,6 +9,9 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 ALL = ("bool", *INTEGERS, *FLOATS)
+PARTS = {"complex64": "float32", "complex128": "float64"}
+"""The complex types, each with that of its parts. Only a trace has them; export makes pairs of reals."""
+DIFFERENTIABLE = (*FLOATS, *PARTS)
 
 
 def itemsize(dtype: str) -> int:
@@ -42,6 +45,13 @@ class TensorType:
     @property
     def elements(self) -> Size:
         return sizes.product(self.shape)
+
+    def as_real(self) -> "TensorType":
+        """For a complex type, that of the same memory with the two parts as a last dimension."""
+        if self.dtype not in PARTS:
+            return self
+        strides = (sizes.normal(2 * stride) for stride in self.strides)
+        return TensorType(PARTS[self.dtype], (*self.shape, 2), (*strides, 1))
 
     def lies_as(self, other: "TensorType") -> bool:
         """Whether another type of the same shape has the same layout, ignoring dimensions of extent 1."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.torch_private import FakeTensor, OpOverload, TorchDispatchMode, enable_python_dispatcher
 from sdfg_opt.tracing import (
+    assertions,
     decompositions,
     fake_kernels,
     functionalization,
@@ -65,6 +66,9 @@ class DispatchMode(TorchDispatchMode):
         self.whole_nodes: set[Any] = set()
         self._before_draw = before_draw
         self._just_made: Any = None
+        self._resolved: set[Alias] = set()
+        """Copies of lazily conjugated or negated operands. PyTorch makes them below autograd, and passes them on in
+        place of those, so they carry a gradient without requiring one."""
         self._suspended = self._is_decomposing = False
         # Many shape functions in C++ fix the symbols they meet. Those in Python do not, but above autograd they
         # would change the operators that we see.
@@ -128,6 +132,8 @@ class DispatchMode(TorchDispatchMode):
             return result
         if operator is torch_private.assert_tensor_metadata:
             return run()
+        if assertion := assertions.asserted(operator, args):
+            return self._record_assertion(*assertion, args, kwargs)
         if torch.Tag.inplace_view in operator.tags:
             return self._record_new_geometry(operator, arguments, run)
         if schemas.is_view(operator):
@@ -135,6 +141,8 @@ class DispatchMode(TorchDispatchMode):
         if schemas.declared_writes(operator) and (twin := schemas.out_of_place(operator)):
             return self._record_twin(operator, twin, arguments, run)
         result = self._record_call(operator, arguments, run)
+        if operator is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
+            self._resolved.add(self.fake_inputs.alias(result))
         if schemas.is_factory(operator):
             self._just_made = result
         return result
@@ -145,7 +153,7 @@ class DispatchMode(TorchDispatchMode):
         value = functionalization.read(self.builder, alias)
         if self._is_decomposing:
             return value
-        if not tensor.requires_grad:
+        if not (tensor.requires_grad or (alias in self._resolved and self.builder.carries_gradient(value))):
             value = self.builder.without_gradient(value)
             # Its operator had no gradient for it, so a later scatter must not find one either. After a write the
             # same cannot be said: autograd takes views of the tensor before it gives it its new history.
@@ -241,16 +249,33 @@ class DispatchMode(TorchDispatchMode):
             return list(map(holding, argument, operand)) if isinstance(argument, list | tuple) else argument
 
         given = {name: holding(argument, operands[name]) for name, argument in arguments.items()}
+        with self._decomposing():
+            parts = list(schemas.tensors_in(schemas.invoke(operator, given, function)))
+        if [part.shape for part in parts if part is not None] != [result.shape for result in results]:
+            return ()
+        values = (
+            functionalization.read(self.builder, self.fake_inputs.alias(part)) for part in parts if part is not None
+        )
+        return [self.builder.converted(value, type_of(result)) for value, result in zip(values, results, strict=True)]
+
+    @contextlib.contextmanager
+    def _decomposing(self) -> Iterator[None]:
+        """Record the operators that our own code calls from here, below autograd."""
         outer, self._is_decomposing = self._is_decomposing, True
         try:
             with self:
-                parts = list(schemas.tensors_in(schemas.invoke(operator, given, function)))
-            if [part.shape for part in parts if part is not None] != [result.shape for result in results]:
-                return ()
-            pairs = zip(self._operand(parts), results, strict=True)
-            return [self.builder.converted(part, type_of(result)) for part, result in pairs]
+                yield
         finally:
             self._is_decomposing, self._just_made = outer, None
+
+    def _record_assertion(self, condition: Callable[..., Tensor], passing: bool, args: Any, kwargs: Any) -> bool:
+        """Record a check that the condition has the `passing` value. It runs on the host, where it can raise."""
+        with self._decomposing():
+            holds = condition(*args, **kwargs) if passing else ~condition(*args, **kwargs)
+        message = f"{assertions.FAILED} {refusals.current_line()}"
+        operands = {"self": functionalization.read(self.builder, self.fake_inputs.alias(holds)), "assert_msg": message}
+        self.builder.add(str(torch_private.assert_async), operands, [], on_host=True)
+        return passing
 
     def _check_fresh(self, target: OpOverload | str, arguments: dict[str, Any], returned: list[Tensor | None]) -> None:
         results = [tensor for tensor in returned if tensor is not None]

@@ -13,7 +13,7 @@ from torch import Tensor
 from sdfg_opt import torch_private
 from sdfg_opt.guards import structure
 from sdfg_opt.guards.structure import Copier
-from sdfg_opt.ir import sizes
+from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.torch_private import OpOverload
@@ -40,6 +40,7 @@ class Write:
     def apply(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         destination, source = inputs[self.input], outputs[self.output]
         with torch.set_grad_enabled(self.has_history):
+            source = torch.view_as_complex(source) if destination.is_complex() else source
             (destination if self.bumps_version else destination.data).copy_(source)
 
 
@@ -197,6 +198,8 @@ class Planner:
         roots = [root for root, differentiable in self._roots.items() if differentiable]
         returned = map(self._fake_inputs.alias, self.returned)
         found = vertices.find(self._builder, roots, [alias for alias in returned if alias.origin])
+        if any(alias.value.type.dtype in dtypes.PARTS for alias in found):
+            raise Refusal("it returns a complex tensor, or a view of one, that feeds another result", "Return a clone.")
         self._builder.vertices = tuple(alias.value for alias in found)
         return tuple(map(self._index, found))
 
@@ -247,7 +250,11 @@ class Planner:
             if entry.alias is alias and not entry.is_constant:
                 return Base(True, position, entry.value.type)
         self._roots[alias] = False
-        return Base(False, len(self._roots) - 1, alias.value.type)
+        output = Base(False, len(self._roots) - 1, alias.value.type.as_real())
+        if alias.value.type.dtype not in dtypes.PARTS:
+            return output
+        self._steps.append(output)
+        return Replay(len(self._steps) - 1, torch.ops.aten.view_as_complex.default, {}, 0, False, alias.value.type)
 
     def _writes(self) -> list[Write]:
         writes = []
@@ -269,6 +276,8 @@ class Planner:
         outputs = []
         for root, differentiable in self._roots.items():
             value = root.value if differentiable else self._builder.without_gradient(root.value)
+            if value.type.dtype in dtypes.PARTS:
+                value = self._builder.compute("aten.view_as_real.default", {"self": value}, value.type.as_real())
             if value.name in constants:
                 value = self._builder.compute("aten.clone.default", {"self": value, "memory_format": None}, value.type)
             outputs.append(value)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.torch_private import OpOverload, OpOverloadPacket
-from sdfg_opt.tracing import covariance, interpolation, older_torch, operand_checks, recurrent, refusals, schemas, trust
+from sdfg_opt.tracing import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, statistics, trust
 from sdfg_opt.tracing.dispatch_mode import UNRECORDED_NAMESPACES, DispatchMode
 from sdfg_opt.tracing.refusals import Refusal
 
@@ -91,8 +91,8 @@ class FunctionMode(TorchFunctionMode):
             if torch_private.is_any_autocast_enabled():
                 raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
             return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
-        if function in covariance.DECOMPOSITIONS:
-            return covariance.DECOMPOSITIONS[function](*args, **kwargs)
+        if function in statistics.DECOMPOSITIONS:
+            return statistics.DECOMPOSITIONS[function](*args, **kwargs)
         if function is F.interpolate:
             return interpolation.interpolate(*args, **kwargs)
         if function in (F.group_norm, torch.group_norm) and (image := args[0] if args else kwargs["input"]).ndim > 1:

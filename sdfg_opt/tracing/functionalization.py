@@ -132,6 +132,8 @@ def _inverse(view: View, parent: Value, part: Value) -> tuple[str, dict[str, Any
         return "aten.slice_scatter.default", into | bounds
     if name in ("t", "transpose"):
         return view.call.target, {"self": part} | given
+    if name in ("view_as_real", "view_as_complex"):
+        return f"aten.view_as_{'complex' if name == 'view_as_real' else 'real'}.default", {"self": part}
     if name == "permute":
         order = [axis % len(given["dims"]) for axis in given["dims"]]
         return view.call.target, {"self": part, "dims": tuple(map(order.index, range(len(order))))}

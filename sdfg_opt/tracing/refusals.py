@@ -135,15 +135,13 @@ def is_about_devices(error: UnsupportedError) -> bool:
 def check_representable(tensor: Tensor) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         problem = "sparse or nested"
-    elif keys.dtype_name(tensor.dtype) not in dtypes.ALL:
+    elif keys.dtype_name(tensor.dtype) not in (*dtypes.ALL, *dtypes.PARTS):
         problem = f"of type {tensor.dtype}"
-    elif tensor.is_neg():
-        problem = "a lazily negated view"
     elif tensor.device.type == "meta":
         problem = "on the meta device"
     else:
         return
-    raise Refusal(f"a tensor is {problem}", "Use dense tensors of real numbers, integers or booleans.")
+    raise Refusal(f"a tensor is {problem}", "Use dense tensors of floats, integers, booleans or complex numbers.")
 
 
 def check_input(tensor: Tensor) -> None:
@@ -152,6 +150,8 @@ def check_input(tensor: Tensor) -> None:
     if torch_private.is_transform_wrapper(tensor):
         raise Refusal("it uses a transform of torch.func")
     check_representable(tensor)
+    if tensor.is_neg() or tensor.is_conj():
+        raise Refusal("a tensor is a lazily negated or conjugated view", "Call resolve_neg() or resolve_conj() on it.")
 
 
 def check_submodules(submodules: list[tuple[str, nn.Module]]) -> None:

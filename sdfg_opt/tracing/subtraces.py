@@ -35,7 +35,7 @@ def reached(calls: Iterable[Call], names: Iterable[str]) -> set[str]:
     for call in calls:
         if passes_gradient(call) and any(value.name in found for value in values_in(call.arguments)):
             results = values_in(call.results[: len(call.results) - len(call.mutates)])
-            found.update(value.name for value in results if value.type.dtype in dtypes.FLOATS)
+            found.update(value.name for value in results if value.type.dtype in dtypes.DIFFERENTIABLE)
     return found
 
 

@@ -42,7 +42,7 @@ class TraceBuilder:
 
     def new_value(self, kind: TensorType, carries_gradient: bool) -> Value:
         value = Value(f"%{next(self._numbers)}", kind)
-        if carries_gradient and kind.dtype in dtypes.FLOATS:
+        if carries_gradient and kind.dtype in dtypes.DIFFERENTIABLE:
             self._carriers.add(value.name)
         return value
 

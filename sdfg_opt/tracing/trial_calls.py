@@ -45,7 +45,9 @@ def _described(name: str, value: Any, largest: float) -> Any:
     if isinstance(value, Tensor):
         # How many values a mask takes depends on its contents, but one always fits.
         shape = () if name == "values" else _described(name, value.shape, largest)
-        return _Placeholder((shape, value.dtype, int(name in _NUMBERS or value.is_floating_point())))
+        return _Placeholder(
+            (shape, value.dtype, int(name in _NUMBERS or value.is_floating_point() or value.is_complex()))
+        )
     if isinstance(value, list | tuple):
         return [_described(name, item, largest) for item in value]
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):

@@ -56,7 +56,7 @@ def test_the_options_are_kept():
     with pytest.raises(sdfg_opt.SdfgOptError, match="backward=False"):
         results[0].sum().backward()
     with pytest.raises(sdfg_opt.UnsupportedError):
-        module(torch.randn(4, 8, dtype=torch.complex64))
+        module(torch.randn(4, 8, dtype=torch.complex64).conj())
 
 
 def test_an_onnx_model():

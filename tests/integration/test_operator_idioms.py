@@ -11,6 +11,21 @@ from tests.support.harness import assert_matches_eager, leaf, optimized
 from tests.support.silent_faults import Net
 
 
+def asserts_finite(x):
+    assert torch.isfinite(x).all(), "the input is not finite"
+    return x.tanh()
+
+
+def complex_rotary(x, angles):
+    turned = torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.polar(torch.ones_like(angles), angles)
+    return torch.view_as_real(turned).flatten(-2)
+
+
+def long_convolution(x, taps):
+    n = 2 * x.shape[-1]
+    return torch.fft.irfft(torch.fft.rfft(x, n) * torch.fft.rfft(taps, n), n)[..., : n // 2].tanh()
+
+
 def top_two_router(self, x):
     scores, chosen = self.router(x).topk(2, -1)
     return torch.zeros(len(x), 6).scatter(1, chosen, scores.softmax(-1))
@@ -35,6 +50,13 @@ def normalized_weights():
 
 
 IDIOMS = {
+    "asserts_finite": lambda: (asserts_finite, leaf(5)),
+    "normal_log_prob": lambda: (
+        lambda mean, spread, x: torch.distributions.Normal(mean, F.softplus(spread)).log_prob(x),
+        *(leaf(5), leaf(5), leaf(5)),
+    ),
+    "complex_rotary": lambda: (complex_rotary, leaf(2, 5, 8), torch.randn(5, 4)),
+    "long_convolution": lambda: (long_convolution, leaf(2, 3, 16), leaf(3, 16)),
     "solve": lambda: (lambda a, b: torch.linalg.solve(a @ a.T + torch.eye(4), b), leaf(4, 4), leaf(4, 2)),
     "top_two_router": lambda: (Net(top_two_router, router=nn.Linear(7, 6)), leaf(5, 7)),
     "interleaved_positions": lambda: (interleaved_positions, leaf(5, 8)),

@@ -73,6 +73,8 @@ def arguments(row, case, device="cpu", widen=False):
 def _weights_for(tensor, position):
     """Random, and exact in every float type."""
     generator = torch.Generator().manual_seed(position)
+    if tensor.is_complex():
+        return torch.complex(_weights_for(tensor.real, position), _weights_for(tensor.real, position + 100))
     return torch.randn(tensor.shape, generator=generator).mul(16).round().add(0.5).div(16).to(tensor)
 
 

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from sdfg_opt.export.serialize import to_proto
 from sdfg_opt.export.translate import translate
+from sdfg_opt.export.translate.complex_numbers import COMPLEX_RULES
 from sdfg_opt.export.translate.emitter import RULES
 from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY
 from sdfg_opt.tracing import decompositions, schemas
@@ -43,6 +44,7 @@ def assert_runtime_agrees(row, model, proto):
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     found = session.run(None, {name: tensor.numpy() for name, tensor in zip(model.inputs, tensors, strict=True)})
     expected = pytree.tree_leaves(row.reference(*tensors))
+    expected = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in expected]
     for ours, theirs in zip(found, expected, strict=False):
         # ONNX holds a float attribute in 32 bits.
         assert_close(torch.tensor(ours), theirs, 1e5 if theirs.dtype == torch.float64 else 5 * row.scale, row.name)
@@ -91,6 +93,7 @@ def test_every_rule_and_every_implementation_has_a_row():
     assert not [model.fallbacks for _, model in found if model.fallbacks]
     targets = {".".join(call.target.split(".")[:2]) for trace, _ in found for call in trace.calls}
     operators = {node.op for _, model in found for node in model.nodes}
+    assert sorted({f"aten.{name}" for name in COMPLEX_RULES} - targets) == []
     assert sorted(RULES.keys() - targets - {"aten._fused_rms_norm"}) == []
     # No rule emits these. Other operators expand to the library calls, and a hook folds weights for inference.
     assert sorted(BUILT_IN.keys() - operators - LIBRARY.keys() - {"FoldedConv"}) == []

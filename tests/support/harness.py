@@ -24,6 +24,8 @@ TOLERANCES = {
     torch.bfloat16: (8e-3, 1e-5),
     torch.float32: (2e-5, 1e-5),
     torch.float64: (1e-10, 1e-11),
+    torch.complex64: (2e-5, 1e-5),
+    torch.complex128: (1e-10, 1e-11),
 }
 
 
@@ -88,7 +90,9 @@ def _step(module, args, kwargs, device, widen=False, types=None):
     if roots:
         generator = torch.Generator().manual_seed(2)
         seeds = [
-            torch.randn(root.shape, generator=generator).to((types or found)[name].dtype).to(root)
+            torch.randn(root.shape, generator=generator, dtype=root.dtype if root.is_complex() else None)
+            .to((types or found)[name].dtype)
+            .to(root)
             for name, root in roots.items()
         ]
         gradients = torch.autograd.grad(list(roots.values()), list(wanted.values()), seeds, allow_unused=True)

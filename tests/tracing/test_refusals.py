@@ -94,7 +94,7 @@ CASES = [
     ("Python or NumPy", lambda x: x * np.random.rand()),
     ("seeds", seeding),
     ("Generator", lambda x: torch.rand(3, generator=torch.Generator())),
-    ("complex", lambda x: torch.fft.fft(x).real),
+    ("complex32", lambda x: x.chalf().real),
     ("as_strided", lambda x: x.as_strided((2,), (1,), 1)),
     ("through a view", lambda x: (x * 2).unfold(0, 2, 1).add_(1)),
     ("expanded", lambda x: (x * 2).expand(2, 3).add_(1)),
@@ -124,7 +124,7 @@ class Tagged(torch.Tensor):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.ones(2, dtype=torch.complex64),
+        lambda: torch.ones(2, dtype=torch.complex64).conj(),
         lambda: torch.ones(2, dtype=torch.complex64).conj().imag,
         lambda: torch.eye(2).to_sparse(),
         lambda: torch.ones(2, device="meta"),

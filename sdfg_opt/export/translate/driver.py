@@ -2,14 +2,13 @@
 
 import collections
 import dataclasses
-import functools
-import inspect
 from typing import Any
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.model import Model, Node
-from sdfg_opt.export.translate import data_checks, opaque, planned, user_bodies
-from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, Rule, require
+from sdfg_opt.export.translate import complex_numbers, data_checks, opaque, pairs, planned, user_bodies
+from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, require, takes
+from sdfg_opt.export.translate.pairs import Pair
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.operations import dense_like
 from sdfg_opt.onnx_impls.registry import BUILT_IN, REGISTERED, body_for, qualified_name
@@ -20,15 +19,6 @@ from sdfg_opt.tracing.traversal import values_in
 
 MOST_CALLS = 20_000
 """The most operators in one build, each of which takes some tens of milliseconds."""
-
-
-@functools.cache
-def _takes(function: Rule, names: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(function).bind(None, **dict.fromkeys(names))
-    except TypeError:
-        return False
-    return True
 
 
 def _result_types(call: Call) -> list[dtypes.TensorType | None]:
@@ -50,7 +40,8 @@ class _Translation:
 
     def __init__(self, trace: Trace) -> None:
         self.g = Emitter(self._subgraph)
-        self.refs: dict[str, Ref] = {}
+        self.refs: dict[str, Any] = {}
+        """For each value of the trace its `Ref`, or its `Pair` if it is complex."""
         self.fallbacks: dict[tuple[str, str], str] = {}
         """By operator and line. The text is the reason, if a rule or a body has declined."""
         self.checked: list[tuple[Ref, str]] = []
@@ -67,12 +58,11 @@ class _Translation:
         self.vertices = {value.name: "" for value in trace.vertices}
         """The ONNX value of each vertex."""
         for value in (*trace.inputs, *(result for call in trace.calls for result in call.results if result)):
-            if value.type.dtype not in dtypes.ALL and value.name in self.used:
+            if value.type.as_real().dtype not in dtypes.ALL and value.name in self.used:
                 raise UnsupportedError(f"There are no kernels for {value.type.dtype}. Convert it outside the module.")
         for value in trace.inputs:
-            ref = self.g.declare(value.type.dtype, value.type.shape, value.name)
-            self.refs[value.name] = dataclasses.replace(ref, is_number=value.is_number)
-            self.g.types[value.name].strides = value.type.strides
+            ref = dataclasses.replace(pairs.declare(self.g, value.type, value.name), is_number=value.is_number)
+            self.refs[value.name] = Pair.split(ref) if value.type.dtype in dtypes.PARTS else ref
         self.g.with_gradient.update(self.refs[name] for name in trace.differentiable & self.refs.keys())
 
     def _subgraph(self, trace: Trace) -> Model:
@@ -90,8 +80,10 @@ class _Translation:
         g, name, first = self.g, qualified_name(call.target), len(self.g.nodes)
         if call.target.startswith("onnx_symbolic."):
             return user_bodies.call_symbolic(g, arguments)
+        if complex_numbers.is_complex(call):
+            return complex_numbers.translate(g, call, arguments)
         function, body = RULES.get(".".join(call.target.split(".")[:2])), body_for(call.target)
-        has_rule = function is not None and _takes(function, tuple(arguments))
+        has_rule = function is not None and takes(function, tuple(arguments))
         # A body that replaces an ONNX operator of ours is reached through the rule, with ONNX's signature.
         if body and not (has_rule and body in BUILT_IN) and not (call.mutates and has_rule):
             require(not call.mutates, "it writes to an argument, which a body cannot")
@@ -136,6 +128,9 @@ class _Translation:
         for at, (value, ref) in enumerate(zip(call.results, self._apply(call, arguments), strict=True)):
             if value is None or ref is None or value.name not in self.used:
                 continue
+            if value.type.dtype in dtypes.PARTS:
+                self._add_pair(value, ref, passes_gradient)
+                continue
             if ref.dtype not in (value.type.dtype, dtypes.computed_in(value.type.dtype)):
                 ref = g.convert(ref, value.type.dtype)
             ref = ref.expand(value.type.shape)
@@ -150,6 +145,15 @@ class _Translation:
             if value.name in self._checked_names:
                 self.checked.append((ref, call.location))
 
+    def _add_pair(self, value: Value, found: Any, passes_gradient: bool) -> None:
+        dtype, shape = dtypes.PARTS[value.type.dtype], value.type.shape
+        pair = found.map(lambda part: dataclasses.replace(self.g.convert(part, dtype).expand(shape), nominal=dtype))
+        self.refs[value.name] = pair
+        if passes_gradient:
+            self.g.with_gradient.add(pair)
+        if value.name in self._checked_names:
+            self.checked.append((pair.real, self.g.location))
+
     def _unshared(self, ref: Ref, known: int) -> Ref:
         """The value under a name that nothing else has, so that the readers of that name are just its own."""
         g = self.g
@@ -159,13 +163,14 @@ class _Translation:
 
     def output(self, value: Value, taken: list[str]) -> str:
         """The name of an array that holds only this output, with exactly the strides that PyTorch would give it."""
-        g, ref = self.g, self.g.stored(self.refs[value.name])
+        g, ref, kind = self.g, self.refs[value.name], value.type.as_real()
+        ref = ref.interleaved() if isinstance(ref, Pair) else g.stored(ref)
         computed = any(ref.name in node.outputs and node.op not in ("Constant", "Sizes") for node in reversed(g.nodes))
-        gapless = dense_like(value.type).span == value.type.span
+        gapless = dense_like(kind).span == kind.span
         is_taken = ref.name in taken or (value.name not in self.vertices and ref.name in self.vertices.values())
-        if not (computed and gapless and g.types[ref.name].strides in (None, value.type.strides)) or is_taken:
+        if not (computed and gapless and g.types[ref.name].strides in (None, kind.strides)) or is_taken:
             ref = g.op("Identity", ref)
-        g.types[ref.name].strides = value.type.strides
+        g.types[ref.name].strides = kind.strides
         return ref.name
 
 

@@ -6,6 +6,8 @@ it is fused later.
 """
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -29,6 +31,16 @@ def rule(names: str) -> Callable[[AnyRule], AnyRule]:
         return function
 
     return register
+
+
+@functools.cache
+def takes(function: Rule, names: tuple[str, ...]) -> bool:
+    """Whether a rule names just these arguments."""
+    try:
+        inspect.signature(function).bind(None, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
 
 
 class DeclinedError(Exception):
@@ -126,7 +138,7 @@ class Emitter:
         self.result = TensorType("float32", (), ())
         """The type of its first result, used or not."""
         self.draws = 0
-        self.with_gradient: set[Ref] = set()
+        self.with_gradient: set[object] = set()
         """The values of the trace from which a gradient could reach an input."""
         self._converted: dict[tuple[str, str], Ref] = {}
 

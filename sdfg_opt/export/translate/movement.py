@@ -17,6 +17,7 @@ rule("view _unsafe_view")(lambda g, self, size: self.reshape(g.result.shape))
 rule("alias")(lambda g, self: self)
 rule("squeeze unsqueeze")(lambda g, self, dim=None: self.reshape(g.result.shape))
 rule("expand")(lambda g, self, size, implicit: self.expand(g.result.shape))
+rule("_neg_view")(lambda g, self: -g.convert(self))
 rule("permute")(lambda g, self, dims: self.permute(dims))
 rule("t")(lambda g, self: self.permute(range(self.ndim)[::-1]))
 

@@ -8,8 +8,10 @@ import sympy
 import torch
 
 from sdfg_opt.errors import UnsupportedError
+from sdfg_opt.export.translate import pairs
 from sdfg_opt.export.translate.emitter import Emitter, Ref
-from sdfg_opt.ir import sizes
+from sdfg_opt.export.translate.pairs import Pair
+from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.onnx_impls.torch_operator import TOKEN
 
@@ -20,6 +22,10 @@ _WITHOUT_GRADIENT = (
 )
 
 
+def _declared(g: Emitter, kind: TensorType) -> Ref:
+    return pairs.declare(g, kind) if kind.dtype in dtypes.PARTS else g.declare(kind.dtype, kind.shape)
+
+
 def call_torch(
     g: Emitter,
     target: str,
@@ -28,7 +34,7 @@ def call_torch(
     mutates: Sequence[str] = (),
     random: bool = False,
     computed: Sequence[Ref | None] = (),
-) -> list[Ref | None]:
+) -> list[Any]:
     """Emits a call of PyTorch's operator. `runtime.libraries.torch_calls` explains its attributes.
 
     A `random` call runs exactly once and in its turn, so its gradient comes from a tape and not from a second run.
@@ -42,6 +48,13 @@ def call_torch(
             tracked.extend([len(inputs)] * (value in g.with_gradient))
             inputs.append(g.op("Identity", g.stored(value)))
             return {"input": len(inputs) - 1}
+        if isinstance(value, Pair):
+            tracked.extend([len(inputs)] * (value in g.with_gradient))
+            inputs.append(value.interleaved())
+            g.types[inputs[-1].name].strides = sizes.dense_strides(inputs[-1].shape)
+            return {"pairs": len(inputs) - 1}
+        if isinstance(value, complex):
+            return {"complex": [value.real, value.imag]}
         if isinstance(value, tuple | list):
             return list(map(encode, value))
         if isinstance(value, sympy.Expr):
@@ -64,7 +77,7 @@ def call_torch(
         call["on_host"] = True
     if computed:
         call["computed"] = encode(computed)
-    outputs = [g.declare(result.dtype, result.shape) if result else None for result in results]
+    outputs = [_declared(g, result) if result else None for result in results]
     connected = [ref for ref in outputs if ref]
     library, name, *_ = target.split(".")
     has_gradient = bool(tracked and used) and not (library == "aten" and name in _WITHOUT_GRADIENT.split())
@@ -76,4 +89,7 @@ def call_torch(
             call["tape"] = {"id": call["draw"], "inputs": tracked, "may_omit": may_omit}
             connected.append(g.declare(TOKEN.dtype, TOKEN.shape))
     g.node("Call", inputs, connected, target=target, call=json.dumps(call, sort_keys=True))
-    return outputs
+    return [
+        Pair.split(ref) if ref and kind and kind.dtype in dtypes.PARTS else ref
+        for ref, kind in zip(outputs, results, strict=True)
+    ]

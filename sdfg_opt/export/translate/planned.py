@@ -5,6 +5,7 @@ from typing import Any
 
 from sdfg_opt.export.translate.emitter import Emitter, Ref
 from sdfg_opt.export.translate.opaque import call_torch
+from sdfg_opt.export.translate.pairs import Pair
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing.operand_checks import checks_contents
@@ -26,6 +27,7 @@ _LINEAR_ALGEBRA = (
     "linalg_ldl_factor_ex linalg_ldl_solve linalg_solve_triangular linalg_householder_product linalg_matrix_exp "
     "cholesky_solve cholesky_inverse triangular_solve geqrf ormqr linalg_lstsq linalg_polar linalg_matrix_sqrth"
 )
+_TRANSFORMS = "_fft_r2c _fft_c2r _fft_c2c"
 _DRAWS = (
     "bernoulli rand rand_like randn randn_like randint randint_like randperm random uniform normal normal_functional "
     "exponential geometric cauchy log_normal poisson binomial multinomial _standard_gamma _sample_dirichlet "
@@ -35,7 +37,8 @@ _DRAWS = (
 _CHECKS = "_linalg_check_errors _assert_async"
 
 PLANNED = frozenset(
-    f"aten.{name}" for name in " ".join((_SELECTIONS, _SEARCHES, _LAYERS, _LINEAR_ALGEBRA, _DRAWS, _CHECKS)).split()
+    f"aten.{name}"
+    for name in " ".join((_SELECTIONS, _SEARCHES, _LAYERS, _LINEAR_ALGEBRA, _TRANSFORMS, _DRAWS, _CHECKS)).split()
 )
 
 checks_contents(_CHECKS)(lambda ranges, **_: True)
@@ -50,10 +53,12 @@ def emit(
     g: Emitter, call: Call, arguments: Mapping[str, Any], results: Sequence[TensorType | None]
 ) -> list[Ref | None]:
     """Emits the call. Its gradient comes from what it has saved, so that no factorization runs twice."""
-    operands = [value for value in arguments.values() if isinstance(value, Ref)]
-    has_gradient = not g.with_gradient.isdisjoint(operands) and any(r and r.dtype in dtypes.FLOATS for r in results)
+    operands = [value for value in arguments.values() if isinstance(value, Ref | Pair)]
+    has_gradient = not g.with_gradient.isdisjoint(operands) and any(
+        r and r.dtype in dtypes.DIFFERENTIABLE for r in results
+    )
     is_selection = call.target.split(".")[1] in _SELECTIONS.split() and "dim" in arguments
-    if has_gradient and is_selection and operands[0].ndim and operands[0].nominal in dtypes.FLOATS:
+    if has_gradient and is_selection and operands[0].shape:
         return _gathered(g, call, arguments)
     is_pinned = call.random or has_gradient or not call.results
     return call_torch(g, call.target, arguments, results, call.mutates, random=is_pinned)

@@ -60,8 +60,8 @@ def _quantifier(name: str, op: str) -> None:
     rule(name)(translate)
 
 
-_quantifier("any", "ReduceMax")
-_quantifier("all", "ReduceMin")
+_quantifier("any _is_any_true", "ReduceMax")
+_quantifier("all _is_all_true", "ReduceMin")
 
 
 def _position(g: Emitter, x: Ref, op: str, axis: int) -> Ref:

@@ -2,7 +2,8 @@
 
 A step's attributes are these, of which the first three are always there:
 
-`arguments`  The schema's arguments by name. `{"input": 2}` stands for the step's third input.
+`arguments`  The schema's arguments by name. `{"input": 2}` stands for the step's third input, and `{"pairs": 2}`
+             for the complex numbers whose parts that input holds. A complex result is returned as such pairs.
 `mutates`    The arguments whose new contents follow the operator's results.
 `results`    Which of all those the step returns.
 `draw`       Its place among the steps that must run once each, and in order.
@@ -33,12 +34,26 @@ Function = Callable[[Sequence[Tensor]], list[Any]]
 ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
+def _as_complex(pairs: Tensor) -> Tensor:
+    *strides, last = pairs.stride()
+    is_aligned = last == 1 and not any(stride % 2 for stride in (*strides, pairs.storage_offset()))
+    return torch.view_as_complex(pairs) if is_aligned else torch.complex(*pairs.unbind(-1))
+
+
+def _as_real(result: Tensor) -> Tensor:
+    return torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+
+
 def _decode(value: Any, tensors: Sequence[Tensor], symbols: Mapping[str, int], device: torch.device) -> Any:
     match value:
         case list():
             return [_decode(item, tensors, symbols, device) for item in value]
         case {"input": position}:
             return tensors[position]
+        case {"pairs": position}:
+            return _as_complex(tensors[position])
+        case {"complex": [real, imaginary]}:
+            return complex(real, imaginary)
         case {"size": text}:
             return sizes.evaluate(text, symbols)
         case {"torch": name}:
@@ -93,7 +108,7 @@ def _call(name: str, attributes: Mapping[str, Any], symbols: Mapping[str, int], 
             returned = operator(**arguments)
         results = [*(_flat(returned) if schema.returns else ()), *map(arguments.get, attributes["mutates"])]
         # A kernel must never get an address on the host.
-        return [results[position].to(device) for position in attributes["results"]]
+        return [_as_real(results[position]).to(device) for position in attributes["results"]]
 
     return function
 

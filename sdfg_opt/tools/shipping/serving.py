@@ -143,10 +143,11 @@ class SavedVariant:
             f"The module was saved without a backward pass for {what}. Run such a step once before saving it."
         )
 
-    def _start(self, devices: Sequence[torch.device]) -> Runner:
+    def _start(self, inputs: Sequence[Tensor]) -> Runner:
         stage = Stage(self._forward, self._target, self._reverse, self._values, editable=self._editable)
         mutated = [at for at, position in enumerate(self._inputs) if position in self._written]
-        return Runner(stage, self._home, devices, mutated)
+        complex = [at for at, tensor in enumerate(inputs) if tensor.is_complex()]
+        return Runner(stage, self._home, [tensor.device for tensor in inputs], mutated, complex)
 
     def held(self, weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Any]:
         """The call's weights and argument tensors, in the order in which the trace numbers them."""
@@ -177,7 +178,7 @@ class SavedVariant:
         if self._written:
             self._refuse_overlap(held)
         if self._runner is None:
-            self._runner = self._start([tensor.device for tensor in inputs])
+            self._runner = self._start(inputs)
         outputs = self._runner(values, inputs)
         return self._epilogue(values, torch.is_grad_enabled()).run(held, outputs, dict)
 

@@ -19,7 +19,7 @@ from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.tools.cloned_inputs import Change, clone_call, keeping_random_state
 from sdfg_opt.tools.verification.builds import OnnxRuntimeTrial, Trial, UncheckedError
 from sdfg_opt.tools.verification.judging import Comparison, compare, nudged
-from sdfg_opt.tools.verification.modes import InFloat64, Settled
+from sdfg_opt.tools.verification.modes import InFloat64, Settled, widest
 from sdfg_opt.tools.verification.steps import GRADIENT, Results, Seeds, step
 from sdfg_opt.tracing.isolation import run_isolated
 from sdfg_opt.watching import watched_by
@@ -45,7 +45,7 @@ class Verification:
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.float64 if values.is_floating_point() else values.dtype, copy=True)
+    return values.to(widest(values.dtype), copy=True)
 
 
 def _seed() -> None:

@@ -58,14 +58,19 @@ class Settled(TorchDispatchMode):
         return result
 
 
+def widest(dtype: torch.dtype) -> torch.dtype:
+    """The type of the reference for values of this one."""
+    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype
+
+
 class InFloat64(TorchDispatchMode):
     """Runs every operator in float64, also where the module names a narrower type or holds a tensor in a closure."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         def widened(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.is_floating_point():
-                return value.double()
-            return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+            if isinstance(value, Tensor) and value.dtype != widest(value.dtype):
+                return value.to(widest(value.dtype))
+            return widest(value) if isinstance(value, torch.dtype) else value
 
         if func is aten.view.dtype:
             raise TypeError("the module looks at the bits of a tensor")

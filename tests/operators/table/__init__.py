@@ -1,6 +1,7 @@
 """One row per operator, a file per family."""
 
 from tests.operators.table import (
+    complex_numbers,
     compositions,
     convolutions,
     elementwise,
@@ -28,7 +29,8 @@ FAMILIES = {
     "factories": movement.FACTORIES,
     "special_functions": compositions.SPECIAL_FUNCTIONS,
     "compositions": compositions.COMPOSITIONS,
-    "planned": planned.PLANNED,
+    "complex": complex_numbers.COMPLEX,
+    "planned": [*planned.PLANNED, *complex_numbers.TRANSFORMS],
     "gpu_operators": unusual.CHOSEN_ON_A_GPU,
     "onnx_names": unusual.BY_ONNX_NAME,
 }

@@ -40,6 +40,7 @@ REDUCTIONS = [
     Row("std of equal numbers", lambda x: x.std(0), among(1, 2, axes="abc"), skip=("second order",)),
     Row("var_mean", lambda x: torch.var_mean(x, -1, correction=2), X),
     Row("std_mean", lambda x: torch.std_mean(x, -1), X),
+    Row("_is_all_true", lambda x: (torch._is_all_true(x > -2), torch._is_any_true(x > 2)), X),
     Row("norm", torch.linalg.vector_norm, X),
     Row("norm at zero", lambda x: x.norm(dim=0), among(0, 0, 2, axes="abc"), skip=("second order",)),
     Row("1-norm", lambda x: x.norm(1, -1), TIES),

@@ -1,9 +1,14 @@
-"""`cov` and `corrcoef` in plain operators. PyTorch's own read a tensor's value to decide whether to warn."""
+"""Statistical functions in plain operators, since PyTorch's own cannot be traced.
 
+Its `cov` reads a tensor's value to decide whether to warn, and its `gaussian_nll_loss` clamps behind autograd's back.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sdfg_opt import torch_private
@@ -29,7 +34,8 @@ def cov(
             weights = given if weights is None else weights * given
     if weights is None:
         centred = x - x.sum(1, keepdim=True) / count
-        return torch.div(centred @ centred.mH, torch.sym_max(count - correction, 0)).squeeze()
+        freedom: Any = torch.sym_max(count - correction, 0)
+        return (centred @ centred.mH / freedom).squeeze()
     total = weights.sum()
     if count:
         torch_private.assert_async(total != 0, "cov(): weights sum to zero, can't be normalized")
@@ -47,7 +53,24 @@ def corrcoef(input: Tensor) -> Tensor:
     return torch.complex(c.real.clamp(-1, 1), c.imag.clamp(-1, 1)) if c.is_complex() else c.clamp(-1, 1)
 
 
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    if not (isinstance(var, Tensor) and var.requires_grad):
+        return F.gaussian_nll_loss(input, target, var, full, eps, reduction)
+    # Only its checks stay in the trace.
+    F.gaussian_nll_loss(input, target, var.detach(), full, eps, reduction)
+    var = var.unsqueeze(-1) if var.shape != input.shape and var.shape == input.shape[:-1] else var
+    var = torch.where(var < eps, var - var.detach() + eps, var)
+    loss = 0.5 * (var.log() + (input - target) ** 2 / var)
+    loss = loss + 0.5 * math.log(2 * math.pi) if full else loss
+    return loss.mean() if reduction == "mean" else loss.sum() if reduction == "sum" else loss
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys((torch.cov, Tensor.cov), cov),
-    **dict.fromkeys((torch.corrcoef, Tensor.corrcoef), corrcoef),
+    F.gaussian_nll_loss: gaussian_nll_loss,
+    torch.cov: cov,
+    Tensor.cov: cov,
+    torch.corrcoef: corrcoef,
+    Tensor.corrcoef: corrcoef,
 }

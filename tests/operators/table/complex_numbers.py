@@ -1,0 +1,67 @@
+"""Complex numbers. Each row makes its own from reals, so that all cases of the table apply to it."""
+
+import torch
+import torch.nn.functional as F
+from torch import fft
+
+from tests.operators.rows import WIDE, Row, indices, normal, stepped
+
+Z = (normal("bc"), normal("bc"))
+
+
+def on_complex(name, function, *samples, **options):
+    def of_parts(real, imag, *rest):
+        return function(torch.complex(real, imag), *rest)
+
+    return Row(name, of_parts, *(samples or Z), dtypes=WIDE, **options)
+
+
+def written(z):
+    z = z.clone()
+    z[0] *= 2j
+    z.imag[:, 1:] += 1
+    return z
+
+
+def made(z):
+    return torch.ones_like(z) + torch.full_like(z, 2 - 1j) * z + torch.zeros_like(z, dtype=z.real.dtype)
+
+
+COMPLEX = [
+    on_complex("complex arithmetic", lambda z: (z * z.flip(0) - 2j) / (z + 4) + (1 - z) * z.real - z**2 / 3),
+    on_complex("complex functions", lambda z: (z.exp(), (z + 0.5).log(), (z + 4).reciprocal()), scale=5),
+    on_complex(
+        "magnitudes", lambda z: (z.abs(), z.angle(), z.sgn(), z.norm()), *[stepped("bc")] * 2, skip=("second order",)
+    ),
+    on_complex("conjugates", lambda z: (z.conj() * z[0], z.conj().imag * 2, z.conj_physical(), z.mH.resolve_conj())),
+    on_complex("complex products", lambda z: (z @ z.mH, z @ z[0], z[0].vdot(z[0]), F.linear(z, z, z[:, 0])), scale=5),
+    on_complex(
+        "complex movement", lambda z: torch.cat([z.T.roll(1, 0), F.pad(z.T, (0, 0, 1, 0))]).tril().sum(0).cumsum(0)
+    ),
+    on_complex("complex lookups", lambda z, i: torch.where(z.real > 0, z, 1j)[i].mean(), *Z, indices("b", "7")),
+    on_complex("complex comparisons", lambda z: (z == z[0], z != 0, z.isnan(), z.bool()), *[stepped("bc")] * 2),
+    on_complex("complex conversions", lambda z: (z.cdouble().cfloat(), z.real.cfloat()), scale=1e5),
+    on_complex("complex writes", written),
+    on_complex("complex factories", made),
+    Row("polar", torch.polar, stepped("bc"), normal("c"), dtypes=WIDE, skip=("second order",)),
+    Row(
+        "pairs as complex",
+        lambda x: torch.view_as_real(torch.view_as_complex(x.contiguous()) * 1j),
+        normal("bc2"),
+        dtypes=WIDE,
+    ),
+]
+TRANSFORMS = [
+    Row("rfft and irfft", lambda x: fft.irfft(fft.rfft(x, 24) ** 2, 21), normal("bc"), dtypes=WIDE, scale=10),
+    Row("fft2", lambda x: fft.ifft(fft.fft2(x, norm="ortho") * x, dim=0), normal("abc"), dtypes=WIDE, scale=5),
+    Row(
+        "stft",
+        lambda x: torch.stft(x, 4, 2, window=x[0, :4].detach(), return_complex=True).abs(),
+        normal("b9"),
+        dtypes=WIDE,
+        scale=5,
+    ),
+    on_complex(
+        "a complex solve", lambda z: torch.linalg.solve(z @ z.mH + torch.eye(len(z), device=z.device), z), scale=20
+    ),
+]
