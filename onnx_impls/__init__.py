@@ -4,6 +4,7 @@ from sdfg_opt.onnx_impls import (  # noqa: F401 (importing a family registers it
     activations,
     arithmetic,
     convolutions,
+    custom_gradients,
     lookups,
     movement,
     normalization,

@@ -17,6 +17,7 @@ from sdfg_opt.guards.structure import OWN_ATTRIBUTE, PLAIN_CLASS
 from sdfg_opt.hooks import POST_AUTODIFF, POST_COMPILE, POST_ONNX, STAGES, Hook
 from sdfg_opt.options import Options
 from sdfg_opt.runtime.targets import target_named
+from sdfg_opt.tracing.custom_functions.steps import MispredictedError
 from sdfg_opt.tracing.state import is_tracing
 from sdfg_opt.variants import Build
 
@@ -201,7 +202,11 @@ def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], 
     if dispatcher is None and getattr(module, PLAIN_CLASS, None):
         # It was made from a child's class, as a slice of a Sequential is, and will be gone before a build pays.
         return plain(module, *args, **kwargs)
-    return (dispatcher or _dispatcher(module)).call(plain, module, args, kwargs)
+    try:
+        return (dispatcher or _dispatcher(module)).call(plain, module, args, kwargs)
+    except MispredictedError:
+        _dispatcher(module).reset()
+    return _dispatcher(module).call(plain, module, args, kwargs)
 
 
 def _wrapper(_sdfg_opt_plain: Callable[..., Any]) -> Callable[..., Any]:

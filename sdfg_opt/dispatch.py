@@ -37,6 +37,7 @@ from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, targets
 from sdfg_opt.runtime.autograd import Stage
 from sdfg_opt.tracing import refusals
+from sdfg_opt.tracing.custom_functions import steps
 from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
 from sdfg_opt.tracing.guarded_trace import GuardedTrace
@@ -86,6 +87,7 @@ class _Once:
     """This call runs as the plain module would, and the next one is looked at afresh."""
 
     if_it_succeeds: Callable[[], None] = lambda: None
+    around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -187,7 +189,8 @@ class Dispatcher:
             return call.run()
         outcome = _Once() if self._first_calls.must_stay_eager() else self._find(call, arguments)
         if isinstance(outcome, _Once):
-            result = call.run()
+            with outcome.around():
+                result = call.run()
             outcome.if_it_succeeds()
             return result
         if isinstance(outcome, Match):
@@ -213,6 +216,12 @@ class Dispatcher:
         for variant in self.variants():
             if variant is not match.variant:
                 variant.traced.cache.release_if_stale(call.module)
+
+    def _build_ahead(self, call: Invocation) -> None:
+        """Build the variant for a call that has just run eagerly."""
+        arguments = ArgumentKey(call.args, call.kwargs)
+        if isinstance(outcome := self._find(call, arguments), Match):
+            self._remember(call, arguments, outcome)
 
     def _initializes(self, call: Invocation) -> bool:
         admitted = self._first_calls.admit()
@@ -322,6 +331,8 @@ class Dispatcher:
                     return _Once()
                 if self.options.strict:
                     raise
+                if isinstance(error, refusals.UnobservedError) and self._initializes(call):
+                    return _Once(lambda: self._build_ahead(call), steps.observing)
                 reason = str(error)
                 if refusals.may_be_a_mistake(error):
                     # Only an eager run can tell. If that raises too, there is nothing to warn of.

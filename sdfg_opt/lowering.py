@@ -124,6 +124,7 @@ def registered_code(lowered: Lowered) -> list[str]:
             lines.append(f"{operation.extents} {tasklet_code.to_python(stores, reads)}")
         elif isinstance(operation, Call):
             lines.append(repr(operation))
+            pending += operation.operator.inner_calls(arrays)
             if operation.operator.name in REGISTERED or not operation.operator.is_library_call:
                 pending += operation.operator.expand(operation, arrays) or []
         elif isinstance(operation, Scope):

@@ -253,6 +253,8 @@ class _Compilation:
         hidden = [name for name in saved if name not in (*self.inputs, *self.outputs)]
         self.interface = Interface(len(self.outputs), saved, self.differentiable, hidden, {})
         if not self.backward.results:
+            # A result may require a gradient although none flows, and then its backward pass is still asked for.
+            self.forward_graphs |= {"differentiable": storage.dumps(self.forward)} if self.trains else {}
             return
         is_divided = self.vertices or len(self.differentiable) > 1
         if hidden or is_divided:

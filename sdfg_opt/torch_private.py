@@ -168,7 +168,8 @@ FLAT_WEIGHT_REFERENCES = "_flat_weight_refs"
 _require(forward_ad, "_current_level")
 _dispatch_mode_of = _bind("torch._C:_get_dispatch_mode")
 _FAKE_MODE = _bind("torch._C:_TorchDispatchModeKey.FAKE")
-_require(type("Function", (torch.autograd.Function,), {}), "_backward_cls")
+# What `Function.apply` calls first, to make its node. Nothing public tells that an application begins.
+(NODE_CLASS,) = _require(type("Function", (torch.autograd.Function,), {}), "_backward_cls")
 
 
 def has_global_module_hooks() -> bool:

@@ -108,6 +108,7 @@ def names_that_work():
     result = Identity.apply(x)
     result.sum().backward()
     yield "bind_backward graph_task", seen.pop() != -1 == private.graph_task()
+    yield "NODE_CLASS", type(result.grad_fn) is getattr(Identity, private.NODE_CLASS)
     yield "function_of", private.function_of(result.grad_fn) is Identity
 
     def look(_):

@@ -35,7 +35,8 @@ def _stored_anyway(forward: Sequence[Operation]) -> set[str]:
     calls_before: dict[str, int] = {}
     stored: set[str] = set()
     for operation in forward:
-        is_call = not isinstance(operation, Loop)
+        is_copy = isinstance(operation, Call) and operation.operator.only_steers_gradients
+        is_call = not (isinstance(operation, Loop) or is_copy)
         level = is_call + max((calls_before.get(name, 0) for name in operation.inputs), default=0)
         stored.update(name for name in operation.inputs if calls_before.get(name, 0) < level)
         calls_before.update(dict.fromkeys(operation.outputs, level))

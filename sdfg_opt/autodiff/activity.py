@@ -32,10 +32,17 @@ class Activity:
             entering = [edge for edge in floats if edge.dst is node]
             self.sources.update({edge: entering for edge in floats if edge.src is node})
             try:
-                if not isinstance(node, OperatorNode):
+                if isinstance(node, OperatorNode):
+                    self._add_call(node, [edge for edge in floats if edge.src is node], entering)
+                else:
                     self._add_tasklet(node, entering, arrays, top)
             except UnreadableError as error:
                 self._obstacles.update({edge: _refusal(node.label, str(error)) for edge in floats if edge.src is node})
+
+    def _add_call(self, node: OperatorNode, leaving: list[Edge], entering: list[Edge]) -> None:
+        for edge in leaving:
+            if (reached := node.operator.gradient_reaches(int(edge.src_conn[3:]))) is not None:
+                self.sources[edge] = [source for source in entering if int(source.dst_conn[2:]) in reached]
 
     def _add_tasklet(self, node: Any, entering: list[Edge], arrays: Arrays, top: Mapping[Any, Any]) -> None:
         if not isinstance(node, dace.nodes.Tasklet):

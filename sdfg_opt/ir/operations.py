@@ -11,7 +11,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeGuard
 
 from sdfg_opt.ir import dtypes, sizes
@@ -312,6 +312,19 @@ class Operator:
     def is_product(self) -> bool:
         """Whether it is a matrix product, whose pure implementation is a contraction."""
         return False
+
+    @property
+    def only_steers_gradients(self) -> bool:
+        """Whether its results are copies of inputs, which fusion removes once autodiff is done."""
+        return False
+
+    def gradient_reaches(self, output: int) -> Collection[int] | None:
+        """The positions of the inputs that get a gradient from an output, or None for all."""
+        return None
+
+    def inner_calls(self, arrays: Arrays) -> "list[Call]":
+        """The calls that its gradient will make and its expansion does not show, on new arrays."""
+        return []
 
     def is_generated(self, call: "Call", arrays: Arrays) -> bool:
         """Whether the default pipeline replaces this call by maps."""

@@ -37,8 +37,8 @@ _OUT_OF_PLACE = "Use the out-of-place operator."
 
 def unrecorded_gradient(location: str = "") -> Refusal:
     return Refusal(
-        "a tensor requires a gradient that does not follow from its operators, as after a custom autograd.Function, "
-        "reentrant checkpointing, requires_grad=True, or an edit in place under no_grad or through .data",
+        "a tensor requires a gradient that does not follow from its operators, as after reentrant checkpointing, "
+        "requires_grad=True, or an edit in place under no_grad or through .data",
         location=location,
     )
 
@@ -69,7 +69,7 @@ class DispatchMode(TorchDispatchMode):
         self._resolved: set[Alias] = set()
         """Copies of lazily conjugated or negated operands. PyTorch makes them below autograd, and passes them on in
         place of those, so they carry a gradient without requiring one."""
-        self._suspended = self._is_decomposing = False
+        self.is_suspended = self._is_decomposing = False
         # Many shape functions in C++ fix the symbols they meet. Those in Python do not, but above autograd they
         # would change the operators that we see.
         symbolic = fake_inputs.mode.shape_env is not None
@@ -82,7 +82,7 @@ class DispatchMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._suspended or func.namespace in UNRECORDED_NAMESPACES:
+        if self.is_suspended or func.namespace in UNRECORDED_NAMESPACES:
             return func(*args, **kwargs)
         try:
             with torch_private.without_torch_function(), self._keeping_symbols():
@@ -102,11 +102,11 @@ class DispatchMode(TorchDispatchMode):
 
     def record_whole(self, target: OpOverload | str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         """Record what `run` does, above autograd, as one call."""
-        self._suspended = True
+        self.is_suspended = True
         try:
             result = self._record_call(target, arguments, run)
         finally:
-            self._suspended = False
+            self.is_suspended = False
         self.whole_nodes.update(tensor.grad_fn for tensor in schemas.tensors_in(result) if tensor is not None)
         return result
 
@@ -147,7 +147,7 @@ class DispatchMode(TorchDispatchMode):
             self._just_made = result
         return result
 
-    def _use(self, tensor: Tensor) -> Value:
+    def use(self, tensor: Tensor) -> Value:
         """The tensor as an operand: the gradient flows into it exactly if it would in eager."""
         alias = self.fake_inputs.alias(tensor)
         value = functionalization.read(self.builder, alias)
@@ -169,7 +169,7 @@ class DispatchMode(TorchDispatchMode):
 
     def _operand(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
-            return self._use(argument)
+            return self.use(argument)
         if isinstance(argument, Value | Trace):
             return argument
         if isinstance(argument, list | tuple):
@@ -227,7 +227,7 @@ class DispatchMode(TorchDispatchMode):
         )
         for tensor, value in zip(returned, values, strict=False):
             if tensor is not None and value is not None:
-                self.fake_inputs.bind(tensor, Alias(value))
+                self.fake_inputs.bind(tensor, self.fake_inputs.new_alias(value))
         for name, value in zip(mutates, values[len(returned) :], strict=True):
             assert value is not None
             self._write(arguments[name], value, recorded=False, declared=name in declared)
@@ -244,7 +244,7 @@ class DispatchMode(TorchDispatchMode):
         def holding(argument: Any, operand: Any) -> Any:
             """Autograd sees none of the parts, so the operands alone decide where a gradient flows."""
             if isinstance(argument, Tensor):
-                self.fake_inputs.bind(twin := argument.detach(), Alias(operand))
+                self.fake_inputs.bind(twin := argument.detach(), self.fake_inputs.new_alias(operand))
                 return twin
             return list(map(holding, argument, operand)) if isinstance(argument, list | tuple) else argument
 
@@ -357,7 +357,7 @@ class DispatchMode(TorchDispatchMode):
             if fit:
                 self._write(tensor, self._converted(value, tensor), recorded=torch.is_grad_enabled())
             elif empty and type_of(tensor) == value.type and not self.fake_inputs.is_input(tensor):
-                self.fake_inputs.bind(tensor, Alias(value))
+                self.fake_inputs.bind(tensor, self.fake_inputs.new_alias(value))
             else:
                 raise Refusal(f"{operator} resizes its argument", _OUT_OF_PLACE)
         return result

@@ -1,8 +1,9 @@
 """The fake tensors of one trace: which real tensor each stands in for, and what it holds."""
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from sdfg_opt import torch_private
 from sdfg_opt.torch_private import FakeTensor, FakeTensorMode
-from sdfg_opt.tracing import refusals
+from sdfg_opt.tracing import functionalization, refusals
 from sdfg_opt.tracing.functionalization import Alias, Memory
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.runtime_floats import FloatTable, RuntimeFloat
@@ -37,6 +38,15 @@ class Input:
     """The run-time float that it is made from in each call."""
 
 
+@dataclasses.dataclass(eq=False)
+class Usage:
+    """The memory that a stretch of code has used."""
+
+    made: set[Memory] = dataclasses.field(default_factory=set)
+    met: dict[Memory, int] = dataclasses.field(default_factory=dict)
+    """What was there before, with the version that it had."""
+
+
 class FakeInputs:
     """Makes the fake tensors of a trace, and knows which value each holds."""
 
@@ -56,6 +66,9 @@ class FakeInputs:
         self._by_fake: dict[int, Input] = {}
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._saved: list[tuple[Tensor, int, Memory, int]] = []
+        self._usages: list[Usage] = []
+        self._frozen: dict[Memory, tuple[int, str]] = {}
+        self._read_in_backward: set[Memory] = set()
 
     def add_input(self, name: str, real: Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:
         with torch_private.without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad(), self.mode:
@@ -95,11 +108,13 @@ class FakeInputs:
         fake = torch.ops.aten.lift_fresh.default(lent)
         if number is None:
             value = self.builder.new_value(type_of(fake), False)
-            self.inputs.append(Input("constant", kept, fake, self.bind(fake, Alias(value)), value, is_constant=True))
+            self.inputs.append(
+                Input("constant", kept, fake, self.bind(fake, self.new_alias(value)), value, is_constant=True)
+            )
         else:
             options = {"dtype": real.dtype, "layout": torch.strided, "device": real.device, "pin_memory": None}
             value = self.builder.compute("aten.scalar_tensor.default", {"s": number, **options}, type_of(fake))
-            self.bind(fake, Alias(value))
+            self.bind(fake, self.new_alias(value))
         if is_borrowed:
             self.borrowed.add(self.alias(fake).memory)
         return fake
@@ -130,13 +145,60 @@ class FakeInputs:
         self._aliases[id(fake)] = fake, alias
         return alias
 
+    def new_alias(self, value: Value) -> Alias:
+        """That of a tensor with memory of its own."""
+        alias = Alias(value)
+        for usage in self._usages:
+            usage.made.add(alias.memory)
+        return alias
+
+    def blank(self, shape: Sequence[Any], strides: Sequence[Any] | None, dtype: Any, device: Any) -> Tensor:
+        """A fake tensor that no recorded operator makes. Without `strides` it is contiguous."""
+        with torch_private.without_torch_function(), torch_private.without_dispatch_modes(), self.mode:
+            if strides is None:
+                return torch.empty(shape, dtype=dtype, device=device)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def stand_in(self, like: Tensor, alias: Alias, requires_grad: bool = False) -> Tensor:
+        """A new fake tensor of the same type as `like`."""
+        fake = self.blank(like.shape, like.stride(), like.dtype, like.device)
+        if requires_grad:
+            with torch_private.without_torch_function(), torch_private.without_dispatch_modes(), torch.enable_grad():
+                fake = torch_private.DelayedError("only traced", 1)(fake.requires_grad_())
+        self.bind(fake, alias)
+        return fake
+
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[Usage]:
+        self._usages.append(Usage())
+        try:
+            yield self._usages[-1]
+        finally:
+            self._usages.pop()
+
+    def freeze(self, memory: Memory, function: str, is_saved: bool = False) -> None:
+        """Refuse the trace if the memory is written from now on, since a custom function relies on its contents."""
+        self._frozen.setdefault(memory, (memory.version, function))
+        self._read_in_backward.update([memory] * is_saved)
+
+    def give_history(self, alias: Alias, value: Value) -> None:
+        """Replace what a tensor holds by an equal value that carries a gradient."""
+        memory = alias.memory
+        if memory in self._frozen and self._frozen[memory][0] == memory.version:
+            self._frozen[memory] = memory.version + 1, self._frozen[memory][1]
+        functionalization.write(self.builder, alias, value, recorded=True)
+
     def knows(self, fake: Tensor) -> bool:
         return id(fake) in self._aliases
 
     def alias(self, fake: Tensor) -> Alias:
         if not self.knows(fake):
             raise Refusal("a tensor was not made by an operator of this call")
-        return self._aliases[id(fake)][1]
+        alias = self._aliases[id(fake)][1]
+        for usage in self._usages:
+            if alias.memory not in usage.made:
+                usage.met.setdefault(alias.memory, alias.memory.version)
+        return alias
 
     def is_input(self, fake: Tensor) -> bool:
         return any(entry.fake is fake and not entry.is_constant for entry in self.inputs)
@@ -148,7 +210,7 @@ class FakeInputs:
             self._saved.append((fake, torch_private.version_of(fake), memory, memory.declared_writes))
 
     def saved_memory(self) -> set[Memory]:
-        return {memory for _, _, memory, _ in self._saved}
+        return {memory for _, _, memory, _ in self._saved} | self._read_in_backward
 
     def check_saved(self) -> None:
         """Refuse an unnoticed edit of a saved tensor.
@@ -158,6 +220,12 @@ class FakeInputs:
         for fake, version, memory, writes in self._saved:
             if memory.declared_writes != writes and torch_private.version_of(fake) == version:
                 raise Refusal("it edits a tensor through .data that the backward pass needs", "Use a clone of it.")
+        for memory, (version, function) in self._frozen.items():
+            if memory.version != version:
+                raise Refusal(
+                    f"it edits a tensor that the custom autograd.Function {function} has kept, or returned a view of",
+                    "Edit a clone of it.",
+                )
 
     def release(self) -> list[weakref.ref[Tensor]]:
         """Let go of all fake tensors. One that stays alive is held by the user's code."""

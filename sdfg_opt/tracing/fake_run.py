@@ -20,6 +20,8 @@ from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Assumption
 from sdfg_opt.torch_private import FakeTensorMode
 from sdfg_opt.tracing import cleanup, isolation, refusals
+from sdfg_opt.tracing.custom_functions.interception import intercepting
+from sdfg_opt.tracing.custom_functions.tracer import FunctionTracer
 from sdfg_opt.tracing.dispatch_mode import DispatchMode
 from sdfg_opt.tracing.epilogue import Epilogue, Planner
 from sdfg_opt.tracing.fake_arguments import FakeArguments
@@ -132,8 +134,9 @@ def run_fake(call: Invocation, generality: Generality, agree: Agreement | None =
 
 def _run_settled(call: Invocation, generality: Generality, infers: bool, agree: Agreement | None) -> FakeRun:
     kept: list[Any] = []
+    untraceable: dict[Any, Refusal] = {}
     while True:
-        session = _Session(call, generality, infers, kept)
+        session = _Session(call, generality, infers, kept, untraceable)
         try:
             run = session.run()
             if (session.changed or session.has_filled_caches()) and not session.shared_arguments():
@@ -146,6 +149,9 @@ def _run_settled(call: Invocation, generality: Generality, infers: bool, agree: 
             if not session.shared_arguments():
                 session.undo()
                 session.clear_caches()
+                if session.culprit:
+                    untraceable[session.culprit] = refusals.as_refusal(error, session.culprit.forward)
+                    continue
                 raise Failure(error, session.guards_on_failure()) from None
         finally:
             session.undo()
@@ -164,8 +170,16 @@ class _FakeTensors(FakeTensorMode):
 class _Session:
     """One attempt to trace a call."""
 
-    def __init__(self, call: Invocation, generality: Generality, infers: bool, kept: Sequence[Any]) -> None:
-        """`kept` are the objects among the arguments to pass as they are. `infers` stands for inference mode."""
+    def __init__(
+        self, call: Invocation, generality: Generality, infers: bool, kept: Sequence[Any], steps: Mapping[Any, Refusal]
+    ) -> None:
+        """`kept` are the objects among the arguments to pass as they are. `infers` stands for inference mode.
+
+        `steps` are the custom functions that cannot be traced.
+        """
+        self._steps = steps
+        self.culprit: Any = None
+        """A further one, in whose methods this attempt has failed."""
         self._call, self._generality, self._infers, self._kept = call, generality, infers, kept
         self._key = keys.ArgumentKey(call.args, call.kwargs)
         self._symbols = Symbols(symbolic=generality.symbolic is not None)
@@ -233,12 +247,21 @@ class _Session:
         tracer = ReadTracer(reader, substitutes)
         fake_inputs.floats.is_showing, fake_inputs.floats.is_logging = tracer.is_showing, tracer.is_logging
         saving = torch.autograd.graph.saved_tensors_hooks(fake_inputs.note_saved, lambda packed: packed)
+        functions = FunctionTracer(dispatch_mode, reader, self._steps)
         try:
-            with fake_inputs.mode, saving, dispatch_mode, FunctionMode(dispatch_mode), tracer.following():
+            with (
+                intercepting(functions),
+                fake_inputs.mode,
+                saving,
+                dispatch_mode,
+                FunctionMode(dispatch_mode),
+                tracer.following(),
+            ):
                 return call.forward(call.module, *arguments.args, **arguments.kwargs)
         except refusals.Abort as abort:
             raise abort.refusal from None
         finally:
+            self.culprit = functions.culprit
             self._formats_sizes |= tracer.formats_sizes
             fake_inputs.floats.is_showing = fake_inputs.floats.is_logging = bool
 

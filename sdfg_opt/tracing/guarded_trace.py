@@ -14,10 +14,11 @@ from sdfg_opt.guards.example_call import ExampleCall
 from sdfg_opt.guards.overlap import writes_overlap
 from sdfg_opt.guards.recompiles import summary
 from sdfg_opt.ir import sizes
+from sdfg_opt.tracing.custom_functions.marker import with_numbers
 from sdfg_opt.tracing.equivalence import Expressions
 from sdfg_opt.tracing.fake_run import Failure, FakeRun, Generality, Invocation, run_fake
 from sdfg_opt.tracing.refusals import Refusal
-from sdfg_opt.tracing.trace import Call, Trace, Value
+from sdfg_opt.tracing.trace import Trace
 from sdfg_opt.tracing.traversal import Rewriter
 
 REMEMBERED_SIZES = 1024
@@ -146,12 +147,7 @@ def _with_numbers(run: FakeRun, trace: Trace, tensors: Sequence[Tensor]) -> Trac
     """The trace with this call's values in place of its run-time floats."""
     inputs = zip(trace.inputs, run.positions, strict=True)
     numbers = {value: tensors[position].item() for value, position in inputs if value.is_number}
-
-    def bound(call: Call) -> Call:
-        arguments = {name: numbers.get(x, x) if type(x) is Value else x for name, x in call.arguments.items()}
-        return dataclasses.replace(call, arguments=arguments)
-
-    return dataclasses.replace(trace, calls=tuple(map(bound, trace.calls))) if numbers else trace
+    return dataclasses.replace(trace, calls=tuple(with_numbers(c, numbers) for c in trace.calls)) if numbers else trace
 
 
 def agree(general: FakeRun, tensors: Sequence[Tensor], fixed: FakeRun, its_tensors: Sequence[Tensor]) -> bool:

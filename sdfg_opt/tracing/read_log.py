@@ -64,6 +64,15 @@ class ReadLog:
         is_only_read = index not in self._written and accessors.can_restore(read) and not accessors.takes_all(read)
         return not (is_only_read and ABSENT is not before and ABSENT is not now and reads.is_plain(now))
 
+    def changes(self) -> dict[int, Any]:
+        """The values that the trace has changed so far, by the number of their read."""
+        changed = {index: self.now(index) for index in range(len(self.reads)) if self._is_changed(index)}
+        return {index: now for index, now in changed.items() if now is not self._stand_ins.get(index, self)}
+
+    def has_changed_since(self, before: dict[int, Any]) -> bool:
+        now = self.changes()
+        return now.keys() != before.keys() or not all(reads.is_same(now[index], before[index]) for index in now)
+
     def has_taken_all(self, owner: int) -> bool:
         """Whether a container's whole contents are guarded. From then on it may be changed unseen."""
         return any((owner, (Step.CALL, key)) in self._indices for key in accessors.WHOLE_CONTENTS)

@@ -81,6 +81,10 @@ class Initializing(Refusal):
     """The call changes the module, but the same call again would not."""
 
 
+class Unobserved(Refusal):
+    """A custom function can be a step once an eager call has shown what it returns."""
+
+
 class Abort(BaseException):
     """A refusal that ends the trace at once, before the code can use up something. No `except Exception` stops it."""
 
@@ -100,26 +104,36 @@ class InitializingError(TracingError):
     """After one eager call, the module can probably be traced."""
 
 
+class UnobservedError(TracingError):
+    """After one eager call under `steps.observing`, the module can probably be traced."""
+
+
 def location_of(error: Exception, forward: Any) -> str:
     """The user's line at which a trace has failed."""
     raised_at = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
     return (error.location if isinstance(error, Refusal) else "") or raised_at or definition_line(forward)
 
 
-def explain(error: Exception, forward: Any) -> TracingError:
-    if isinstance(error, Refusal):
-        refusal = error
-    elif isinstance(error, torch_private.DataDependentError | torch_private.DynamicShapeError):
-        refusal = Refusal(f"{READS_DATA} ({error.func})", USE_MASKS)
-    else:
-        summary = str(error).partition("\n")[0]
-        refusal = Refusal(
-            f"it raised {type(error).__name__} on tensors without data ({summary})",
-            "If the plain module accepts this call, decorate only the submodules around this line.",
-        )
+def as_refusal(error: Exception, forward: Any) -> Refusal:
+    """The cause, the remedy and the place of any error of a trace."""
     location = location_of(error, forward)
-    kind = InitializingError if isinstance(error, Initializing) else TracingError
-    return kind(f"Cannot trace the module: {refusal.cause}. {refusal.remedy}\n  at {location}")
+    if isinstance(error, Refusal):
+        return Refusal(error.cause, error.remedy, location)
+    if isinstance(error, torch_private.DataDependentError | torch_private.DynamicShapeError):
+        return Refusal(f"{READS_DATA} ({error.func})", USE_MASKS, location)
+    summary = str(error).partition("\n")[0]
+    return Refusal(
+        f"it raised {type(error).__name__} on tensors without data ({summary})",
+        "If the plain module accepts this call, decorate only the submodules around this line.",
+        location,
+    )
+
+
+def explain(error: Exception, forward: Any) -> TracingError:
+    refusal = as_refusal(error, forward)
+    kinds: dict[type, type[TracingError]] = {Initializing: InitializingError, Unobserved: UnobservedError}
+    kind = kinds.get(type(error), TracingError)
+    return kind(f"Cannot trace the module: {refusal.cause}. {refusal.remedy}\n  at {refusal.location}")
 
 
 def may_be_a_mistake(error: UnsupportedError) -> bool:
@@ -180,9 +194,5 @@ def check_autograd_graph(tensors: Iterable[Tensor], recorded: set[Any]) -> None:
             function = torch_private.function_of(node)
             if function.__module__ == "torch.utils.checkpoint":
                 raise Refusal("it uses reentrant checkpointing", "Pass use_reentrant=False.")
-            raise Refusal(
-                f"it uses the custom autograd.Function {function.__name__}",
-                "Register it with torch.library.custom_op, or decorate only the submodules around it.",
-                definition_line(function.forward),
-            )
+            raise Refusal(f"it uses the custom autograd.Function {function.__name__} of a tensor from outside the call")
         pending += [successor for successor, _ in node.next_functions]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -81,6 +81,13 @@ class TraceBuilder:
         again = self.add(call.target, arguments, [result.type if result else None for result in call.results])
         self.calls[-1] = dataclasses.replace(again, location=call.location)
         return again
+
+    def take_back(self, start: int, names: Collection[str]) -> None:
+        """Remove the calls from position `start` on that compute these values."""
+        later = self.calls[start:]
+        self.calls[start:] = [call for call in later if not any(v.name in names for v in values_in(call.results))]
+        for name in names:
+            self._stopped.pop(name, None)
 
     def without_gradient(self, value: Value) -> Value:
         if not self.carries_gradient(value):

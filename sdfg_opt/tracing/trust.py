@@ -60,6 +60,7 @@ _BY_PREFIX = (
     (Origin.SEALED, ("<frozen abc>", "<frozen importlib", "<frozen zipimport>")),
     (Origin.SEALED, _paths(_TORCH, "_subclasses fx/experimental utils/_sympy")),
     (Origin.LIBRARY, _paths(_OURS, "tracing/fake_run tracing/function_mode tracing/substitutes")),
+    (Origin.LIBRARY, _paths(_OURS, "tracing/custom_functions")),
     (Origin.SEALED, _paths(_OURS, "guards tracing onnx_files")),
     (Origin.LIBRARY, _paths(_TORCH, "nn/functional nn/attention")),
     (Origin.LAYERS, _paths(_TORCH, "nn distributions ao")),

@@ -19,16 +19,6 @@ from tests.support.harness import assert_close, optimized
 X = torch.linspace(-2, 2, 12).view(3, 4)
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
 class Branching(Pair):
     def forward(self, x):
         return self.second(self.first(x)) if x.sum() >= 0 else self.second(x)
@@ -36,7 +26,9 @@ class Branching(Pair):
 
 class Reversing(Pair):
     def forward(self, x):
-        return self.second(Reversed.apply(self.first(x)))
+        hidden = self.first(x)
+        hidden.register_hook(torch.neg)
+        return self.second(hidden)
 
 
 class Counting(Pair):

@@ -24,16 +24,6 @@ halved_slope.register_fake(torch.empty_like)
 halved_slope.register_autograd(lambda ctx, gradient: gradient / 2)
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
 @pytest.mark.in_ci(emulated=0)
 def test_a_missing_operator_is_a_step_between_kernels_with_one_warning(device):
     with pytest.warns(FallbackWarning, match=r"(?s)aten\.special_erfcx.*aten\.i0") as caught:
@@ -79,8 +69,8 @@ def test_second_order_through_a_step_of_pytorchs_own():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x.sin() if x.sum() > 0 else x.cos(), lambda x: Reversed.apply(x) * 2],
-    ids=["a branch on data", "a custom autograd function"],
+    [lambda x: x.sin() if x.sum() > 0 else x.cos(), lambda x: torch.from_numpy(x.detach().numpy()) * x],
+    ids=["a branch on data", "NumPy"],
 )
 def test_what_cannot_be_traced_runs_eagerly(function):
     with pytest.warns(FallbackWarning, match="runs in eager PyTorch"):

@@ -14,19 +14,6 @@ from sdfg_opt.errors import UnsupportedError
 from tests.tracing.reference import leaf, recorded
 
 
-def reversing(forward):
-    class Reversed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return forward(ctx, x)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return -gradient
-
-    return Reversed.apply
-
-
 def edited_without_gradients(x):
     y = x * 2
     with torch.no_grad():
@@ -66,11 +53,6 @@ def seeding(x):
 LOG = []
 
 CASES = [
-    ("autograd.Function", lambda x: reversing(lambda ctx, y: y * 1)(x) * 2),
-    ("autograd.Function", lambda x: reversing(lambda ctx, y: y * 1)(x)),
-    ("autograd.Function", lambda x: reversing(lambda ctx, y: y)(x) * 2),
-    ("autograd.Function", lambda x: reversing(lambda ctx, y: y.view_as(y))(x)),
-    ("autograd.Function", lambda x: reversing(lambda ctx, y: ctx.mark_dirty(y) or y)(x * 1) * 2),
     ("checkpointing", lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
     ("requires a gradient", lambda x: x.detach().requires_grad_() * 2),
     ("requires a gradient", lambda x: x * torch.ones(3, requires_grad=True)),

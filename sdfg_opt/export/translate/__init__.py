@@ -4,6 +4,7 @@ from sdfg_opt.export.translate import (
     activations,
     arithmetic,
     convolutions,
+    custom_functions,  # noqa: F401 (importing it registers its rules)
     images,
     layers,
     lookups,

@@ -22,6 +22,7 @@ from sdfg_opt.runtime.targets import Files
 from sdfg_opt.tools.shipping import hardware, results
 from sdfg_opt.tools.shipping.arguments import Arguments
 from sdfg_opt.tools.shipping.weights import Weights
+from sdfg_opt.tracing.custom_functions.steps import FUNCTION_STEP
 from sdfg_opt.tracing.fake_run import Failure, Generality, Invocation, run_fake
 from sdfg_opt.tracing.guarded_trace import GuardedTrace, agree, tensors_of
 from sdfg_opt.tracing.refusals import Refusal
@@ -221,6 +222,8 @@ def pack(module: nn.Module, variants: Sequence[Variant]) -> Files:
         raise UnsupportedError(
             "it has its own `__call__`, which runs outside the compiled code. Move that to `forward`."
         )
+    for call in (call for variant in variants for call in variant.traced.trace.calls if call.target == FUNCTION_STEP):
+        raise UnsupportedError(f"{call.arguments['reason']}. Register it with torch.library.custom_op.")
     packer = _Packer(module)
     with BUILDING:
         examples = [(variant, call) for variant in variants for call in list(variant.traced.example_calls.values())]
