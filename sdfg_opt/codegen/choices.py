@@ -36,7 +36,7 @@ def _text(value: Any, known: dict[expr.Expr, str]) -> str:
                 known[node] = _digest(_text((node.op, node.dtype, node.detail, node.args), known))
         return known[value]
     if dataclasses.is_dataclass(value):
-        return _text(tuple(getattr(value, field.name) for field in dataclasses.fields(value)), known)
+        return _text(tuple(getattr(value, field.name) for field in dataclasses.fields(value) if field.repr), known)
     if isinstance(value, tuple | frozenset):
         items = [_text(item, known) for item in value]
         return f"({', '.join(items if isinstance(value, tuple) else sorted(items))})"
@@ -45,7 +45,7 @@ def _text(value: Any, known: dict[expr.Expr, str]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def signature(nest: Nest) -> str:
-    """The name under which tuning records hold a kernel's choices. It depends on the fields of `Nest`."""
+    """The name under which tuning records hold a kernel's choices. It digests the fields in a nest's `repr`."""
     return _digest(_text(nest, {}))
 
 

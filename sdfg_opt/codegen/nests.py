@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
+from sdfg_opt.codegen import scatters
 from sdfg_opt.dace_bridge.scopes import without_locals
 from sdfg_opt.ir import expr, indexing, sizes
 from sdfg_opt.ir import primitives as p
@@ -50,6 +51,8 @@ class Nest:
     """The arrays that are filled beforehand and combined into from anywhere."""
     private: frozenset[str] = frozenset()
     """The values per row that nothing outside needs."""
+    disjoint: frozenset[Size] = dataclasses.field(default=frozenset(), repr=False)
+    """The parameters that threads can split, although there are scattered arrays."""
 
     @property
     def extents(self) -> dict[Size, Size]:
@@ -136,10 +139,10 @@ def nest_of(
 
     flat = [flattened(loop, arrays) for loop in loops]
     offsets = set(offsets_in(flat))
-    rows, columns = (
-        indexing.coalesced({name: part[name] for name in loop_order(loops, part, arrays)}, offsets)
-        for part in (row_extents, widest.extents)
-    )
+    orders = [{name: part[name] for name in loop_order(loops, part, arrays)} for part in (row_extents, widest.extents)]
+    rows, columns = (indexing.coalesced(order, offsets) for order in orders)
+    apart = scatters.disjoint_parameters([s for _, s in stores if s.array in scattered], extents)
+    disjoint = scatters.after_coalescing(apart, list(orders[1]), columns) if scattered and not row_extents else []
     names = dict.fromkeys(extents, 0) | {name: param(position) for position, name in enumerate((*rows, *columns))}
     flat = [loop.substitute(names, loop.extents) for loop in flat]
 
@@ -173,5 +176,6 @@ def nest_of(
         width=widest.lanes.width if widest.lanes else 1,
         scattered=frozenset(short[name] for name in scattered),
         private=frozenset(short[name] for name in private),
+        disjoint=frozenset(names[name] for name in disjoint),
     )
     return nest, {short[name]: (name, shift[name]) for name in short if name not in private}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt import settings, watching
-from sdfg_opt.codegen import choices, regions, workspace
+from sdfg_opt.codegen import choices, regions, scatters, workspace
 from sdfg_opt.codegen.backends import BACKENDS, Backend
 from sdfg_opt.codegen.flat_scopes import flat_scope
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
@@ -75,7 +75,7 @@ class Planner:
     """Collects the steps of a plan and the source of their kernels."""
 
     def __init__(self, arrays: Arrays, device: str) -> None:
-        self.arrays, self.backend = arrays, BACKENDS[device]
+        self.arrays, self.backend, self._has_atomics = arrays, BACKENDS[device], device != "cpu"
         self.steps: list[Step] = []
         self.sharing = workspace.Sharing()
         self.results_of_calls: list[str] = []
@@ -154,6 +154,17 @@ class Planner:
             self._offer_in_place(operation, counts)
         self.group(nest, operation.label, arguments, choices.signature(nest))
 
+    def maps(self, operation: Any, counts: Mapping[str, int], needed: Collection[str]) -> None:
+        """Add the kernels for a loop or a row kernel."""
+        parts = (
+            scatters.in_shares(operation, self.arrays) if isinstance(operation, Loop) and not self._has_atomics else []
+        )
+        for part in parts:
+            # Each combines into what is there, as a second writer does.
+            self.loops(vectorized(part, self.arrays), dict.fromkeys(part.outputs, 2), needed)
+        if not parts:
+            self.loops(operation, counts, needed)
+
     def _offer_in_place(self, loop: Loop, counts: Mapping[str, int]) -> None:
         for store in (store for store in loop.stores if counts[store.array] == 1 and not store.combine):
             place = (self.arrays.offset(store.target), self.arrays[store.array].dtype)
@@ -218,7 +229,7 @@ def plan(
             elif isinstance(operation, Foreign):
                 planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
             else:
-                planner.loops(operation, counts, needed)
+                planner.maps(operation, counts, needed)
             watching.current().planned(sdfg, operation, planner.steps[first:])
     planner.arrays.update(inputs)
     own = dict.fromkeys((*inputs, *outputs, *planner.results_of_calls))

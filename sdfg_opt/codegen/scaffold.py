@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 
-from sdfg_opt.codegen.statements import FAULT_ADDRESS, ctype
+from sdfg_opt.codegen.statements import FAULT_ADDRESS, THREAD_COUNT, ctype
 from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.generated_code import element_type
 from sdfg_opt.dace_bridge.scopes import Node
@@ -39,7 +39,7 @@ class Scaffold:
         self._state = self.sdfg.add_state()
         self._written = written
         self._scopes: list[_Scope] = []
-        for name in (*symbols, FAULT_ADDRESS, "length"):
+        for name in (*symbols, FAULT_ADDRESS, THREAD_COUNT, "length"):
             self.sdfg.add_symbol(name, dace.int64)
         shape, place = [scopes.to_dace(sizes.symbol("length"))], getattr(dace.StorageType, storage)
         for name, dtype in arrays.items():

@@ -13,6 +13,8 @@ from sdfg_opt.runtime.plan import FAULTS
 _MOST_SOURCES = 4
 FAULT_ADDRESS = "fault"
 """The symbol that holds where a CPU kernel notes a fault."""
+THREAD_COUNT = "thread_count"
+"""The symbol that holds how many threads a CPU kernel runs on."""
 
 
 def ctype(dtype: str) -> str:

@@ -34,6 +34,14 @@ class CpuConstants:
     row_kernel_tiles: int = 16
     """A row kernel that also sums columns is cut into at least so many tiles."""
 
+    # Scatters.
+    fewest_scatter_tiles: int = 32
+    """With fewer tiles that threads can share, they divide the result's rows or its columns among them."""
+    shortest_owned_row: int = 32
+    """Skipping a shorter row costs about as much as adding it."""
+    scalar_scatter_cost: int = 12
+    """If each element has a place of its own and a value that costs less, taking the lanes apart outweighs vectors."""
+
     # Memory.
     streaming_bytes: int = 12 << 20
     """An output of this size would not stay in the cache for its reader, so it bypasses the cache."""

@@ -3,16 +3,21 @@
 import contextlib
 from collections.abc import Iterator
 
+from sdfg_opt.codegen.cpu.constants import CPU
 from sdfg_opt.codegen.cpu.stash import Stash
 from sdfg_opt.codegen.cpu.statements import CpuStatements
+from sdfg_opt.codegen.cpu.tiling import scatters_rows
 from sdfg_opt.codegen.nests import Nest, Pass
-from sdfg_opt.codegen.schedule import ROW_TILE, Code, Kernel, Partial, Schedule
-from sdfg_opt.codegen.statements import Statements, size_code
+from sdfg_opt.codegen.schedule import COLUMN_TILE, ROW_TILE, Code, Kernel, Partial, Schedule
+from sdfg_opt.codegen.statements import THREAD_COUNT, Statements, size_code
 from sdfg_opt.codegen.tiling import Tiling
 from sdfg_opt.dace_bridge.generated_code import cpu_function
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir import sizes
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.sizes import Size
+
+_OWNER = sizes.symbol("owner")
 
 
 class CpuSchedule(Schedule):
@@ -21,10 +26,24 @@ class CpuSchedule(Schedule):
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
         super().__init__(nest, tiling)
         self.stash = Stash.of(nest)
+        axes = {**{name: name for name in tiling.outer}, ROW_TILE: tiling.tile_axis, COLUMN_TILE: tiling.vector_axis}
+        self.parallel = [tile for tile, axis in axes.items() if not nest.scattered or axis in nest.disjoint]
+        """The loops over tiles that threads share. A scatter takes the others in order, and so needs no atomics."""
+        count = sizes.product(typical(self.tiles[tile]) for tile in self.parallel)
+        self.has_owners = count < CPU.fewest_scatter_tiles and scatters_rows(nest)
+        """Whether every thread walks all rows, and takes those that go to its own part of the result."""
+        if self.has_owners:
+            self.tiles = {_OWNER: sizes.symbol(THREAD_COUNT), **self.tiles}
+            self.parallel = [_OWNER]
 
     @contextlib.contextmanager
     def over_rows(self, start: Size, stop: Size) -> Iterator[None]:
         with self.build.scope({self.tiling.tile_axis: (start, stop, 1)}):
+            if self.has_owners:
+                statements = self.statements()
+                offset = statements.value(self.nest.stores[0].positions[0])
+                statements.write(f"if (so::owner_of(so::lane({offset}, 0), {THREAD_COUNT}) != {_OWNER}) continue;")
+                self.emit(statements)
             yield
 
     def declare_row(self) -> None:
@@ -56,9 +75,11 @@ class CpuSchedule(Schedule):
 
     def code(self) -> Code:
         ranges = {name: (0, count, 1) for name, count in self.tiles.items() if count != 1}
-        # Scattered stores on one thread need no atomics, and add up in the same order every time.
-        parallel = ranges and not self.nest.scattered
-        with self.build.scope(ranges or {ROW_TILE: (0, 1, 1)}, "CPU_Multicore" if parallel else "Sequential"):
+        shared = {name: ranges.pop(name) for name in self.parallel if name in ranges}
+        with (
+            self.build.scope(shared, "CPU_Multicore"),
+            self.build.scope(ranges if ranges or shared else {ROW_TILE: (0, 1, 1)}),
+        ):
             self.tile()
             if self.tiling.streamed:
                 self.build.tasklet("so::stream_fence();")

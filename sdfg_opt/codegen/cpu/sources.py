@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable
 
 from sdfg_opt.codegen.schedule import Kernel
-from sdfg_opt.codegen.statements import FAULT_ADDRESS, ctype
+from sdfg_opt.codegen.statements import FAULT_ADDRESS, THREAD_COUNT, ctype
 from sdfg_opt.dace_bridge.generated_code import runtime_include
 from sdfg_opt.ir.sizes import Size
 
 
 def _entry(kernel: Kernel, name: str) -> str:
     """The kernel as a C function of 64-bit integers: the number of threads, the addresses and the symbols."""
-    values = {FAULT_ADDRESS: "reinterpret_cast<int64_t>(&fault)"}
+    values = {FAULT_ADDRESS: "reinterpret_cast<int64_t>(&fault)", THREAD_COUNT: "arguments[0]"}
     for position, (array, dtype) in enumerate(kernel.arrays, 1):
         values[array] = f"reinterpret_cast<{ctype(dtype)}*>(arguments[{position}])"
     for position, symbol in enumerate(kernel.symbols, 1 + len(kernel.arrays)):

@@ -7,7 +7,8 @@ from sdfg_opt.codegen import choices
 from sdfg_opt.codegen.cpu.constants import CPU
 from sdfg_opt.codegen.nests import Nest
 from sdfg_opt.codegen.tiling import Axes, Tiling, extent_of, kept_by
-from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import dtypes, expr, sizes
+from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.sizes import Size, ceil_div
 from sdfg_opt.settings import choose
@@ -45,6 +46,19 @@ def _streamed(nest: Nest) -> frozenset[str]:
     )
 
 
+def _scatters_elements(nest: Nest) -> bool:
+    """Whether the places of a scatter are computed anew along the vector axis."""
+    positions = [at for store in nest.stores for at in store.positions]
+    return bool(nest.columns) and any(nest.columns[-1][0] in used for used in expr.symbols_used(positions).values())
+
+
+def scatters_rows(nest: Nest) -> bool:
+    """Whether the nest does nothing but combine long rows into computed places, as an embedding's gradient does."""
+    if nest.rows is not None or len(nest.stores) > 1 or len(nest.columns) < 2 or not nest.stores[0].positions:
+        return False
+    return not _scatters_elements(nest) and typical(nest.columns[-1][1]) >= CPU.shortest_owned_row
+
+
 def tile(nest: Nest, last: bool) -> Tiling:
     axes = Axes.of(nest, last, CPU.long_run, CPU.most_taps)
     if axes.transposed:
@@ -56,6 +70,8 @@ def tile(nest: Nest, last: bool) -> Tiling:
         rows = min(CPU.short_run, max(1, axes.height // CPU.row_kernel_tiles))
     elif axes.sums_columns:
         rows, columns = _for_sums_of_columns(axes, columns)
+    elif axes.vector_axis in nest.disjoint and axes.tile_axis not in nest.disjoint and _scatters_elements(nest):
+        columns = min(columns, ceil_div(axes.length, CPU.fewest_scatter_tiles * CPU.widest_vector) * CPU.widest_vector)
     tiling = axes.tiling(rows, columns, last, CPU.rows_for_whole_sums)
     return tiling if axes.transposed else dataclasses.replace(tiling, streamed=_streamed(nest))
 
@@ -72,6 +88,8 @@ def _tile_size(name: str, size: int | None, extent: Size, multiple: int) -> int 
 def tuned(nest: Nest) -> tuple[Nest, Tiling]:
     """Ask for each choice. The tuner takes them in this order, so the coarse ones come first."""
     floats = settings.current().vector_bytes // dtypes.itemsize("float32")
+    if _scatters_elements(nest) and p.cost(store.value for store in nest.stores) < CPU.scalar_scatter_cost:
+        nest = dataclasses.replace(nest, width=1)
     nest = choices.with_width(nest, {nest.width * 2, floats, floats * 2}, CPU.widest_vector)
     tiling = tile(nest, last=False)
     height, length = extent_of(tiling.tile_axis, nest), extent_of(tiling.vector_axis, nest)

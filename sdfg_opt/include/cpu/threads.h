@@ -1,6 +1,8 @@
 // The number of threads that a kernel's parallel loops use.
 #pragma once
 
+#include <cstdint>
+
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -37,5 +39,12 @@ class Threads : NoSpinning {
     int previous_;
 #endif
 };
+
+// The thread that adds to the row at this offset of a scatter's result. Neighbouring rows have the same one, and
+// Fibonacci hashing spreads the blocks, since some stretches of a table are hit far more often than others.
+inline int64_t owner_of(int64_t offset, int64_t threads) {
+    const uint64_t hash = uint64_t(offset >> 8) * 0x9E3779B97F4A7C15ULL;
+    return int64_t((hash >> 32) * uint64_t(threads) >> 32);
+}
 
 }  // namespace so
