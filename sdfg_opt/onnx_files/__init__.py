@@ -13,6 +13,7 @@ from sdfg_opt.onnx_files.interpreter import NO_IMPLEMENTATION, not_strictly
 from sdfg_opt.onnx_files.module import OnnxModule
 from sdfg_opt.onnx_files.program import load
 from sdfg_opt.onnx_files.protos import quoted
+from sdfg_opt.onnx_files.registered import has_a_body
 
 __all__ = ["OnnxModule", "example_inputs", "from_onnx"]
 
@@ -22,11 +23,12 @@ _OPEN_SIZE = 2
 def from_onnx(model: str | os.PathLike[str] | bytes | onnx.ModelProto, **options: Any) -> OnnxModule:
     """An ONNX model as an optimized module, with its initializers as parameters. `options` are `optimized_module`'s.
 
-    A node that has no kernels runs on ONNX Runtime, for inference and with one warning, unless `strict=True`.
+    A node that has neither kernels nor a registered body runs on ONNX Runtime, for inference and with one warning,
+    unless `strict=True`.
     """
     decorate = optimized_module(**options)
     program, weights = load(model)
-    missing = [node for node in program.graph.all_nodes() if node.operator is None]
+    missing = [node for node in program.graph.all_nodes() if node.operator is None and not has_a_body(node)]
     if missing and options.get("strict"):
         raise not_strictly(dict.fromkeys(missing, NO_IMPLEMENTATION))
     return decorate(OnnxModule(program, weights))

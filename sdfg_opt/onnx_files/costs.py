@@ -56,7 +56,7 @@ def _elements(shape: Iterable[int]) -> int:
     return math.prod(max(extent, 1) for extent in shape)
 
 
-def _inferred(node: NodeProto, opsets: Mapping[str, int], types: Types, data: Data) -> dict[str, TypeProto]:
+def inferred(node: NodeProto, opsets: Mapping[str, int], types: Types, data: Data) -> dict[str, TypeProto]:
     """The types of the node's outputs. What is ill-typed gives none, and is reported elsewhere."""
     schema, names = schema_of(node, opsets), reads(node)
     if schema is None or (not names and node.input):
@@ -180,7 +180,7 @@ def _check_graph(graph: GraphProto, opsets: Mapping[str, int], passed: Sequence[
             if not node.domain:
                 _check_attributes(node)
                 _check_lists(node, types)
-            results = _inferred(node, opsets, types, data)
+            results = inferred(node, opsets, types, data)
             limits.check(max(map(_rank, results.values()), default=0), limits.MOST_DIMENSIONS, "it makes {} dimensions")
         except limits.LimitError as error:
             raise too_large(node, error) from None
@@ -214,7 +214,7 @@ def check_call(node: Node, inputs: Sequence[Value], largest: int) -> None:
             elif not is_recording():
                 data[name] = numpy_helper.from_array(to_array(value))
     x = list(inputs[0].shape) if inputs else []
-    results = _inferred(node.proto, node.opsets, types, data).values()
+    results = inferred(node.proto, node.opsets, types, data).values()
     made = max([_inner_elements(node.proto, x, types, data), *(_elements(_shape(kind) or ()) for kind in results)])
     most = limits.most_elements(largest, is_constant=not any(isinstance(value, Tensor) for value in inputs))
     limits.check(made, max(most, limits.MOST_GROWTH_BY_NODE * _elements(x)), "it makes a tensor of {} elements")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sdfg_opt.errors import FormatError, SdfgOptError, UnsupportedError
-from sdfg_opt.onnx_files import costs, fallback, folding, limits
+from sdfg_opt.onnx_files import costs, fallback, folding, limits, registered
 from sdfg_opt.onnx_files.checks import too_large
 from sdfg_opt.onnx_files.functions import body_of
 from sdfg_opt.onnx_files.graph import Node, OnnxGraph
@@ -45,6 +45,8 @@ def listing(reasons: Mapping[Node, str]) -> str:
 
 def not_strictly(reasons: Mapping[Node, str]) -> UnsupportedError:
     remedy = "Use from_onnx without strict=True to run them on ONNX Runtime."
+    if NO_IMPLEMENTATION in reasons.values():
+        remedy += " Or give a missing operator a body, with python_pure_op_implementation."
     return UnsupportedError(f"There are no kernels for these nodes:{listing(reasons)}\n{remedy}")
 
 
@@ -132,6 +134,8 @@ class Interpreter:
         """The outputs that are used."""
         if self._largest is not None:
             costs.check_call(node, inputs, self._largest)
+        if registered.has_a_body(node):
+            return registered.run(node, inputs)
         operator = node.operator
         require(operator, f"it needs {node.proto.op_type}" if inlined else NO_IMPLEMENTATION)
         assert operator is not None

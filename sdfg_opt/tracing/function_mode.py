@@ -125,9 +125,10 @@ class FunctionMode(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _run(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = operator(*args, **kwargs)
         if operator.namespace != "onnx_symbolic":
-            return result
+            return operator(*args, **kwargs)
+        # With an omitted input in the list, autograd would overlook the others.
+        result = operator([tensor for tensor in args[0] if tensor is not None], *args[1:], **kwargs)
         # PyTorch puts these placeholders on the CPU, wherever the operands are.
         self._dispatch_mode.whole_nodes.update(tensor.grad_fn for tensor in torch_private.tree_leaves(result))
         return torch_private.tree_map(lambda tensor: tensor.to(self._dispatch_mode.fake_inputs.device), result)
