@@ -1,4 +1,4 @@
-"""The operator that gives values the gradient of a user's `backward`."""
+"""The operators that only steer the backward pass: a user's own gradient, and the end of a checkpointed region."""
 
 from collections.abc import Collection, Mapping
 
@@ -11,14 +11,8 @@ from sdfg_opt.ir.subgraphs import Subgraph
 from sdfg_opt.onnx_impls.registry import KINDS, OnnxOperator
 
 
-class CustomGradient(OnnxOperator):
-    """Takes a value for each result, then as many inputs as `operands` says, then whatever else its subgraphs read.
-
-    The results equal the values, but their cotangents go to the operands. Subgraph `backward_<case>` takes those
-    cotangents, the results and the further inputs, and returns the gradients of the operands that `reaches_<case>`
-    lists. With several `cases`, the bit mask of the results that have a cotangent, less one, tells which applies.
-    With none, there is no gradient.
-    """
+class _Copying(OnnxOperator):
+    """Its results equal its first inputs. It stays whole until autodiff is done."""
 
     @property
     def only_steers_gradients(self) -> bool:
@@ -32,6 +26,25 @@ class CustomGradient(OnnxOperator):
             return None
         pairs = zip(call.inputs, call.outputs, strict=False)
         return [arrays.assignment(self.name, result, arrays.element(value)) for value, result in pairs]
+
+
+class Checkpoint(_Copying):
+    """Its result cannot be computed again, so the backward pass starts from there or later."""
+
+    def reverse(
+        self, call: Call, cotangents: Mapping[int, str], needs_gradient: Mapping[int, str], arrays: Arrays
+    ) -> list[Operation]:
+        return [arrays.assignment(gradient_label(self.name), needs_gradient[0], arrays.element(cotangents[0]))]
+
+
+class CustomGradient(_Copying):
+    """Takes a value for each result, then as many inputs as `operands` says, then whatever else its subgraphs read.
+
+    The results equal the values, but their cotangents go to the operands. Subgraph `backward_<case>` takes those
+    cotangents, the results and the further inputs, and returns the gradients of the operands that `reaches_<case>`
+    lists. With several `cases`, the bit mask of the results that have a cotangent, less one, tells which applies.
+    With none, there is no gradient.
+    """
 
     def recomputation(self, call: Call, arrays: Arrays) -> float:
         return 0
@@ -72,4 +85,4 @@ class CustomGradient(OnnxOperator):
         return [*operations, *calls, *copies]
 
 
-KINDS["CustomGradient"] = CustomGradient
+KINDS.update(Checkpoint=Checkpoint, CustomGradient=CustomGradient)

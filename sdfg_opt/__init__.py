@@ -14,6 +14,7 @@ from sdfg_opt.errors import (
     UnsupportedError,
     VerificationError,
 )
+from sdfg_opt.functions import optimized_function
 from sdfg_opt.runtime.memory import empty_cache
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "explain",
     "from_onnx",
     "load",
+    "optimized_function",
     "optimized_module",
     "save",
     "tune",

@@ -313,7 +313,10 @@ def optimized_module(  # type: ignore[misc]
             return _decorate_class(target, options)
         if isinstance(target, nn.Module):
             return _decorate_instance(target, options)
-        raise TypeError(f"optimized_module takes an nn.Module or a subclass of it, not {target!r}. Wrap it in one.")
+        raise TypeError(
+            f"optimized_module takes an nn.Module or a subclass of it, not {target!r}. "
+            "Wrap it in one, or use optimized_function."
+        )
 
     return decorate if target is None else decorate(target)
 

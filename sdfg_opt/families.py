@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import nn
@@ -54,7 +54,9 @@ class Family:
     def compiler_for(self, model: Model, target: Target) -> Compiler | None:
         """That of a variant whose trace has come to the same model, although it read other values."""
         compilers = (variant.compiler for variant in self.variants)
-        return next((each for each in compilers if each.target == target and repr(each.model) == repr(model)), None)
+        return next(
+            (each for each in compilers if each.target == target and _identity(each.model) == _identity(model)), None
+        )
 
     def refusal(self, module: nn.Module, arguments: ArgumentKey) -> Refused | None:
         """Why this call runs eagerly, if that is known. What fails at two sizes is taken to fail at all."""
@@ -70,6 +72,10 @@ class Family:
         caches = [*(each.cache for each in self.refusals), *(variant.traced.cache for variant in self.variants)]
         compared = ((cache.guards, cache.guards.differences(module, arguments)) for cache in reversed(caches))
         return min(compared, key=lambda pair: len(pair[1]), default=None)
+
+
+def _identity(model: Model) -> Hashable:
+    return repr(model), model.vertices, model.recomputed
 
 
 def first_match(candidates: Sequence[tuple[Variant, list[Any]]]) -> Match | None:

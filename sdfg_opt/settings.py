@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from sdfg_opt.ir import estimates
+from sdfg_opt.ir.labels import Origin
 
 GRAPH = "graph"
 """The subject of a choice that holds for a whole model. The other subjects are the signatures of kernels."""
@@ -46,6 +47,8 @@ class Settings:
     """The arrays that the caller gets, as opposed to those that are only saved."""
     vertices: frozenset[str] = frozenset()
     """The arrays at which a backward pass may be cut. Until autodiff is done, their uses must go on reading them."""
+    recomputed: frozenset[Origin] = frozenset()
+    """The ONNX nodes inside checkpointed regions, whose results are computed again at any price."""
     shared_gradients: frozenset[frozenset[str]] = frozenset()
     """The pairs of results that may be one tensor if their values are equal."""
     infers: bool = False

@@ -209,6 +209,17 @@ def function_of(node: Any) -> Any:
     return node._forward_cls
 
 
+def unseen_by_checkpointing(pack_hook: Any) -> Any:
+    """Keep selective checkpointing from taking a pack hook for the user's, of which it would warn."""
+    pack_hook._checkpoint_internal, pack_hook._user_hooks = True, None
+    return pack_hook
+
+
+def kept_by_policy(mode: Any) -> list[Any]:
+    """What a dispatch mode of selective checkpointing has stored. Its policy may count calls, so it cannot be asked."""
+    return [entry.val for entry in tree_leaves(getattr(mode, "storage", ())) if hasattr(entry, "val")]
+
+
 def bind_backward(function: Any) -> None:
     """Let autograd's engine call a function's `backward` directly, which it would look up anew in each pass."""
     if not MISSING:

@@ -177,6 +177,7 @@ class Compiler:
         key = cache.key(
             self.model,
             self.model.vertices,
+            self.model.recomputed,
             self._registered_code(),
             [hook for hook in self.hooks if hook.is_built_in],
             self.options.backward,

@@ -3,9 +3,11 @@
 import inspect
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import BaseTorchFunctionMode
@@ -99,6 +101,15 @@ def names_that_work():
     yield "in_forward_ad", seen.pop() and not private.in_forward_ad()
     with torch.autograd.graph.saved_tensors_hooks(abs, str):
         yield "saved_tensors_hooks", private.saved_tensors_hooks(True) == (abs, str)
+
+    keeping, _ = torch.utils.checkpoint.create_selective_checkpoint_contexts([aten.mm.default])
+    hooks = torch.autograd.graph.saved_tensors_hooks(private.unseen_by_checkpointing(lambda y: y), lambda y: y)
+    with warnings.catch_warnings(action="error"), hooks, keeping:
+        product = (x @ x).sin()
+    yield (
+        "kept_by_policy unseen_by_checkpointing",
+        [each.sin().tolist() for each in private.kept_by_policy(keeping)] == [product.tolist()],
+    )
 
     class Identity(torch.autograd.Function):
         forward = staticmethod(lambda ctx, y: y.clone())

@@ -18,6 +18,7 @@ from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr, walk
+from sdfg_opt.ir.labels import origins_of
 from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
 from sdfg_opt.ir.rows import memory_order
 from sdfg_opt.transformations.pairwise.hook import arrays_in_tiles
@@ -58,6 +59,8 @@ class _Network:
             self._add_forward(operation)
         in_tiles = arrays_in_tiles(forward, arrays, settings.current().outputs)
         self.price.update(dict.fromkeys(in_tiles & self.price.keys(), 0))
+        for operation in (op for op in forward if not settings.current().recomputed.isdisjoint(origins_of(op.label))):
+            self.price.update({name: 0 for name in operation.outputs if self.price[name] < float("inf")})
         self.stored.update(name for name, price in self.price.items() if price > 0)
         for view, viewed in reversed(self.views.items()):
             self.stored.update(viewed if view in self.stored else ())

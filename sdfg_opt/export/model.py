@@ -33,6 +33,8 @@ class Node:
     """In both, an empty name is an omitted one."""
     attributes: dict[str, Any]
     location: str = dataclasses.field(default="", repr=False)
+    recomputed: bool = dataclasses.field(default=False, repr=False)
+    """Whether it is inside a checkpointed region."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Model:
         """The fields under their first released names, since a digest of this text names a tuning record."""
         shown = (field.name for field in dataclasses.fields(self) if field.repr)
         return f"Model({', '.join(f'{_RELEASED_NAMES.get(name, name)}={getattr(self, name)!r}' for name in shown)})"
+
+    @property
+    def recomputed(self) -> tuple[int, ...]:
+        """The positions of the nodes that are inside checkpointed regions."""
+        return tuple(at for at, node in enumerate(self.nodes) if node.recomputed)
 
     def all_nodes(self) -> Iterator[Node]:
         """Its nodes, and those of their subgraphs."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sdfg_opt.errors import SdfgOptError
 from sdfg_opt.guards.structure import OWN_ATTRIBUTE, Copier, Path
+from sdfg_opt.tools import closures
 
 Change = Callable[[Tensor], Tensor]
 """Copies a flat stretch of a tensor's storage, and may change its values or its type."""
@@ -86,7 +87,11 @@ def clone_call(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], change: Change = torch.clone
 ) -> ClonedCall:
     """Clone a call. An optimized module's copy has the same options and hooks, and no variants yet."""
-    owned, given = tensors_in(module), tensors_in(args, "argument") | tensors_in(kwargs, "argument")
+    variables = closures.variables_of(module)
+    owned, given = (
+        tensors_in(module) | tensors_in(variables),
+        tensors_in(args, "argument") | tensors_in(kwargs, "argument"),
+    )
     if any(map(nn.parameter.is_lazy, owned.values())):
         raise SdfgOptError(f"{type(module).__name__} has lazy parameters that do not exist yet. Call it once first.")
     originals = {id(tensor): tensor for tensor in (*owned.values(), *given.values())}
@@ -101,7 +106,8 @@ def clone_call(
         return passed.get(id(leaf), leaf)
 
     copier = Copier(replace)
-    copies = copier.copy((module, args, kwargs))
+    copies = copier.copy((module, args, kwargs, variables))
+    closures.rebind(copies[0], copies[3])
     for _, each in copier.modules:
         if original := vars(each).get(OWN_ATTRIBUTE):
             own = vars(each)[OWN_ATTRIBUTE] = copy.deepcopy(original)

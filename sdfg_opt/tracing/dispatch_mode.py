@@ -37,7 +37,7 @@ _OUT_OF_PLACE = "Use the out-of-place operator."
 
 def unrecorded_gradient(location: str = "") -> Refusal:
     return Refusal(
-        "a tensor requires a gradient that does not follow from its operators, as after reentrant checkpointing, "
+        "a tensor requires a gradient that does not follow from its operators, as after "
         "requires_grad=True, or an edit in place under no_grad or through .data",
         location=location,
     )

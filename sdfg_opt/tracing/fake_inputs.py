@@ -203,11 +203,17 @@ class FakeInputs:
     def is_input(self, fake: Tensor) -> bool:
         return any(entry.fake is fake and not entry.is_constant for entry in self.inputs)
 
+    @torch_private.unseen_by_checkpointing
     def note_saved(self, fake: Tensor) -> None:
         """The hook that autograd calls with each tensor that it saves."""
         if self.knows(fake):
             memory = self.alias(fake).memory
             self._saved.append((fake, torch_private.version_of(fake), memory, memory.declared_writes))
+
+    def kept_by_policies(self) -> set[str]:
+        """The values that selective checkpointing keeps for the backward pass."""
+        kept = (fake for mode in self.builder.regions.modes.values() for fake in torch_private.kept_by_policy(mode))
+        return {self.alias(fake).root.value.name for fake in kept if self.knows(fake)}
 
     def saved_memory(self) -> set[Memory]:
         return {memory for _, _, memory, _ in self._saved} | self._read_in_backward
@@ -230,6 +236,7 @@ class FakeInputs:
     def release(self) -> list[weakref.ref[Tensor]]:
         """Let go of all fake tensors. One that stays alive is held by the user's code."""
         fakes = [weakref.ref(fake) for fake, _ in self._aliases.values()]
+        self.builder.regions.release()
         self.inputs.clear()
         self._by_fake.clear()
         self._aliases.clear()

@@ -380,6 +380,8 @@ class _Session:
         builder, entries = self._fake_inputs.builder, self._fake_inputs.inputs
         calls = cleanup.live_calls(builder.calls, outputs)
         calls = cleanup.live_calls(cleanup.join_dropouts(calls, outputs), outputs)
+        if any(map(builder.carries_gradient, outputs)):
+            calls = builder.regions.marked(calls, self._fake_inputs.kept_by_policies(), builder.carries_gradient)
         read = {value.name for call in calls for value in values_in(call.arguments)}
         used = {position: entry for position, entry in enumerate(entries) if entry.value.name in read}
         inputs = tuple(entry.value for entry in used.values())

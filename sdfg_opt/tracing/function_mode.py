@@ -72,6 +72,7 @@ class FunctionMode(TorchFunctionMode):
         sys.settrace(follow if _runs_users_code(func, args, kwargs or {}) else None)
         try:
             self._dispatch_mode.begin_function()
+            fake_inputs.builder.regions.note_modes()
             args, kwargs = fake_inputs.swap(args), fake_inputs.swap(kwargs or {})
             if fake_inputs.floats.are_in_use:
                 args, kwargs = fake_inputs.floats.as_arguments(func, args, kwargs)

@@ -192,7 +192,5 @@ def check_autograd_graph(tensors: Iterable[Tensor], recorded: set[Any]) -> None:
         visited.add(node)
         if isinstance(node, torch.autograd.function.BackwardCFunction) and node not in recorded:
             function = torch_private.function_of(node)
-            if function.__module__ == "torch.utils.checkpoint":
-                raise Refusal("it uses reentrant checkpointing", "Pass use_reentrant=False.")
             raise Refusal(f"it uses the custom autograd.Function {function.__name__} of a tensor from outside the call")
         pending += [successor for successor, _ in node.next_functions]

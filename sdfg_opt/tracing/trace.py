@@ -40,6 +40,8 @@ class Call:
     """The line of the user's code, as `file:line: text`."""
     on_host: bool = False
     """Whether eager runs it on the CPU although the module is on a GPU."""
+    recomputed: bool = False
+    """Whether checkpointing would make it again in the backward pass, instead of keeping its results."""
 
 
 @dataclasses.dataclass(frozen=True)

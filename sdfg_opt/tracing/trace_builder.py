@@ -13,6 +13,7 @@ from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.tracing import refusals, schemas
+from sdfg_opt.tracing.checkpoints import Regions
 from sdfg_opt.tracing.trace import STOP_GRADIENT, Call, Value
 from sdfg_opt.tracing.traversal import values_in
 
@@ -36,6 +37,7 @@ class TraceBuilder:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.vertices: tuple[Value, ...] = ()
+        self.regions = Regions()
         self._numbers = itertools.count()
         self._carriers: set[str] = set()
         self._stopped: dict[str, Value] = {}
@@ -63,8 +65,12 @@ class TraceBuilder:
         flows = flows and target != STOP_GRADIENT and not schemas.reads_only_type(target)
         results = [self.new_value(kind, flows) if kind else None for kind in returned]
         results += [self.new_value(arguments[name].type, False) for name in mutates]
-        self.calls.append(Call(target, arguments, tuple(results), mutates, random, refusals.current_line(), on_host))
-        return self.calls[-1]
+        return self.append(Call(target, arguments, tuple(results), mutates, random, refusals.current_line(), on_host))
+
+    def append(self, call: Call) -> Call:
+        self.calls.append(call)
+        self.regions.note(call)
+        return call
 
     def compute(self, target: str, arguments: dict[str, Any], kind: TensorType) -> Value:
         (result,) = self.add(target, arguments, [kind]).results

@@ -64,6 +64,7 @@ _BY_PREFIX = (
     (Origin.SEALED, _paths(_OURS, "guards tracing onnx_files")),
     (Origin.LIBRARY, _paths(_TORCH, "nn/functional nn/attention")),
     (Origin.LAYERS, _paths(_TORCH, "nn distributions ao")),
+    (Origin.LAYERS, _paths(_OURS, "functions")),
     (Origin.LIBRARY, (_TORCH + os.sep, _OURS + os.sep)),
 )
 _LOGGING_PACKAGES = re.compile(r"-packages[/\\](loguru|rich|structlog|tqdm|absl[/\\]logging)[/\\]")

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 from sdfg_opt.errors import UnsupportedError
 from tests.tracing.reference import leaf, recorded
@@ -53,7 +52,6 @@ def seeding(x):
 LOG = []
 
 CASES = [
-    ("checkpointing", lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
     ("requires a gradient", lambda x: x.detach().requires_grad_() * 2),
     ("requires a gradient", lambda x: x * torch.ones(3, requires_grad=True)),
     ("requires a gradient", edited_without_gradients),

@@ -1,10 +1,11 @@
-"""The calls that custom `autograd.Function`s leave in a trace."""
+"""The calls that custom `autograd.Function`s and checkpointing leave in a trace."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from sdfg_opt.export.model import Subgraph
 from sdfg_opt.export.translate.emitter import DeclinedError, Emitter, Ref, rule
+from sdfg_opt.tracing.checkpoints import CHECKPOINT
 from sdfg_opt.tracing.custom_functions.marker import CUSTOM_GRADIENT
 from sdfg_opt.tracing.custom_functions.steps import FUNCTION_STEP
 from sdfg_opt.tracing.trace import Trace
@@ -34,3 +35,8 @@ def custom_gradient(
 @rule(FUNCTION_STEP.removesuffix(".default"))
 def custom_function(g: Emitter, reason: str, **_: Any) -> NoReturn:
     raise DeclinedError(reason)
+
+
+@rule(CHECKPOINT)
+def checkpoint(g: Emitter, self: Ref) -> Ref:
+    return g.op("Checkpoint", g.stored(self))

@@ -119,7 +119,7 @@ class _Translation:
 
     def add(self, call: Call) -> None:
         g, known = self.g, len(self.g.types)
-        g.location, g.on_host = call.location, call.on_host
+        g.location, g.on_host, g.recomputed = call.location, call.on_host, call.recomputed
         g.results = [value.type if value and value.name in self.used else None for value in call.results]
         g.result = next((value.type for value in call.results if value), g.result)
         arguments = {name: self._resolve(argument) for name, argument in call.arguments.items()}

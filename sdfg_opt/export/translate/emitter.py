@@ -132,7 +132,7 @@ class Emitter:
         self.nodes: list[Node] = []
         self.types: dict[str, ValueType] = {}
         self.location = ""
-        self.on_host = False
+        self.on_host = self.recomputed = False
         self.results: Sequence[TensorType | None] = ()
         """The types of the current call's results; None for those that nothing uses."""
         self.result = TensorType("float32", (), ())
@@ -154,7 +154,7 @@ class Emitter:
 
     def node(self, op: str, inputs: Sequence[Ref | None], outputs: Sequence[Ref | None], /, **attributes: Any) -> None:
         names = (tuple(ref.name if ref else "" for ref in refs) for refs in (inputs, outputs))
-        self.nodes.append(Node(op, next(names), next(names), attributes, self.location))
+        self.nodes.append(Node(op, next(names), next(names), attributes, self.location, self.recomputed))
 
     def op(
         self, op: str, /, *inputs: Ref | None, dtype: str = "", shape: Sequence[Size] | None = None, **attributes: Any

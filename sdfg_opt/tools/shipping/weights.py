@@ -1,6 +1,7 @@
 """Saves and restores a module's tree of submodules and tensors, with the values in safetensors."""
 
 import collections
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from sdfg_opt import torch_private
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards.overlap import overlapping_pairs
 from sdfg_opt.runtime.executor import Layout
+from sdfg_opt.tools import closures
+from sdfg_opt.tools.cloned_inputs import tensors_in
 from sdfg_opt.tools.shipping import hardware
 from sdfg_opt.tools.shipping.arguments import is_plain
 from sdfg_opt.tools.shipping.results import dtype_named
@@ -41,6 +44,11 @@ class Weights:
                 )
                 if tensor is not None
             ]
+
+        for path, tensor in tensors_in(closures.variables_of(module)).items():
+            name, kind = re.sub(r"\W", "_", path), "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
+            if kind == "parameter" or not tensor.requires_grad:
+                self._parts[0]["tensors"].append([name, kind, self._add(name, tensor)])
 
     def _add(self, name: str, tensor: Tensor) -> int:
         if id(tensor) not in self._numbers:

@@ -55,7 +55,7 @@ def _for_values_only(model: Model) -> Model:
     """The model without our operators that change no value, and without what only they need."""
     needed, nodes = set(model.outputs), []
     for node in reversed(model.nodes):
-        if node.op in (_DROPOUT, "StopGradient"):
+        if node.op in (_DROPOUT, "StopGradient", "Checkpoint", "CustomGradient") and len(node.outputs) == 1:
             node = Node("Identity", node.inputs[:1], node.outputs, {})
         if needed.intersection(node.outputs):
             needed.update(filter(None, node.inputs))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 from sdfg_opt import torch_private
 from sdfg_opt.ir import dtypes
@@ -66,7 +67,9 @@ class FunctionTracer:
 
     def __call__(self, application: Application) -> Any:
         function = application.function
-        if self._mode.is_suspended or function.__module__ == "torch.utils.checkpoint":
+        if function is CheckpointFunction and application.is_differentiated:
+            return self._reentrant_checkpoint(application)
+        if self._mode.is_suspended or function.__module__ == CheckpointFunction.__module__:
             return methods.run_forward(application, application.node)
         self._mode.whole_nodes.add(application.node)
         for name in ("forward", "setup_context", "backward", "vjp"):
@@ -87,6 +90,30 @@ class FunctionTracer:
         finally:
             self._depth -= 1
         return result
+
+    def _reentrant_checkpoint(self, application: Application) -> Any:
+        """Its gradient is that of the function inside, which is traced with gradients on."""
+        (run, _, *args), fake_inputs = application.args, self._fake_inputs
+        self._mode.whole_nodes.add(application.node)
+
+        def handed_out(result: Any) -> Any:
+            """Autograd would replace the history of the result itself."""
+            if not isinstance(result, Tensor):
+                return result
+            alias, value = self._alias(result), self._mode.use(self._fake(result))
+            copied = self._builder.compute("aten.clone.default", {"self": value, "memory_format": None}, value.type)
+            twin = fake_inputs.stand_in(result, fake_inputs.new_alias(copied))
+            for memory in () if alias.memory in inside.made else (alias.memory, self._alias(twin).memory):
+                fake_inputs.freeze(memory, CheckpointFunction.__name__)
+            constant.extend([twin] * (not result.requires_grad))
+            return twin
+
+        constant: list[Tensor] = []
+        with torch.enable_grad(), fake_inputs.tracking() as inside:
+            returned = run(*args)
+            results = tuple(map(handed_out, as_tuple(returned)))
+        application.node.mark_non_differentiable(*constant)
+        return results if isinstance(returned, tuple) else results[0]
 
     def _fake(self, value: Any) -> Any:
         with torch_private.without_torch_function():
@@ -174,7 +201,7 @@ class FunctionTracer:
             "backward": tuple(backward),
             "reaches": tuple(tuple(map(list(operands).index, run.gradients)) for run in runs.values()),
         }
-        builder.calls.append(Call(CUSTOM_GRADIENT, arguments, marked, location=refusals.current_line()))
+        builder.append(Call(CUSTOM_GRADIENT, arguments, marked, location=refusals.current_line()))
 
     def _unpacked(self, forward: _Forward) -> Context:
         """The context as `backward` finds it. Only arguments and results have a gradient there."""
