@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt import lowering, settings, watching
-from sdfg_opt.autodiff import regions
+from sdfg_opt.autodiff import inner_gradients, regions  # noqa: F401 (importing it registers its operator)
 from sdfg_opt.autodiff.backward import Backward, Differentiator
 from sdfg_opt.codegen import planning
 from sdfg_opt.codegen.ignored import ignored_settings

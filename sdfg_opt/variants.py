@@ -122,6 +122,7 @@ class Compiler:
         if not REGISTERED.keys() & {"MatMul", "Scan", *(node.op for node in self.model.all_nodes())}:
             return []
         from sdfg_opt import lowering
+        from sdfg_opt.autodiff import inner_gradients  # noqa: F401 (importing it registers its operator)
         from sdfg_opt.export import serialize
 
         return lowering.registered_code(lowering.lower(serialize.to_proto(self.model)))
@@ -327,6 +328,14 @@ class Variant:
         self._use(compiler)
 
     def __call__(self, tensors: Sequence[Tensor], values: tuple[int, ...]) -> Any:
+        if not self.traced.starts_gradients:
+            return self._call(tensors, values)
+        for position in self.traced.run.switched_on:
+            tensors[position].requires_grad_()
+        with torch.set_grad_enabled(self.traced.run.enables_grad or torch.is_grad_enabled()):
+            return self._call(tensors, values)
+
+    def _call(self, tensors: Sequence[Tensor], values: tuple[int, ...]) -> Any:
         inputs = self.traced.inputs(tensors)
         outputs = self._run(values, inputs)
         if listener := _listener.get():

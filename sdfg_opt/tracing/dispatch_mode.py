@@ -37,8 +37,8 @@ _OUT_OF_PLACE = "Use the out-of-place operator."
 
 def unrecorded_gradient(location: str = "") -> Refusal:
     return Refusal(
-        "a tensor requires a gradient that does not follow from its operators, as after "
-        "requires_grad=True, or an edit in place under no_grad or through .data",
+        "a tensor requires a gradient that does not follow from its operators, as after an edit in place under "
+        "no_grad or through .data",
         location=location,
     )
 
@@ -163,6 +163,8 @@ class DispatchMode(TorchDispatchMode):
         if not torch.is_grad_enabled():
             return self.builder.without_gradient(value)
         if not self.builder.carries_gradient(value):
+            if start := self.fake_inputs.start_gradient(tensor, value):
+                return start
             refusals.check_autograd_graph([tensor], self.whole_nodes)
             raise unrecorded_gradient()
         return value

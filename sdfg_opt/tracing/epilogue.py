@@ -221,6 +221,8 @@ class Planner:
     def _add_result(self, tensor: Tensor) -> int:
         self.returned.append(tensor)
         alias = self._fake_inputs.alias(tensor)
+        if tensor.requires_grad and alias in self._fake_inputs.leaves:
+            raise Refusal("it returns a tensor that it has made require a gradient", "Do that before the call.")
         index = self._index(alias)
         if any(view.cuts_gradient for view in alias.views()):
             if tensor.grad_fn is not None:

@@ -15,7 +15,7 @@ from sdfg_opt.tracing import functionalization, refusals
 from sdfg_opt.tracing.functionalization import Alias, Memory
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.runtime_floats import FloatTable, RuntimeFloat
-from sdfg_opt.tracing.trace import Value
+from sdfg_opt.tracing.trace import STOP_GRADIENT, Call, Value
 from sdfg_opt.tracing.trace_builder import TraceBuilder, type_of
 
 
@@ -50,7 +50,8 @@ class Usage:
 class FakeInputs:
     """Makes the fake tensors of a trace, and knows which value each holds."""
 
-    def __init__(self, mode: FakeTensorMode, device: torch.device) -> None:
+    def __init__(self, mode: FakeTensorMode, device: torch.device, infers: bool) -> None:
+        """`infers` stands for inference mode."""
         self.mode = mode
         self.device = device
         self.builder = TraceBuilder()
@@ -61,7 +62,11 @@ class FakeInputs:
         self.borrowed: set[Memory] = set()
         """That of NumPy arrays, which the trace has only copies of."""
         self.floats = FloatTable()
-        self._differentiates = torch.is_grad_enabled()
+        self.leaves: dict[Alias, list[Value]] = {}
+        """The tensors of the call's own that it has made require a gradient, with all that each has held since."""
+        self.switched_on: list[int] = []
+        """The positions of the inputs that it has made require one."""
+        self._differentiates, self._infers = torch.is_grad_enabled(), infers
         self._positions: dict[int, int] = {}
         self._by_fake: dict[int, Input] = {}
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
@@ -86,6 +91,12 @@ class FakeInputs:
         )
         self._by_fake[id(fake)] = self.inputs[-1]
         return fake
+
+    def add_anchor(self) -> Value:
+        """An input that nothing reads. By it, results require a gradient that flows only to the call's own leaves."""
+        self.add_input("anchor", torch.zeros((), device=self.device, requires_grad=True), (), ())
+        self.inputs[-1].value = self.builder.new_value(self.inputs[-1].value.type, True)
+        return self.inputs[-1].value
 
     def number(self, value: float) -> float | Value:
         """A float as an operand: itself, or the input for the run-time float that it marks."""
@@ -118,6 +129,34 @@ class FakeInputs:
         if is_borrowed:
             self.borrowed.add(self.alias(fake).memory)
         return fake
+
+    def set_requires_grad(self, fake: Tensor, requires_grad: bool) -> None:
+        """Note that the code is about to set the flag."""
+        if requires_grad == fake.requires_grad:
+            return
+        if not self.is_input(fake):
+            self.leaves.setdefault(self.alias(fake), [])
+        elif requires_grad and self.alias(fake).memory.version == 0:
+            self.switched_on.append(self._positions[id(self._by_fake[id(fake)].real)])
+        else:
+            raise Refusal("it freezes an argument or a parameter, or unfreezes one that it has edited")
+
+    def start_gradient(self, fake: Tensor, value: Value) -> Value | None:
+        """For a tensor that requires a gradient although its value carries none, a value that does, if it is a leaf.
+
+        That is a leaf of the call's own, or an input whose gradient the call has switched on.
+        """
+        alias, entry = self.alias(fake), self._by_fake.get(id(fake))
+        if self._infers or not (alias.memory.version == 0 if entry else fake.is_leaf):
+            return None
+        alias.value = self.builder.new_value(value.type, True)
+        if entry:
+            self.builder.before.append(Call(STOP_GRADIENT, {"self": alias.value}, (entry.value,)))
+            entry.value = alias.value
+        else:
+            self.builder.append(Call(STOP_GRADIENT, {"self": value}, (alias.value,)))
+            self.leaves.setdefault(alias, []).append(alias.value)
+        return alias.value
 
     def fake_of(self, real: Tensor) -> Tensor:
         return self.inputs[self._positions[id(real)]].fake

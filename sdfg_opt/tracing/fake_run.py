@@ -95,6 +95,10 @@ class FakeRun:
     read_sizes: SizeGuards
     editable: tuple[int, ...]
     """Which of the trace's inputs and outputs, counted together, eager does not save for the backward pass."""
+    switched_on: tuple[int, ...]
+    """The positions of the tensors that the call makes require a gradient."""
+    enables_grad: bool
+    """Whether results have a gradient although the call is made under `no_grad`."""
 
 
 class FloatsNeeded(Exception):
@@ -208,7 +212,7 @@ class _Session:
             refusals.check_input(tensor)
         mode = _FakeTensors(shape_env=self._symbols.environment, allow_fallback_kernels=False)
         devices = [tensor.device for tensor in owned + given] or [torch.get_default_device()]
-        self._fake_inputs = FakeInputs(mode, max(devices, key=lambda device: device.type != "cpu"))
+        self._fake_inputs = FakeInputs(mode, max(devices, key=lambda device: device.type != "cpu"), self._infers)
         for position, tensor in enumerate(owned + given):
             layout: Any = tensor.shape, tensor.stride()
             if position >= len(owned):
@@ -378,11 +382,15 @@ class _Session:
 
     def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...], roots: list[Alias]) -> FakeRun:
         builder, entries = self._fake_inputs.builder, self._fake_inputs.inputs
-        calls = cleanup.live_calls(builder.calls, outputs)
+        calls = cleanup.live_calls([*builder.before, *builder.calls], outputs)
         calls = cleanup.live_calls(cleanup.join_dropouts(calls, outputs), outputs)
-        if any(map(builder.carries_gradient, outputs)):
+        if has_gradient := any(map(builder.carries_gradient, outputs)):
             calls = builder.regions.marked(calls, self._fake_inputs.kept_by_policies(), builder.carries_gradient)
         read = {value.name for call in calls for value in values_in(call.arguments)}
+        if has_gradient and not any(
+            each.value.name in read and builder.carries_gradient(each.value) for each in entries
+        ):
+            read.add(self._fake_inputs.add_anchor().name)
         used = {position: entry for position, entry in enumerate(entries) if entry.value.name in read}
         inputs = tuple(entry.value for entry in used.values())
         differentiable = frozenset(value.name for value in inputs + outputs if builder.carries_gradient(value))
@@ -416,6 +424,8 @@ class _Session:
             hints=hints,
             read_sizes=self._symbols.guards(self._generality.assumptions(trace), not self._formats_sizes),
             editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),
+            switched_on=tuple(self._fake_inputs.switched_on),
+            enables_grad=has_gradient and not torch.is_grad_enabled(),
         )
 
 

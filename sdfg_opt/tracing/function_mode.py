@@ -13,7 +13,17 @@ from torch.overrides import TorchFunctionMode
 from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.torch_private import OpOverload, OpOverloadPacket
-from sdfg_opt.tracing import interpolation, older_torch, operand_checks, recurrent, refusals, schemas, statistics, trust
+from sdfg_opt.tracing import (
+    inner_gradients,
+    interpolation,
+    older_torch,
+    operand_checks,
+    recurrent,
+    refusals,
+    schemas,
+    statistics,
+    trust,
+)
 from sdfg_opt.tracing.dispatch_mode import UNRECORDED_NAMESPACES, DispatchMode
 from sdfg_opt.tracing.refusals import Refusal
 
@@ -26,7 +36,7 @@ _CAUSES: dict[str, tuple[Any, ...]] = {
         Tensor.register_post_accumulate_grad_hook,
         Tensor.retain_grad,
     ),
-    "it computes gradients itself": (Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+    "it runs a backward pass": (Tensor.backward, torch.autograd.backward),
     "it looks at autograd's state": (
         _Tensor.grad.__get__,
         _Tensor.grad.__set__,
@@ -88,6 +98,10 @@ class FunctionMode(TorchFunctionMode):
         if otherwise := older_torch.replacement(function, args, kwargs):
             return otherwise()
         self._check(function, args, kwargs)
+        if function is torch.autograd.grad:
+            return inner_gradients.grad(self._dispatch_mode, *args, **kwargs)
+        if function in _SET_REQUIRES_GRAD:
+            self._dispatch_mode.fake_inputs.set_requires_grad(args[0], (*args, *kwargs.values(), True)[1])
         if function in recurrent.DECOMPOSITIONS:
             if torch_private.is_any_autocast_enabled():
                 raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
@@ -139,8 +153,6 @@ class FunctionMode(TorchFunctionMode):
             raise Refusal(_REFUSED[function])
         if function in (Tensor.__repr__, Tensor.__format__):
             raise Refusal(f"it prints a tensor, so that {refusals.READS_DATA}")
-        if function in _SET_REQUIRES_GRAD and (*args, *kwargs.values(), True)[1] != args[0].requires_grad:
-            raise Refusal("it changes whether a tensor requires a gradient")
         if keys.is_transformed():
             raise Refusal("it uses forward-mode differentiation or a transform of torch.func")
         pack, _ = torch_private.saved_tensors_hooks(True)

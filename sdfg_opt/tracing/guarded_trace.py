@@ -54,7 +54,8 @@ class GuardedTrace:
         self._pinned = [(at, weakref.ref(tensors[at]), keys.describe(tensors[at])) for at in run.unexplained]
         self.looks_at_tensors = bool(self._pinned or self._written)
         """Whether `sizes` depends on more than shapes and strides, and `admits` can be false."""
-        self.is_direct = self._takes_all and self._is_trivial and not self.looks_at_tensors
+        self.starts_gradients = bool(run.switched_on or run.enables_grad)
+        self.is_direct = self._takes_all and self._is_trivial and not (self.looks_at_tensors or self.starts_gradients)
         """Whether the call's tensors are the trace's inputs, and its result the first output."""
         self.verdicts: dict[Hashable, bool] = {}
 
@@ -175,5 +176,6 @@ def agree(general: FakeRun, tensors: Sequence[Tensor], fixed: FakeRun, its_tenso
     for run, its_trace, its_epilogue, found in (sides, (fixed, fixed.trace, fixed.epilogue, its_tensors)):
         held = _identities(run, found)
         inputs = [held[position] for position in run.positions]
-        meanings.append(expressions.meaning(its_trace, inputs, its_epilogue, held))
+        started = [held[position] for position in run.switched_on]
+        meanings.append((expressions.meaning(its_trace, inputs, its_epilogue, held), started))
     return meanings[0] == meanings[1]

@@ -36,6 +36,8 @@ class TraceBuilder:
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self.before: list[Call] = []
+        """Calls that have been added later, and that go before all others."""
         self.vertices: tuple[Value, ...] = ()
         self.regions = Regions()
         self._numbers = itertools.count()

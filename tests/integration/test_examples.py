@@ -78,3 +78,9 @@ def test_an_invented_attention_trains_in_a_fraction_of_the_memory(tmp_path):
     *steps, ours, eager = python(ROOT / "examples" / "invent_attention.py", "--tokens", 4096, cwd=tmp_path).splitlines()
     assert float(steps[-1].split()[-1]) < float(steps[0].split()[-1])
     assert 5 * int(ours.partition(" MiB")[0].split()[-1]) < int(eager.split()[-2])
+
+
+@pytest.mark.sweep
+def test_a_physics_informed_network_finds_the_exact_solution(tmp_path):
+    error, *_ = python(ROOT / "examples" / "heat_equation.py", "--points", 256, cwd=tmp_path).splitlines()
+    assert float(error.split()[-1]) < 0.02

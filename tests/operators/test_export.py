@@ -94,8 +94,8 @@ def test_every_rule_and_every_implementation_has_a_row():
     targets = {".".join(call.target.split(".")[:2]) for trace, _ in found for call in trace.calls}
     operators = {node.op for _, model in found for node in model.nodes}
     assert sorted({f"aten.{name}" for name in COMPLEX_RULES} - targets) == []
-    # `test_custom_functions.py` and `test_checkpointing.py` have these.
-    targets |= {"sdfg_opt.checkpoint", "sdfg_opt.custom_gradient", "sdfg_opt.custom_function"}
+    # The tests of autograd's features in `tests/integration` have these.
+    targets |= {"sdfg_opt.gradients", "sdfg_opt.checkpoint", "sdfg_opt.custom_gradient", "sdfg_opt.custom_function"}
     assert sorted(RULES.keys() - targets - {"aten._fused_rms_norm"}) == []
     # No rule emits these. Other operators expand to the library calls, and a hook folds weights for inference.
     assert sorted(BUILT_IN.keys() - operators - LIBRARY.keys() - {"FoldedConv"}) == []

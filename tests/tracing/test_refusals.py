@@ -52,13 +52,13 @@ def seeding(x):
 LOG = []
 
 CASES = [
-    ("requires a gradient", lambda x: x.detach().requires_grad_() * 2),
-    ("requires a gradient", lambda x: x * torch.ones(3, requires_grad=True)),
+    ("made require a gradient", lambda x: x.detach().requires_grad_()),
+    ("requires a gradient", lambda x: (x, torch.ones(3, requires_grad=True))),
     ("requires a gradient", edited_without_gradients),
     ("requires a gradient", edited_twice),
     ("requires a gradient", lambda x: (x.data.clamp_(0, 1), x * x)),
     ("through .data", edited_after_use),
-    ("computes gradients", lambda x: torch.autograd.grad(x.sum(), x)),
+    ("backward pass", lambda x: x.sum().backward()),
     ("hook on a tensor", lambda x: x.register_hook(print)),
     ("hook on a tensor", lambda x: (x * 2).retain_grad()),
     ("autograd's state", lambda x: (x * 2).grad_fn.register_hook(print)),

@@ -3,8 +3,8 @@
 from sdfg_opt.export.translate import (
     activations,
     arithmetic,
+    autograd,  # noqa: F401 (importing it registers its rules)
     convolutions,
-    custom_functions,  # noqa: F401 (importing it registers its rules)
     images,
     layers,
     lookups,

@@ -138,6 +138,8 @@ class Emitter:
         self.result = TensorType("float32", (), ())
         """The type of its first result, used or not."""
         self.draws = 0
+        self.constants: set[str] = set()
+        """The values that lowering turns into attributes of their readers."""
         self.with_gradient: set[object] = set()
         """The values of the trace from which a gradient could reach an input."""
         self._converted: dict[tuple[str, str], Ref] = {}
@@ -155,6 +157,7 @@ class Emitter:
     def node(self, op: str, inputs: Sequence[Ref | None], outputs: Sequence[Ref | None], /, **attributes: Any) -> None:
         names = (tuple(ref.name if ref else "" for ref in refs) for refs in (inputs, outputs))
         self.nodes.append(Node(op, next(names), next(names), attributes, self.location, self.recomputed))
+        self.constants.update(self.nodes[-1].outputs if op in ("Constant", "Sizes") else ())
 
     def op(
         self, op: str, /, *inputs: Ref | None, dtype: str = "", shape: Sequence[Size] | None = None, **attributes: Any

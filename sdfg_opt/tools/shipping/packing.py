@@ -224,6 +224,8 @@ def pack(module: nn.Module, variants: Sequence[Variant]) -> Files:
         )
     for call in (call for variant in variants for call in variant.traced.trace.calls if call.target == FUNCTION_STEP):
         raise UnsupportedError(f"{call.arguments['reason']}. Register it with torch.library.custom_op.")
+    if any(variant.traced.starts_gradients for variant in variants):
+        raise UnsupportedError("it switches gradients on for an argument or for its results. Do that before the call.")
     packer = _Packer(module)
     with BUILDING:
         examples = [(variant, call) for variant in variants for call in list(variant.traced.example_calls.values())]

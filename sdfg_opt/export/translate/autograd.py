@@ -1,6 +1,6 @@
-"""The calls that custom `autograd.Function`s and checkpointing leave in a trace."""
+"""The calls that custom `autograd.Function`s, checkpointing and `autograd.grad` leave in a trace."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from sdfg_opt.export.model import Subgraph
@@ -8,7 +8,13 @@ from sdfg_opt.export.translate.emitter import DeclinedError, Emitter, Ref, rule
 from sdfg_opt.tracing.checkpoints import CHECKPOINT
 from sdfg_opt.tracing.custom_functions.marker import CUSTOM_GRADIENT
 from sdfg_opt.tracing.custom_functions.steps import FUNCTION_STEP
+from sdfg_opt.tracing.inner_gradients import GRADIENTS
 from sdfg_opt.tracing.trace import Trace
+
+
+def _arrays(g: Emitter, refs: Iterable[Ref]) -> list[Ref]:
+    """The values as inputs of a subgraph. A constant would become an attribute, and those after it would move up."""
+    return [g.op("Identity", ref) if ref.name in g.constants else ref for ref in map(g.stored, refs)]
 
 
 @rule(CUSTOM_GRADIENT)
@@ -21,8 +27,7 @@ def custom_gradient(
     backward: Sequence[Trace],
     reaches: Sequence[Sequence[int]],
 ) -> list[Ref]:
-    # A constant would become an attribute, and the inputs after it would move up.
-    inputs = [g.op("Identity", g.stored(ref)) for ref in (*values, *operands, *captured)]
+    inputs = _arrays(g, (*values, *operands, *captured))
     results = [g.declare(ref.dtype, ref.shape) for ref in inputs[: len(values)]]
     attributes: dict[str, Any] = {"function": name, "operands": len(operands), "cases": len(backward)}
     for case, (trace, positions) in enumerate(zip(backward, reaches, strict=True)):
@@ -40,3 +45,13 @@ def custom_function(g: Emitter, reason: str, **_: Any) -> NoReturn:
 @rule(CHECKPOINT)
 def checkpoint(g: Emitter, self: Ref) -> Ref:
     return g.op("Checkpoint", g.stored(self))
+
+
+@rule(GRADIENTS)
+def gradients(
+    g: Emitter, operands: Sequence[Ref], captured: Sequence[Ref], cotangents: Sequence[Ref], forward: Trace
+) -> list[Ref]:
+    inputs = _arrays(g, (*operands, *captured, *cotangents))
+    results = [g.declare(ref.dtype, ref.shape) for ref in inputs[: len(operands)]]
+    g.node("Gradients", inputs, results, forward=Subgraph(g.subgraph(forward)))
+    return results
