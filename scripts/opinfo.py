@@ -215,7 +215,7 @@ def difference(name: str, samples: Sequence[Sample], actual: dict[str, Any]) -> 
             return f"{key} is {_described(got)}, not {_described(want)}"
         if not (torch.is_tensor(want) and comparable):
             continue
-        want, got = want.detach().to_dense(), got.detach().to_dense()
+        want, got = (x.detach().to_dense().to(torch.cfloat if x.dtype == torch.chalf else x.dtype) for x in (want, got))
         inexact = want.is_floating_point() or want.is_complex()
         close = torch.isclose(got, want, TOLERANCE, TOLERANCE, equal_nan=True) if inexact else got == want
         if not close.all() and want.dtype == torch.float32 and not has_drawn:

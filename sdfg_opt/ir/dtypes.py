@@ -9,7 +9,7 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 ALL = ("bool", *INTEGERS, *FLOATS)
-PARTS = {"complex64": "float32", "complex128": "float64"}
+PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 """The complex types, each with that of its parts. Only a trace has them; export makes pairs of reals."""
 DIFFERENTIABLE = (*FLOATS, *PARTS)
 

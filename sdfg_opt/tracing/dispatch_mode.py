@@ -321,12 +321,35 @@ class DispatchMode(TorchDispatchMode):
             twin = schemas.out_of_place(operator)
             assert twin is not None
             return self._record_view(twin, arguments, run)
+        if name in ("resize_", "resize_as_") and self._may_resize(tensor, arguments):
+            return self._record_resize(tensor, run)
         if name in ("as_strided_", "resize_") and arguments.get("storage_offset") is None:
             # Pooling restrides dimensions of size 1 this way.
             before, result = type_of(tensor), run()
             if before.shape == type_of(tensor).shape and _same_layout(before, type_of(tensor)):
                 return result
         raise Refusal(f"{operator} changes the shape or memory of a tensor in place", _OUT_OF_PLACE)
+
+    def _may_resize(self, tensor: Tensor, arguments: dict[str, Any]) -> bool:
+        """Whether the tensor is the call's own, fills its memory in order, and shares it with no other."""
+        is_whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.itemsize
+        is_plain = not (tensor.requires_grad or arguments["memory_format"] or self.fake_inputs.is_input(tensor))
+        return is_plain and is_whole and self.fake_inputs.is_alone(tensor)
+
+    def _record_resize(self, tensor: Tensor, run: Callable[[], Any]) -> Any:
+        """Record the first elements of the tensor, or all of them and zeros, in its new shape."""
+        old = self.fake_inputs.alias(tensor)
+        with self._decomposing():
+            elements = tensor.reshape(-1).clone()
+        result = run()
+        with self._decomposing():
+            resized = aten.constant_pad_nd(elements, [0, tensor.numel() - elements.numel()]).view(tensor.shape)
+        value = functionalization.read(self.builder, self.fake_inputs.alias(resized))
+        old.memory.version += 1
+        self.fake_inputs.bind(
+            tensor, Alias(self.builder.converted(self.builder.without_gradient(value), type_of(tensor)))
+        )
+        return result
 
     def _record_twin(
         self, operator: OpOverload, twin: OpOverload, arguments: dict[str, Any], run: Callable[[], Any]

@@ -242,6 +242,12 @@ class FakeInputs:
     def is_input(self, fake: Tensor) -> bool:
         return any(entry.fake is fake and not entry.is_constant for entry in self.inputs)
 
+    def is_alone(self, fake: Tensor) -> bool:
+        """Whether no other tensor has ever shared its memory."""
+        own = self.alias(fake)
+        is_viewed = any(alias.memory is own.memory and alias is not own for _, alias in self._aliases.values())
+        return not is_viewed and own.memory not in self.borrowed
+
     @torch_private.unseen_by_checkpointing
     def note_saved(self, fake: Tensor) -> None:
         """The hook that autograd calls with each tensor that it saves."""

@@ -108,6 +108,9 @@ class FunctionMode(TorchFunctionMode):
             return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
         if function in statistics.DECOMPOSITIONS:
             return statistics.DECOMPOSITIONS[function](*args, **kwargs)
+        if function is getattr(F, "linear_cross_entropy", None) and args[0].is_cpu and args[0].itemsize >= 4:
+            # Its chunks only save memory, as our fused loss heads do. In halves they also decide the precision.
+            kwargs = kwargs | {"options": None}
         if function is F.interpolate:
             return interpolation.interpolate(*args, **kwargs)
         if function in (F.group_norm, torch.group_norm) and (image := args[0] if args else kwargs["input"]).ndim > 1:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.dtypes import TensorType
@@ -81,7 +82,8 @@ class TraceBuilder:
 
     def converted(self, value: Value, kind: TensorType) -> Value:
         """A copy of the value with this element type and layout."""
-        return self.compute("aten._to_copy.default", {"self": value, "dtype": getattr(torch, kind.dtype)}, kind)
+        arguments = schemas.bind(torch_private.to_copy, (value,), {"dtype": getattr(torch, kind.dtype)})
+        return self.compute(str(torch_private.to_copy), arguments, kind)
 
     def repeat(self, call: Call, operand: Value) -> Call:
         """The same call on another first argument."""

@@ -41,6 +41,7 @@ COMPLEX = [
     on_complex("complex lookups", lambda z, i: torch.where(z.real > 0, z, 1j)[i].mean(), *Z, indices("b", "7")),
     on_complex("complex comparisons", lambda z: (z == z[0], z != 0, z.isnan(), z.bool()), *[stepped("bc")] * 2),
     on_complex("complex conversions", lambda z: (z.cdouble().cfloat(), z.real.cfloat()), scale=1e5),
+    on_complex("complex32", lambda z: (z.chalf() * 2).cfloat(), *[stepped("bc")] * 2, skip=("second order",)),
     on_complex("complex writes", written),
     on_complex("complex factories", made),
     Row("polar", torch.polar, stepped("bc"), normal("c"), dtypes=WIDE, skip=("second order",)),

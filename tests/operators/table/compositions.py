@@ -80,6 +80,12 @@ COMPOSITIONS = [
     Row("rot90", torch.rot90, TABLE, dtypes=EVERY),
     Row("copies of views", copies, TABLE, dtypes=EVERY),
     Row("as_strided", lambda x: x.contiguous().as_strided((len(x), 2, 2), (x.shape[1], 1, 1)).sin(), TABLE),
+    Row(
+        "resize_",
+        lambda x: (x.flatten().clone().resize_(2, 2), x.new_empty(0).resize_as_(x).copy_(x)),
+        TABLE.constant(),
+        skip=("no columns", "single", "rank 0"),
+    ),
     Row("addr", lambda x, u, v: x.addr(u, v, beta=2), TABLE, normal("b"), normal("c"), dtypes=WIDE),
     Row("addbmm", lambda x, u, v: x.addbmm(u, v, alpha=2), TABLE, normal("ab4"), normal("a4c"), dtypes=WIDE),
     Row("vdot", torch.vdot, normal("c"), normal("c"), dtypes=WIDE),
