@@ -97,6 +97,7 @@ ARGUMENTS = {
     "fill that overflows": (lambda n: n.masked_fill(n > 0, 300), N.byte()),
     "mask value that overflows": (lambda x: x.masked_fill(x > 0, -1e9), X.half()),
     "product of two types": (lambda x: x @ x.T.double(), X),
+    "parts of two types": (lambda x: torch.complex(x, x.double()), X),
     "loss of two types": (lambda x: F.binary_cross_entropy(x, x.double()), X),
     "writing another type": (lambda x: x.index_put((x[:, 0].long(),), x.double()), X),
     "in place": (lambda x: x.clone().lerp_(x.double(), 0.5), X),

@@ -12,6 +12,7 @@ from sdfg_opt.export.translate import (
     movement,
     reductions,
 )
+from sdfg_opt.export.translate.complex_numbers import COMPLEX_RULES
 from sdfg_opt.export.translate.driver import translate
 from sdfg_opt.export.translate.emitter import RULES
 from sdfg_opt.tracing import decompositions, operand_checks
@@ -23,4 +24,4 @@ _FAMILIES = (activations, arithmetic, convolutions, images, layers, lookups, los
 # cuDNN has no CPU kernel to try. The fused attention kernels trust their sizes, and PyTorch checks before it picks one.
 _NAMES = (name.removeprefix("aten.") for name in RULES if name.startswith("aten."))
 operand_checks.TRIED.update(name for name in _NAMES if "attention" not in name and "cudnn" not in name)
-operand_checks.TRIED.update(decompositions.PYTORCHS, decompositions.OURS)
+operand_checks.TRIED.update(decompositions.PYTORCHS, decompositions.OURS, COMPLEX_RULES)
