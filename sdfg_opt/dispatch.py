@@ -154,7 +154,7 @@ class Dispatcher:
             variant = self.last = fast_path.variant
             if fast_path.entry and variant.stage is fast_path.stage and not current_listener():
                 return fast_path.entry(*given)[0]
-            return variant(given, fast_path.values)
+            return variant(given, fast_path.values, module, ())
         self._fast_path, arguments = None, ArgumentKey(args, kwargs)
         for known in self._known.get((forward, arguments.key, arguments.layouts), ()):
             variant, values = known
@@ -173,7 +173,7 @@ class Dispatcher:
         if is_repeat and not (kwargs or traced.looks_at_tensors) and (repeats := traced.cache.repeats(module, args)):
             entry = variant.entry(values) if torch.is_grad_enabled() else None
             self._fast_path = _FastPath(forward, repeats, variant, values, variant.stage, entry)
-        return variant(tensors, values)
+        return variant(tensors, values, module, arguments.objects)
 
     def call_eagerly(
         self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
@@ -197,7 +197,7 @@ class Dispatcher:
             self._remember(call, arguments, outcome)
             if outcome.variant.has_assertions:
                 return run_checked(outcome.variant, outcome.tensors, outcome.values, call, self._warn_of_check)
-            return outcome.variant(outcome.tensors, outcome.values)
+            return outcome.variant(outcome.tensors, outcome.values, call.module, arguments.objects)
         tree = outcome and (outcome.cache, outcome.cache.replays)
         # A call that checkpointing repeats must run as it did the first time.
         if (not tree or tree != self._split_at) and not (self._cannot_build or first_calls.in_backward()):
@@ -264,7 +264,14 @@ class Dispatcher:
                 return Match(variant, tensors, values)
         first = candidates[0][0].traced
         why = recompiles.size_changes(family.reasons.tensor_names, first.layouts, arguments.layouts)
-        if len(candidates) >= MOST_REBUILDS and self.options.dynamic is not False:
+        if branch := next(
+            filter(None, (variant.traced.failed_branch(tensors) for variant, tensors in candidates)), None
+        ):
+            why = f"the branch at {branch.location} goes another way"
+            if len(candidates) >= MOST_REBUILDS and self._gives_up(call, f"Now {why}.", refusals.USE_MASKS):
+                family.refuse(first.cache.guards.loosened(), None)
+                return None
+        elif len(candidates) >= MOST_REBUILDS and self.options.dynamic is not False:
             remedy = "Pad the inputs to a few sizes, or use dynamic=False to build for each."
             if self._gives_up(call, f"No build serves other sizes, and now {why}.", remedy):
                 family.refuse(first.cache.guards.loosened(), None)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt.guards.keys import ArgumentKey
 from sdfg_opt.tracing import assertions
 from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.variants import Variant
@@ -24,7 +25,7 @@ def run_checked(
         generators.append(torch.cuda.default_generators[variant.home.index])
     states = [generator.get_state() for generator in generators]
     try:
-        return variant(tensors, values)
+        return variant(tensors, values, call.module, ArgumentKey(call.args, call.kwargs).objects)
     except RuntimeError as error:
         failure = error
     for generator, state in zip(generators, states, strict=True):

@@ -215,6 +215,12 @@ def unseen_by_checkpointing(pack_hook: Any) -> Any:
     return pack_hook
 
 
+def is_hint_for_dynamo(function: Any) -> bool:
+    """Whether it only marks a tensor for Dynamo. Its name tells, since importing Dynamo takes seconds."""
+    is_dynamos = type(function) is type(is_hint_for_dynamo) and function.__module__ == "torch._dynamo.decorators"
+    return is_dynamos and function.__name__ == "mark_static_address"
+
+
 def kept_by_policy(mode: Any) -> list[Any]:
     """What a dispatch mode of selective checkpointing has stored. Its policy may count calls, so it cannot be asked."""
     return [entry.val for entry in tree_leaves(getattr(mode, "storage", ())) if hasattr(entry, "val")]

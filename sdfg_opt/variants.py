@@ -327,20 +327,21 @@ class Variant:
         compiler.announce()
         self._use(compiler)
 
-    def __call__(self, tensors: Sequence[Tensor], values: tuple[int, ...]) -> Any:
+    def __call__(self, tensors: Sequence[Tensor], values: tuple[int, ...], module: Any, objects: Sequence[Any]) -> Any:
+        """`objects` are those of the arguments' key."""
         if not self.traced.starts_gradients:
-            return self._call(tensors, values)
+            return self._call(tensors, values, module, objects)
         for position in self.traced.run.switched_on:
             tensors[position].requires_grad_()
         with torch.set_grad_enabled(self.traced.run.enables_grad or torch.is_grad_enabled()):
-            return self._call(tensors, values)
+            return self._call(tensors, values, module, objects)
 
-    def _call(self, tensors: Sequence[Tensor], values: tuple[int, ...]) -> Any:
+    def _call(self, tensors: Sequence[Tensor], values: tuple[int, ...], module: Any, objects: Sequence[Any]) -> Any:
         inputs = self.traced.inputs(tensors)
         outputs = self._run(values, inputs)
         if listener := _listener.get():
             listener(self, values, inputs)
-        return self.traced.finish(tensors, outputs, values)
+        return self.traced.finish(tensors, outputs, values, module, objects)
 
     def entry(self, values: tuple[int, ...]) -> Callable[..., Sequence[Tensor]] | None:
         """The stage's `entry`, if the call only passes all its tensors to the stage and returns the first output."""

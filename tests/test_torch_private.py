@@ -111,6 +111,9 @@ def names_that_work():
         [each.sin().tolist() for each in private.kept_by_policy(keeping)] == [product.tolist()],
     )
 
+    hints = torch._dynamo.mark_static_address, torch._dynamo.graph_break
+    yield "is_hint_for_dynamo", list(map(private.is_hint_for_dynamo, hints)) == [True, False]
+
     class Identity(torch.autograd.Function):
         forward = staticmethod(lambda ctx, y: y.clone())
         backward = staticmethod(lambda ctx, gradient: seen.append(private.graph_task()) or gradient)

@@ -40,11 +40,13 @@ class Identity:
 class GuardKey:
     """Flattens objects into their distinct tensors and hashable tokens for all the rest."""
 
-    __slots__ = ("seen", "tensors", "tokens")
+    __slots__ = ("objects", "seen", "tensors", "tokens")
 
     def __init__(self) -> None:
         self.tokens: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.objects: list[Any] = []
+        """The containers, modules and arrays that can be changed."""
         self.seen: dict[int, int] = {}
 
     def add(self, value: Any) -> None:
@@ -116,6 +118,7 @@ class GuardKey:
         kind = structure.kind_of(cls)
         tokens = self.tokens
         if kind is Kind.MODULE:
+            self.objects.append(value)
             self.add_module(value)
             self.add_hooks(value)
         elif kind is Kind.VALUE:
@@ -123,6 +126,7 @@ class GuardKey:
         elif kind is Kind.NUMBER:
             tokens += cls, repr(complex(value) if isinstance(value, float | complex) else value.tobytes())
         elif kind is Kind.ARRAY:
+            self.objects.append(value)
             tokens += cls, value.dtype, value.shape, value.tobytes()
         elif kind is Kind.WRAPPER:
             tokens.append(cls)
@@ -136,6 +140,7 @@ class GuardKey:
         else:
             if not isinstance(value, tuple):
                 self.seen[id(value)] = len(self.seen)
+                self.objects.append(value)
             items = structure.items(value)
             tokens += cls, len(items), structure.settings(value)
             for item in items:

@@ -1,7 +1,7 @@
-"""Which hooks of a submodule only compute, and so can be traced with it.
+"""Which hooks of a module only compute, so that a guard key can cover them.
 
-Running a hook to find out would leave fake tensors in the user's lists, so its code is read instead. It may use its
-arguments, numbers, tensors and PyTorch's functions, and nothing else.
+Their code is read. It may use its arguments, numbers, tensors and PyTorch's functions, and nothing else. The hooks of a
+module that is an argument must be such, since the trace sees only a copy of it.
 """
 
 import builtins
@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,14 +80,14 @@ def _only_computes(hook: Any, module: nn.Module) -> bool:
     return all(name in own and _is_value(own[name]) for name in names[1])
 
 
-def untraceable(module: nn.Module) -> Any:
-    """A hook of the module that may have a side effect or that runs in the backward pass, or None."""
+def untraceable(module: nn.Module, is_followed: Callable[[Any], bool] = lambda hook: False) -> Any:
+    """A hook of the module that runs in the backward pass or may have an unseen side effect, or None."""
     state = vars(module)
     forward = (
         hook
         for table in torch_private.FORWARD_HOOK_TABLES
         for hook in state[table].values()
-        if not _only_computes(hook, module)
+        if not (is_followed(hook) or _only_computes(hook, module))
     )
     backward = (hook for table in torch_private.BACKWARD_HOOK_TABLES for hook in state[table].values())
     return next(itertools.chain(forward, backward), None)

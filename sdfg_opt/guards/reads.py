@@ -194,8 +194,9 @@ class StateGuards:
             return found
         values, skipped = found.values, set(found.failed)
         for index, read in enumerate(self.reads[1:], 1):
-            values.append(_SKIPPED if read.owner in skipped else read.take(values[read.owner]))
-            if values[-1] is _SKIPPED or read.token is UNCHECKED:
+            is_skipped = read.owner in skipped or read.token is UNCHECKED
+            values.append(_SKIPPED if is_skipped else read.take(values[read.owner]))
+            if is_skipped:
                 skipped.add(index)
             elif not _matches(read.token, values[-1], index, found.seen):
                 found.failed.append(index)

@@ -105,14 +105,14 @@ def kind_of(cls: Any) -> Kind:
 
 
 @_per_class
-def _slots(cls: type) -> tuple[str, ...]:
+def slots_of(cls: type) -> tuple[str, ...]:
     members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
 
 
 def attributes(value: Any) -> dict[str, Any]:
     found = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-    if slots := _slots(type(value)):
+    if slots := slots_of(type(value)):
         return found | {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return found
 
@@ -185,6 +185,10 @@ class Copier:
             return self._remember(value, value.copy())
         return self._container(value, path) if is_copied(value) else self._replace(value, path)
 
+    def substitute(self, original: Any, replacement: Any) -> None:
+        """Have `replacement` take the place of an object, which is then not opened."""
+        self._remember(original, replacement)
+
     def pairs(self) -> list[tuple[Any, Any]]:
         """Each original container so far, with its copy."""
         return list(self._copies.values())
@@ -210,7 +214,7 @@ class Copier:
                 (base.update if base is set else base.extend)(copy, elements)
         if isinstance(value, nn.Module):
             self.modules.append((path, copy))
-        slots = _slots(cls)
+        slots = slots_of(cls)
         for name, item in attributes(value).items():
             if name not in self._unopened and not is_foreign_state(name):
                 item = self.copy(item, path if name in torch_private.MODULE_TABLES else (*path, name))

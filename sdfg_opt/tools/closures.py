@@ -8,20 +8,14 @@ from typing import Any
 from torch import nn
 
 from sdfg_opt.functions import OptimizedFunction
-from sdfg_opt.guards.keys import GuardKey
 from sdfg_opt.tracing import accessors
+from sdfg_opt.tracing.effects import holds_tensors
 from sdfg_opt.tracing.function_index import cells_of
 
 
 def _names_in(code: types.CodeType) -> list[str]:
     inner = (name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part))
     return [*code.co_names, *inner]
-
-
-def _holds_tensors(value: Any) -> bool:
-    found = GuardKey()
-    found.add(value)
-    return bool(found.tensors)
 
 
 def variables_of(module: nn.Module) -> dict[str, Any]:
@@ -31,7 +25,7 @@ def variables_of(module: nn.Module) -> dict[str, Any]:
         return {}
     found = {name: function.__globals__.get(name) for name in _names_in(function.__code__)}
     found |= {name: accessors.cell_value(cell) for name, cell in cells_of(function)}
-    return {name: value for name, value in found.items() if _holds_tensors(value)}
+    return {name: value for name, value in found.items() if holds_tensors(value)}
 
 
 def rebind(module: Any, variables: Mapping[str, Any]) -> None:

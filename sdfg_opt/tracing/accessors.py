@@ -54,6 +54,11 @@ def buffer_contents(buffer: Any) -> tuple[Any, ...]:
     return (bytes(buffer),)
 
 
+def appended_to(items: list[Any]) -> tuple[Any, ...]:
+    """What a list holds that the code only appends to. This read is there to find and undo that, and guards nothing."""
+    return tuple(items)
+
+
 def cached_results(function: Any) -> list[Any]:
     """What an `lru_cache` holds. A bounded one refers to its keys and results itself, and their order varies."""
     own = (vars(function), function.__wrapped__, type(function))
@@ -162,7 +167,7 @@ def _restore_cell(cell: types.CellType, value: Any) -> None:
         cell.cell_contents = value
 
 
-def _restore_contents(container: Any, parts: tuple[Any, ...]) -> None:
+def restore_contents(container: Any, parts: tuple[Any, ...]) -> None:
     base: Any = structure.native_base(type(container))
     if issubclass(base, dict):
         own = [pair for pair in base.items(container) if pair[0] is structure.OWN_ATTRIBUTE]
@@ -184,7 +189,8 @@ def _restore_buffer(buffer: Any, before: tuple[Any, ...]) -> None:
 
 _RESTORERS: dict[Any, Callable[[Any, Any], None]] = {
     cell_value: _restore_cell,
-    reads.contents: _restore_contents,
+    reads.contents: restore_contents,
+    appended_to: restore_contents,
     buffer_contents: _restore_buffer,
 }
 

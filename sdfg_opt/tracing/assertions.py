@@ -66,8 +66,8 @@ def _passing_value(code: types.CodeType, offset: int) -> bool | None:
     return None if after_jumping == after_going_on else after_jumping == jump.opname.endswith("_TRUE")
 
 
-def asserted(operator: OpOverload, args: Sequence[Any]) -> tuple[Callable[..., Tensor], bool] | None:
-    """If the call decides an assertion: its answer as a function of its arguments, and the answer that passes."""
+def condition_of(operator: OpOverload, args: Sequence[Any]) -> Callable[..., Tensor] | None:
+    """If the call returns a truth value that depends on data: that value, as a function of its arguments."""
     name = schemas.name_of(operator)
     if name not in _CONDITIONS or all(getattr(x, "constant", None) is not None for x in args if isinstance(x, Tensor)):
         return None
@@ -75,9 +75,13 @@ def asserted(operator: OpOverload, args: Sequence[Any]) -> tuple[Callable[..., T
         return None
     if name == "equal" and args[0].shape != args[1].shape:
         return None
+    return _CONDITIONS[name]
+
+
+def passing_value() -> bool | None:
+    """If the truth value that the code is asking for decides an assertion, the answer that passes."""
     for frame, _ in state.frames():
         file = frame.f_code.co_filename
         if not (trust.is_ours(file) or file in _DISPATCHING):
-            value = _passing_value(frame.f_code, frame.f_lasti)
-            return None if value is None else (_CONDITIONS[name], value)
+            return _passing_value(frame.f_code, frame.f_lasti)
     return None

@@ -28,6 +28,7 @@ from sdfg_opt.tracing.functionalization import Alias, View
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.trace import Trace, Value
 from sdfg_opt.tracing.trace_builder import size_of, type_of
+from sdfg_opt.tracing.value_guards import Branches
 
 aten = torch.ops.aten
 
@@ -57,9 +58,9 @@ def _stays_within(self: Tensor, size: Sequence[int], stride: Sequence[int], stor
 class DispatchMode(TorchDispatchMode):
     """Adds each ATen operator to the trace, and turns writes in place into new values."""
 
-    def __init__(self, fake_inputs: FakeInputs, before_draw: Callable[[], None]) -> None:
+    def __init__(self, fake_inputs: FakeInputs, before_draw: Callable[[], None], branches: Branches) -> None:
         super().__init__()
-        self.fake_inputs = fake_inputs
+        self.fake_inputs, self.branches = fake_inputs, branches
         self.builder = fake_inputs.builder
         self.failure: Exception | None = None
         """The first error, kept because the user's code may catch it and go another way than in eager."""
@@ -132,8 +133,10 @@ class DispatchMode(TorchDispatchMode):
             return result
         if operator is torch_private.assert_tensor_metadata:
             return run()
-        if assertion := assertions.asserted(operator, args):
-            return self._record_assertion(*assertion, args, kwargs)
+        if condition := assertions.condition_of(operator, args):
+            if (passing := assertions.passing_value()) is None:
+                return self._record_branch(condition, args, kwargs)
+            return self._record_assertion(condition, passing, args, kwargs)
         if torch.Tag.inplace_view in operator.tags:
             return self._record_new_geometry(operator, arguments, run)
         if schemas.is_view(operator):
@@ -269,6 +272,11 @@ class DispatchMode(TorchDispatchMode):
                 yield
         finally:
             self._is_decomposing, self._just_made = outer, None
+
+    def _record_branch(self, condition: Callable[..., Tensor], args: Any, kwargs: Any) -> bool:
+        with self._decomposing():
+            truth = condition(*args, **kwargs)
+        return self.branches.decide(functionalization.read(self.builder, self.fake_inputs.alias(truth)))
 
     def _record_assertion(self, condition: Callable[..., Tensor], passing: bool, args: Any, kwargs: Any) -> bool:
         """Record a check that the condition has the `passing` value. It runs on the host, where it can raise."""

@@ -19,6 +19,7 @@ from sdfg_opt.ir.sizes import Size
 from sdfg_opt.torch_private import OpOverload
 from sdfg_opt.tracing import vertices
 from sdfg_opt.tracing.dispatch_mode import unrecorded_gradient
+from sdfg_opt.tracing.effects import Assign, Effect, Place
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias
 from sdfg_opt.tracing.refusals import Refusal
@@ -77,7 +78,9 @@ class Replay:
 
 @dataclasses.dataclass(frozen=True)
 class Hole(structure.Leaf):
-    """A place in the result: of the tensor with this index, of an integer, or of a `torch.Size`."""
+    """A place in the result: of the tensor with this index, of an integer, of a `torch.Size`, or of an `object`
+    that is there before the call.
+    """
 
     kind: type
     content: Any
@@ -92,6 +95,8 @@ class Epilogue:
     template: Any
     vertices: tuple[int, ...] = ()
     """Which of the tensors are the trace's vertices."""
+    assignments: tuple[Assign, ...] = ()
+    """With any, the template is the result, followed by a label, an object and a value for each of them."""
 
     @property
     def is_trivial(self) -> bool:
@@ -106,7 +111,7 @@ class Epilogue:
             return dataclasses.replace(step, type=rewriter.type(step.type))
 
         template = self.filled(lambda hole: Hole(hole.kind, rewriter.argument(hole.content)))
-        return Epilogue(self.writes, tuple(map(tensor, self.tensors)), template, self.vertices)
+        return Epilogue(self.writes, tuple(map(tensor, self.tensors)), template, self.vertices, self.assignments)
 
     def filled(self, fill: Callable[[Hole], Any]) -> Any:
         if type(self.template) is Hole:
@@ -115,8 +120,15 @@ class Epilogue:
             return tuple(map(fill, self.template))
         return Copier(lambda leaf, _: fill(leaf) if type(leaf) is Hole else leaf).copy(self.template)
 
-    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], symbols: Callable[[], dict[str, int]]) -> Any:
-        """Do the writes, and build the result."""
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        symbols: Callable[[], dict[str, int]],
+        module: Any = None,
+        objects: Sequence[Any] = (),
+    ) -> Any:
+        """Do the writes and the assignments, and build the result. `objects` are those of the arguments' key."""
         writes: Iterable[Write] = self.writes
         made: list[Any] = [None] * len(self.tensors)
         if self.vertices and hasattr(outputs, "connect"):
@@ -129,9 +141,22 @@ class Epilogue:
                     made[index] = (inputs if step.is_input else outputs)[step.index]
                 else:
                     made[index] = step.apply(made[step.source], symbols)
-        return self.filled(
-            lambda hole: made[hole.content] if hole.kind is Tensor else hole.kind(_evaluate(hole.content, symbols))
-        )
+
+        def fill(hole: Hole) -> Any:
+            if hole.kind is Tensor:
+                return made[hole.content]
+            return (
+                hole.content.find(module, objects)
+                if hole.kind is object
+                else hole.kind(_evaluate(hole.content, symbols))
+            )
+
+        if not self.assignments:
+            return self.filled(fill)
+        result, *effects = self.filled(fill)
+        for assign, (_, owner, value) in zip(self.assignments, effects, strict=True):
+            assign(owner, value)
+        return result
 
     def _connect(
         self, inputs: Sequence[Tensor], outputs: Any, symbols: Callable[[], dict[str, int]], made: list[Any]
@@ -185,13 +210,21 @@ class Planner:
         """The tensors that own the outputs' memory, in the order of the outputs."""
         return list(self._roots)
 
-    def plan(self, result: Any) -> tuple[Epilogue, tuple[Value, ...]]:
+    def plan(
+        self, result: Any, effects: Sequence[Effect], places: Iterable[tuple[Any, Place]]
+    ) -> tuple[Epilogue, tuple[Value, ...]]:
+        """`places` has the objects that are there before the call, which the result and the effects must not copy."""
         copier = Copier(self._hole)
+        for known, place in places:
+            copier.substitute(known, Hole(object, place))
+        if effects:
+            result = result, *((effect.label, Hole(object, effect.owner), effect.value) for effect in effects)
         template = copier.copy(result)
         if copier.modules:
-            raise Refusal("it returns a module", "Return tensors.")
+            raise Refusal("it returns or stores a module", "Return tensors.")
         writes, indices = tuple(self._writes()), self._vertices()
-        return Epilogue(writes, tuple(self._steps), template, indices), tuple(self._outputs())
+        assignments = tuple(effect.assign for effect in effects)
+        return Epilogue(writes, tuple(self._steps), template, indices, assignments), tuple(self._outputs())
 
     def _vertices(self) -> tuple[int, ...]:
         """Note the vertices in the trace, and return their indices among the epilogue's tensors."""

@@ -32,7 +32,7 @@ class Expressions:
     def meaning(self, trace: Trace, inputs: Sequence[Hashable], epilogue: Epilogue, held: Sequence[Hashable]) -> Any:
         """What a call returns and writes. `inputs` identify those of the trace, and `held` those of the epilogue."""
         draws: list[int] = []
-        outputs = self._outputs(trace, inputs, draws)
+        outputs = self.outputs(trace, inputs, draws)
 
         tensors: list[tuple[int, Hashable, bool]] = []
         for step in epilogue.tensors:
@@ -52,7 +52,7 @@ class Expressions:
         writes = [(held[write.input], outputs[write.output], write.has_history) for write in epilogue.writes]
         return returned.tokens, writes, draws
 
-    def _outputs(self, trace: Trace, inputs: Sequence[Hashable], draws: list[int]) -> list[int]:
+    def outputs(self, trace: Trace, inputs: Sequence[Hashable], draws: list[int]) -> list[int]:
         """The numbers of a trace's outputs. Those of its random results are appended to `draws`."""
         numbers = {value.name: self._number(source) for value, source in zip(trace.inputs, inputs, strict=True)}
         for call in trace.calls:
@@ -73,7 +73,7 @@ class Expressions:
         if isinstance(argument, Trace):
             inputs = [("operand", at, value.type.dtype, value.type.shape) for at, value in enumerate(argument.inputs)]
             draws: list[int] = []
-            return self._outputs(argument, inputs, draws), draws
+            return self.outputs(argument, inputs, draws), draws
         return _Number(numbers[argument.name]) if isinstance(argument, Value) else argument
 
     def _number(self, expression: Hashable) -> int:

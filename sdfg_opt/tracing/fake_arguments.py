@@ -10,6 +10,7 @@ from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.guards.reads import Condition
 from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.tracing import refusals
+from sdfg_opt.tracing.effects import Copy
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.state_reader import StateReader
@@ -32,6 +33,8 @@ class FakeArguments:
         """As `StateGuards.argument_floats`."""
         self._namer = Copier(self._name, module_hooks.TABLES)
         self._namer.copy(module)
+        self._own_modules = len(self._namer.modules)
+        self.copies: list[Copy] = []
 
     def _name(self, leaf: Any, path: Path) -> Any:
         if isinstance(leaf, torch.jit.ScriptModule):
@@ -54,7 +57,8 @@ class FakeArguments:
         for name, value in (*args.items(), *kwargs.items()):
             self._namer.copy(value, (name,))
             Copier(label, module_hooks.TABLES).copy(value, (name,))
-        refusals.check_submodules([(".".join(map(str, path)), part) for path, part in self._namer.modules[1:]])
+        modules = [(".".join(map(str, path)), part) for path, part in self._namer.modules]
+        refusals.check_submodules(modules[1 : self._own_modules], modules[self._own_modules :])
         self._choose_floats(key.floats, varying)
 
         def fake_for(leaf: Any, path: Path) -> Any:
@@ -73,6 +77,8 @@ class FakeArguments:
             # A hook that `forward` adds must not reach the original.
             vars(part).update({name: vars(part)[name].copy() for name in module_hooks.TABLES})
         self._originals |= {id(copy): it for it, copy in copier.pairs() if copy is not it and id(it) in key.seen}
+        copies = {id(it): copy for it, copy in copier.pairs() if copy is not it}
+        self.copies = [Copy(copies[id(it)], at) for at, it in enumerate(key.objects) if id(it) in copies]
         self._before = self._state()
 
     def _choose_floats(self, floats: Sequence[float], varying: Collection[str]) -> None:
@@ -125,3 +131,4 @@ class FakeArguments:
     def release(self) -> None:
         """Let go of the fake tensors."""
         self.args, self.kwargs, self._attributes, self._before, self._entries = (), {}, [], ([], []), {}
+        self.copies = []

@@ -54,10 +54,19 @@ def _counts(x: Tensor, bins: Sequence[Tensor | int], **_: Any) -> Tensor:
     return x.new_empty(list(map(_bin_count, bins)))
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """PyTorch's own refuses float32, which the real kernel takes."""
+    if a.ndim == b.ndim:
+        groups = a.shape[0] if offs is None else offs.shape[0]
+        return a.new_empty((groups, a.shape[-2], b.shape[-1]))
+    return a.new_empty((a.shape[-2], b.shape[-1]))
+
+
 FAKE_KERNELS: dict[str, Callable[..., Any]] = {
     "geqrf": _geqrf,
     "linalg_lstsq": _lstsq,
     "_ctc_loss": _ctc_loss,
+    "_grouped_mm": _grouped_mm,
     "histogram": _histogram,
     "_histogramdd_bin_edges": lambda x, bins, **_: [x.new_empty(count + 1) for count in bins],
     "_histogramdd_from_bin_cts": _counts,

@@ -19,10 +19,11 @@ from sdfg_opt.guards.size_guards import SizeGuards
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Assumption
 from sdfg_opt.torch_private import FakeTensorMode
-from sdfg_opt.tracing import cleanup, isolation, refusals
+from sdfg_opt.tracing import cleanup, effects, isolation, refusals
 from sdfg_opt.tracing.custom_functions.interception import intercepting
 from sdfg_opt.tracing.custom_functions.tracer import FunctionTracer
 from sdfg_opt.tracing.dispatch_mode import DispatchMode
+from sdfg_opt.tracing.effects import Effect, Place
 from sdfg_opt.tracing.epilogue import Epilogue, Planner
 from sdfg_opt.tracing.fake_arguments import FakeArguments
 from sdfg_opt.tracing.fake_inputs import FakeInputs
@@ -37,6 +38,7 @@ from sdfg_opt.tracing.substitutes import Substitutes
 from sdfg_opt.tracing.symbols import Symbols
 from sdfg_opt.tracing.trace import Trace, Value
 from sdfg_opt.tracing.traversal import Rewriter, values_in
+from sdfg_opt.tracing.value_guards import Branches, ValueGuard
 
 Symbolic = Mapping[int, tuple[int, ...]]
 """For the tensors at some positions, the dimensions to make symbols of. One of size 0 or 1 is traced as if larger."""
@@ -70,6 +72,8 @@ class Generality:
     floats: frozenset[str] = frozenset()
     """The labels of the floats that are run-time arguments."""
     assumptions: Assumptions = lambda _: ()
+    outcomes: tuple[bool, ...] | None = None
+    """With symbols, which way each branch on a tensor's value goes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +99,9 @@ class FakeRun:
     read_sizes: SizeGuards
     editable: tuple[int, ...]
     """Which of the trace's inputs and outputs, counted together, eager does not save for the backward pass."""
+    value_guards: tuple[ValueGuard, ...]
+    growing: Symbolic
+    """The dimensions of the arguments that the call makes longer for the next, as of a cache of keys."""
     switched_on: tuple[int, ...]
     """The positions of the tensors that the call makes require a gradient."""
     enables_grad: bool
@@ -136,11 +143,26 @@ def run_fake(call: Invocation, generality: Generality, agree: Agreement | None =
     return isolation.run_isolated(lambda: _run_settled(call, generality, infers, agree))
 
 
+class _Unsettled(Exception):
+    """The code stores tensors, and does so again in the next call."""
+
+
+@dataclasses.dataclass
+class _Lessons:
+    """What earlier attempts to trace a call have found."""
+
+    kept: list[Any] = dataclasses.field(default_factory=list)
+    """The objects among the arguments to pass as they are."""
+    steps: dict[Any, Refusal] = dataclasses.field(default_factory=dict)
+    """The custom functions that cannot be traced."""
+    has_effects: bool = False
+    """Whether what the code changes is no memo, and so is for the epilogue to repeat."""
+
+
 def _run_settled(call: Invocation, generality: Generality, infers: bool, agree: Agreement | None) -> FakeRun:
-    kept: list[Any] = []
-    untraceable: dict[Any, Refusal] = {}
+    lessons = _Lessons()
     while True:
-        session = _Session(call, generality, infers, kept, untraceable)
+        session = _Session(call, generality, infers, lessons)
         try:
             run = session.run()
             if (session.changed or session.has_filled_caches()) and not session.shared_arguments():
@@ -154,7 +176,10 @@ def _run_settled(call: Invocation, generality: Generality, infers: bool, agree: 
                 session.undo()
                 session.clear_caches()
                 if session.culprit:
-                    untraceable[session.culprit] = refusals.as_refusal(error, session.culprit.forward)
+                    lessons.steps[session.culprit] = refusals.as_refusal(error, session.culprit.forward)
+                    continue
+                if isinstance(error, _Unsettled):
+                    lessons.has_effects = True
                     continue
                 raise Failure(error, session.guards_on_failure()) from None
         finally:
@@ -162,7 +187,7 @@ def _run_settled(call: Invocation, generality: Generality, infers: bool, agree: 
         if not (shared := session.shared_arguments()):
             return run
         # The code could tell these from their copies.
-        kept += shared
+        lessons.kept += shared
 
 
 class _FakeTensors(FakeTensorMode):
@@ -174,23 +199,18 @@ class _FakeTensors(FakeTensorMode):
 class _Session:
     """One attempt to trace a call."""
 
-    def __init__(
-        self, call: Invocation, generality: Generality, infers: bool, kept: Sequence[Any], steps: Mapping[Any, Refusal]
-    ) -> None:
-        """`kept` are the objects among the arguments to pass as they are. `infers` stands for inference mode.
-
-        `steps` are the custom functions that cannot be traced.
-        """
-        self._steps = steps
+    def __init__(self, call: Invocation, generality: Generality, infers: bool, lessons: _Lessons) -> None:
+        """`infers` stands for inference mode."""
+        self._call, self._generality, self._infers, self._lessons = call, generality, infers, lessons
         self.culprit: Any = None
-        """A further one, in whose methods this attempt has failed."""
-        self._call, self._generality, self._infers, self._kept = call, generality, infers, kept
+        """The custom function in whose methods this attempt has failed."""
         self._key = keys.ArgumentKey(call.args, call.kwargs)
         self._symbols = Symbols(symbolic=generality.symbolic is not None)
         self._check_seed = isolation.SeedCheck()
         self._log = ReadLog(call.module, self._stand_in)
         self._reader = StateReader(self._log)
         self._state_floats: list[int] = []
+        self._growing: Symbolic = {}
         self._arguments: FakeArguments | None = None
         self._formats_sizes = self._is_undone = False
         self.changed: list[int] = []
@@ -219,7 +239,7 @@ class _Session:
                 layout = self._symbols.layout(position, tensor, symbolic.get(position - len(owned)))
             self._fake_inputs.add_input("", tensor, *layout)
         names = argument_names(call.forward, len(call.args))
-        self._arguments = FakeArguments(self._fake_inputs, call.module, self._kept)
+        self._arguments = FakeArguments(self._fake_inputs, call.module, self._lessons.kept)
         self._arguments.copy(dict(zip(names, call.args, strict=True)), call.kwargs, self._key, self._generality.floats)
         return self._arguments
 
@@ -251,7 +271,7 @@ class _Session:
         tracer = ReadTracer(reader, substitutes)
         fake_inputs.floats.is_showing, fake_inputs.floats.is_logging = tracer.is_showing, tracer.is_logging
         saving = torch.autograd.graph.saved_tensors_hooks(fake_inputs.note_saved, lambda packed: packed)
-        functions = FunctionTracer(dispatch_mode, reader, self._steps)
+        functions = FunctionTracer(dispatch_mode, reader, self._lessons.steps)
         try:
             with (
                 intercepting(functions),
@@ -271,7 +291,8 @@ class _Session:
 
     def _record(self, arguments: FakeArguments) -> tuple[Epilogue, tuple[Value, ...], list[Alias]]:
         fake_inputs, modes = self._fake_inputs, keys.modes()
-        dispatch_mode = DispatchMode(fake_inputs, self._check_seed)
+        self._branches = Branches(fake_inputs, self._generality.outcomes)
+        dispatch_mode = DispatchMode(fake_inputs, self._check_seed, self._branches)
         try:
             result = self._follow(arguments, self._reader, dispatch_mode)
         finally:
@@ -281,12 +302,11 @@ class _Session:
             raise dispatch_mode.failure
         if keys.modes() != modes:
             raise Refusal("it leaves gradients or another mode switched on or off", "Switch them in a `with` block.")
-        if arguments.have_changed():
-            raise Refusal("it changes an attribute or a container among its arguments", _RETURN_IT)
+        found, places = self._effects(arguments)
         with fake_inputs.mode:
             fake_inputs.check_saved()
             planner = Planner(fake_inputs)
-            epilogue, outputs = planner.plan(result)
+            epilogue, outputs = planner.plan(result, found, places)
             inputs = [entry.fake for entry in fake_inputs.inputs]
             refusals.check_autograd_graph(planner.returned + inputs, dispatch_mode.whole_nodes)
         floats = fake_inputs.floats
@@ -294,7 +314,24 @@ class _Session:
             raise Refusal("it reads the clock", "Pass the time as an argument, or only log it.", floats.clock_line)
         if floats.fixed:
             raise FloatsNeeded(floats.fixed)
+        if found:
+            self._log.unguarded.update(filter(self._log.is_blind, self.changed))
+            self._log.undo(self.changed)
+            self.changed = []
         return epilogue, outputs, planner.roots
+
+    def _effects(self, arguments: FakeArguments) -> tuple[list[Effect], list[tuple[Any, Place]]]:
+        """What the epilogue must change in Python, and where it finds the objects. A memo is no effect."""
+        log, found = self._log, [effect for copy in arguments.copies for effect in copy.take_effects()]
+        if arguments.have_changed():
+            raise Refusal("it changes an array, a module or a tensor's attribute among its arguments", _RETURN_IT)
+        if not (found or self._lessons.has_effects or any(effects.is_certain(log, index) for index in self.changed)):
+            return [], []
+        if self._generality.symbolic is None:
+            self._growing = effects.growing(found, [entry.fake for entry in self._fake_inputs.inputs[self._given]])
+        found += effects.on_state(log, self.changed)
+        places = [(value, Place.of(log, index)) for value, index in self._reader.state_objects()]
+        return found, [*places, *((copy.copy, copy.place) for copy in arguments.copies)] if found else []
 
     def _keeps_a_stand_in(self) -> bool:
         """Whether the code has stored a run-time float in the state or in a cache."""
@@ -315,14 +352,20 @@ class _Session:
     def _check_settled(self, arguments: FakeArguments) -> None:
         """Refuse the changes unless they only fill something in, as with a table that is computed at first use."""
         first, again, has_settled = self._log, ReadLog(self._call.module), False
+        stores_tensors = effects.holds_tensors(tuple(map(first.now, self.changed)))
         if not arguments.are_held_by(list(map(first.now, self.changed))):
             try:
                 with contextlib.suppress(Exception):
-                    self._follow(arguments, StateReader(again), DispatchMode(self._fake_inputs, self._check_seed))
+                    branches = Branches(self._fake_inputs, self._generality.outcomes)
+                    self._follow(
+                        arguments, StateReader(again), DispatchMode(self._fake_inputs, self._check_seed, branches)
+                    )
                     has_settled = True
             finally:
                 again.undo(changed := again.finish())
             has_settled &= not changed
+        if not has_settled and stores_tensors:
+            raise _Unsettled
         if not has_settled:
             raise Refusal(f"it changes {self.changed_names()}", _RETURN_IT, first.line_of_change(self.changed))
 
@@ -404,7 +447,7 @@ class _Session:
         if self._symbols.environment is not None:
             # A first translation fixes the symbols that have to be.
             trial = Rewriter(*self._symbols.translation())
-            trial.trace(trace, ())
+            trial.argument((trace, *(guard.condition for guard in self._branches.guards)))
             epilogue.rewritten(trial)
         translate, hints = self._symbols.translation()
         names = cleanup.final_names([(entry.value, entry.name) for entry in used.values()], calls)
@@ -424,6 +467,11 @@ class _Session:
             hints=hints,
             read_sizes=self._symbols.guards(self._generality.assumptions(trace), not self._formats_sizes),
             editable=tuple(at for at, end in enumerate(ends) if end.memory not in saved and end not in constant),
+            value_guards=tuple(
+                dataclasses.replace(guard, condition=rewriter.argument(guard.condition))
+                for guard in self._branches.guards
+            ),
+            growing=self._growing,
             switched_on=tuple(self._fake_inputs.switched_on),
             enables_grad=has_gradient and not torch.is_grad_enabled(),
         )

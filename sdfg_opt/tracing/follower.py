@@ -252,7 +252,7 @@ class Follower:
         elif type(owner) in (dict, collections.OrderedDict) and name == "get" and call.has_simple_arguments:
             self._expect_argument(lambda key: self._escape(self._entry(owner, key, not self.is_in_log)))
         else:
-            return False
+            return type(owner) is list and name in ("append", "extend") and reader.append(owner)
         return True
 
     def _expect_argument(self, take: Callable[[Any], object]) -> None:

@@ -14,6 +14,7 @@ from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.torch_private import OpOverload, OpOverloadPacket
 from sdfg_opt.tracing import (
+    cumulative_averages,
     inner_gradients,
     interpolation,
     older_torch,
@@ -98,6 +99,11 @@ class FunctionMode(TorchFunctionMode):
         if otherwise := older_torch.replacement(function, args, kwargs):
             return otherwise()
         self._check(function, args, kwargs)
+        if function is F.batch_norm and isinstance(kwargs.get("momentum"), cumulative_averages.Share):
+            return cumulative_averages.batch_norm(*args, **kwargs)
+        if function is Tensor.__bool__ and args[0].dtype != torch.bool:
+            # Otherwise PyTorch would ask for the number.
+            args = (args[0] != 0,)
         if function is torch.autograd.grad:
             return inner_gradients.grad(self._dispatch_mode, *args, **kwargs)
         if function in _SET_REQUIRES_GRAD:

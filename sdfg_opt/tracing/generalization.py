@@ -46,8 +46,15 @@ def trace_call(
         floats = floats - outcome.labels if isinstance(outcome, FloatsNeeded) else frozenset()
     if isinstance(dynamic, bool):
         dynamic = {at: tuple(range(tensor.ndim)) for at, tensor in enumerate(given) if dynamic and tensor.ndim}
+    else:
+        dynamic = {
+            at: tuple(sorted({*dynamic.get(at, ()), *fixed.growing.get(at, ())})) for at in {**dynamic, **fixed.growing}
+        }
+    outcomes = tuple(guard.outcome for guard in fixed.value_guards)
     for symbolic in _generalizations(given, dynamic):
-        outcome = _generalized(call, fixed, Generality(symbolic, floats, assumptions), f"The sizes {symbolic}")
+        outcome = _generalized(
+            call, fixed, Generality(symbolic, floats, assumptions, outcomes), f"The sizes {symbolic}"
+        )
         if isinstance(outcome, GuardedTrace):
             return outcome
     return best

@@ -20,6 +20,7 @@ from sdfg_opt.tracing.fake_run import Failure, FakeRun, Generality, Invocation, 
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.trace import Trace
 from sdfg_opt.tracing.traversal import Rewriter
+from sdfg_opt.tracing.value_guards import ValueGuard
 
 REMEMBERED_SIZES = 1024
 REMEMBERED_FLOATS = 128
@@ -52,7 +53,7 @@ class GuardedTrace:
 
         # Native code may hold what was also passed this time, and need not be the next.
         self._pinned = [(at, weakref.ref(tensors[at]), keys.describe(tensors[at])) for at in run.unexplained]
-        self.looks_at_tensors = bool(self._pinned or self._written)
+        self.looks_at_tensors = bool(self._pinned or self._written or run.value_guards)
         """Whether `sizes` depends on more than shapes and strides, and `admits` can be false."""
         self.starts_gradients = bool(run.switched_on or run.enables_grad)
         self.is_direct = self._takes_all and self._is_trivial and not (self.looks_at_tensors or self.starts_gradients)
@@ -80,12 +81,19 @@ class GuardedTrace:
             return list(tensors)
         return [tensors[position] for position in self.run.positions]
 
-    def finish(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], values: tuple[int, ...]) -> Any:
+    def finish(
+        self,
+        tensors: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        values: tuple[int, ...],
+        module: Any = None,
+        objects: Sequence[Any] = (),
+    ) -> Any:
         """Write to the mutated inputs, and return what `forward` would. Call it outside the autograd function."""
         if self._is_trivial:
             return outputs[0]
         symbols = dict(zip(self.trace.symbols, values, strict=True))
-        return self.run.epilogue.run(tensors, outputs, lambda: symbols)
+        return self.run.epilogue.run(tensors, outputs, lambda: symbols, module, objects)
 
     def covers(self, call: Invocation, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
         """Like `sizes`, for a call that fails a guard: trace it as it is, and see whether that comes to the same."""
@@ -122,7 +130,14 @@ class GuardedTrace:
     def admits(self, tensors: Sequence[Tensor]) -> bool:
         if not all(tensors[at] is it() and keys.describe(tensors[at]) == was for at, it, was in self._pinned):
             return False
-        return not (self._written and self.writes_to_shared_memory(tensors))
+        return not (self._written and self.writes_to_shared_memory(tensors)) and not self.failed_branch(tensors)
+
+    def failed_branch(self, tensors: Sequence[Tensor]) -> ValueGuard | None:
+        """The first branch on a tensor's value that goes another way in this call, if its sizes fit."""
+        if not self.run.value_guards or (values := self.run.read_sizes(tensors, False)) is None:
+            return None
+        symbols = dict(zip(self.run.hints, values, strict=True))
+        return next((guard for guard in self.run.value_guards if not guard.holds(tensors, symbols)), None)
 
 
 def tensors_of(run: FakeRun, call: Invocation) -> list[Tensor]:
@@ -144,9 +159,9 @@ def _identities(run: FakeRun, tensors: Sequence[Tensor]) -> list[Hashable]:
     ]
 
 
-def _with_numbers(run: FakeRun, trace: Trace, tensors: Sequence[Tensor]) -> Trace:
+def _with_numbers(trace: Trace, positions: Sequence[int], tensors: Sequence[Tensor]) -> Trace:
     """The trace with this call's values in place of its run-time floats."""
-    inputs = zip(trace.inputs, run.positions, strict=True)
+    inputs = zip(trace.inputs, positions, strict=True)
     numbers = {value: tensors[position].item() for value, position in inputs if value.is_number}
     return dataclasses.replace(trace, calls=tuple(with_numbers(c, numbers) for c in trace.calls)) if numbers else trace
 
@@ -168,14 +183,20 @@ def agree(general: FakeRun, tensors: Sequence[Tensor], fixed: FakeRun, its_tenso
     rewriter = Rewriter(evaluate, {})
     try:
         trace, epilogue = rewriter.trace(general.trace, ()), general.epilogue.rewritten(rewriter)
+        rewriter.argument(tuple(guard.condition for guard in general.value_guards))
     except ArithmeticError:
         return False
     expressions = Expressions()
     meanings = []
-    sides = (general, _with_numbers(general, trace, tensors), epilogue, tensors)
+    sides = (general, _with_numbers(trace, general.positions, tensors), epilogue, tensors)
     for run, its_trace, its_epilogue, found in (sides, (fixed, fixed.trace, fixed.epilogue, its_tensors)):
         held = _identities(run, found)
         inputs = [held[position] for position in run.positions]
         started = [held[position] for position in run.switched_on]
-        meanings.append((expressions.meaning(its_trace, inputs, its_epilogue, held), started))
+        branches = []
+        for guard in run.value_guards:
+            condition = _with_numbers(rewriter.argument(guard.condition), guard.positions, found)
+            operands = [held[position] for position in guard.positions]
+            branches.append((expressions.outputs(condition, operands, []), guard.outcome))
+        meanings.append((expressions.meaning(its_trace, inputs, its_epilogue, held), started, branches))
     return meanings[0] == meanings[1]

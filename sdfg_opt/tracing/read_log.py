@@ -22,6 +22,11 @@ class ReadLog:
         self.values: list[Any] = [module]
         """What each read gave before the trace could change it."""
         self._written: set[int] = set()
+        self._looked_at: set[int] = set()
+        """The reads whose first values the code has seen."""
+        self.names_looked_for: set[str] = set()
+        """The attributes that it has taken from objects which cannot be told."""
+        self.unguarded: set[int] = set()
         self._is_writing = False
         self._stand_in, self._stand_ins = stand_in, dict[int, Any]()
         self._by_owner: dict[int, list[int]] = collections.defaultdict(list)
@@ -45,7 +50,20 @@ class ReadLog:
                     accessors.restore(read, self.values[owner], other)
         if self._is_writing:
             self._written.add(index)
+        elif index not in self._written or reads.is_same(self.now(index), self.values[index]):
+            self._looked_at.add(index)
         return index
+
+    def is_blind(self, index: int) -> bool:
+        """Whether the trace has overwritten or appended to a value without depending on what it was."""
+        read = self.reads[index]
+        is_looked_for = type(read.key) is str and read.key in self.names_looked_for
+        if index in self._looked_at or is_looked_for or self.has_taken_all(read.owner):
+            return False
+        return index in self._written and self.now(index) is not ABSENT
+
+    def is_appended_to(self, owner: int) -> bool:
+        return (owner, (Step.CALL, accessors.appended_to)) in self._indices
 
     @contextlib.contextmanager
     def writing(self, writes: bool = True) -> Iterator[None]:
@@ -136,7 +154,10 @@ class ReadLog:
         """The reads with their tokens, and for the identity of each replaceable object the first read of it."""
         seen: dict[int, int] = {}
         for index, (read, value) in enumerate(zip(self.reads, self.values, strict=True)):
-            read.token = reads.ANY_FLOAT if index in self._stand_ins else reads.token_of(value, index, seen)
+            if index in self.unguarded or read.key is accessors.appended_to:
+                read.token = reads.UNCHECKED
+            else:
+                read.token = reads.ANY_FLOAT if index in self._stand_ins else reads.token_of(value, index, seen)
             read.text = reads.text_of(value)
         return tuple(self.reads), seen
 

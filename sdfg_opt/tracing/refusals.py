@@ -1,5 +1,6 @@
 """What cannot be traced faithfully, and where in the user's code it happens."""
 
+import functools
 import linecache
 import os
 import re
@@ -17,7 +18,7 @@ from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.guards.reads import StateGuards
 from sdfg_opt.ir import dtypes
-from sdfg_opt.tracing import state, trust
+from sdfg_opt.tracing import bytecode, state, trust
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
@@ -168,9 +169,23 @@ def check_input(tensor: Tensor) -> None:
         raise Refusal("a tensor is a lazily negated or conjugated view", "Call resolve_neg() or resolve_conj() on it.")
 
 
-def check_submodules(submodules: list[tuple[str, nn.Module]]) -> None:
-    for name, submodule in submodules:
-        if (hook := module_hooks.untraceable(submodule)) is not None:
+def _is_followed(hook: Any) -> bool:
+    """Whether the tracer sees all that a hook does. One that logs is there to do so in each call."""
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    code = getattr(hook if hasattr(hook, "__code__") else type(hook).__call__, "__code__", None)
+    if code is None or not bytecode.LOG_FUNCTIONS.isdisjoint(code.co_names):
+        return False
+    return trust.origin_of(code.co_filename) in (trust.Origin.USER, trust.Origin.LAYERS)
+
+
+def check_submodules(own: list[tuple[str, nn.Module]], given: list[tuple[str, nn.Module]]) -> None:
+    """Refuse the hooks that cannot be traced, in the module's own submodules and in those among the arguments."""
+    for at, (name, submodule) in enumerate(submodules := own + given):
+        hook = (
+            module_hooks.untraceable(submodule, _is_followed) if at < len(own) else module_hooks.untraceable(submodule)
+        )
+        if hook is not None:
             location = definition_line(hook)
             raise Refusal(
                 f"the submodule `{name}` has hooks that may do more than compute a result",

@@ -8,6 +8,7 @@ use needs its value, and makes it a constant again.
 import dataclasses
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from sdfg_opt import torch_private
 from sdfg_opt.guards.reads import Condition
 from sdfg_opt.guards.structure import Leaf
+from sdfg_opt.tracing import cumulative_averages
 from sdfg_opt.tracing.refusals import current_line
 
 Compute = Callable[[Sequence[float]], Any]
@@ -184,6 +186,8 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def as_float(value: Any = 0.0) -> Any:
+    if cumulative_averages.reads_the_count(sys._getframe(1).f_code, value):
+        return cumulative_averages.Share(value)
     return value if type(value) is RuntimeFloat else float(value)
 
 

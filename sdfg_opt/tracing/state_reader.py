@@ -131,7 +131,7 @@ class StateReader:
         if owner and type(container) in (dict, collections.OrderedDict) and type(key) in (str, int, bytes):
             return self._read(owner, Step.ITEM, key, label or f"{owner.label}[{key!r}]", guarded)
         is_vector = type(container) is np.ndarray and container.ndim == 1 and not container.dtype.hasobject
-        if owner and (type(container) is list or is_vector) and type(key) is int:
+        if owner and (type(container) is list or is_vector) and type(key) is int and not self._is_appended_to(owner):
             return self._read(owner, Step.CALL, accessors.Element(key), f"{owner.label}[{key}]", guarded)
         self.escape(container)
         return UNKNOWN
@@ -139,11 +139,27 @@ class StateReader:
     def length(self, container: Any) -> None:
         """`len(container)`, where nothing else of the container is read."""
         owner, is_array = self._known.get(id(container)), type(container) is np.ndarray
-        if owner and (is_array or type(container) in structure.COLLECTIONS):
+        if owner and (is_array or type(container) in structure.COLLECTIONS) and not self._is_appended_to(owner):
             if not self.log.has_taken_all(owner.index) and not (is_array and container.ndim == 0):
                 self._read(owner, Step.CALL, len, f"len({owner.label})")
         else:
             self.escape(container)
+
+    def _is_appended_to(self, owner: _Known) -> bool:
+        return self.log.is_appended_to(owner.index)
+
+    def append(self, items: list[Any]) -> bool:
+        """`items.append(...)`, where nothing of the list is read. False if it cannot be told so."""
+        if not self.is_state(items) or (owner := self._known[id(items)]).has_escaped:
+            return False
+        with self.log.writing():
+            self.log.record(owner.index, Step.CALL, accessors.appended_to, owner.label)
+        return True
+
+    def state_objects(self) -> list[tuple[Any, int]]:
+        """The known containers and modules, but for the copies of the arguments, each with the read that gave it."""
+        known = (each for each in self._known.values() if each.index != _NO_READ)
+        return [(each.value, each.index) for each in known if structure.is_copied(each.value)]
 
     def global_variable(self, scope: dict[str, Any], name: str, guarded: bool = True) -> Any:
         return self._read(self.fixed(scope, "globals()"), Step.ITEM, name, name, guarded)
@@ -268,6 +284,7 @@ class StateReader:
                 and name not in trust.STREAM_WRITES
             ):
                 self._refuse(value)
+        self.log.names_looked_for.update([] if writes else [name])
         objects, classes = self._applied.get((name, writes), (0, 0))
         self._applied[name, writes] = len(self._escaped), len(self.functions.classes)
         for cls in self.functions.classes[classes:]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sdfg_opt import torch_private
 from sdfg_opt.torch_private import FakeTensor
 from sdfg_opt.tracing import runtime_floats
 from sdfg_opt.tracing.runtime_floats import FloatTable, RuntimeFloat
@@ -67,6 +68,8 @@ class Substitutes:
     def __call__(self, function: Any, origin: Origin, is_called: bool) -> Any:
         if function is float:
             return runtime_floats.as_float if is_called else None
+        if is_called and torch_private.is_hint_for_dynamo(function):
+            return lambda *_, **__: None
         if function is getattr and is_called:
             return self.followed_getattr
         if function is type and is_called and origin is Origin.USER:

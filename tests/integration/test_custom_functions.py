@@ -174,6 +174,7 @@ CASES = {
 }
 
 
+@pytest.mark.in_ci(cpu=9)
 @pytest.mark.parametrize("case", CASES)
 def test_it_matches_eager(case):
     assert_matches_eager(CASES[case], leaf(3, 4), leaf(3, 4))

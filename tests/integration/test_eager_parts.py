@@ -21,7 +21,7 @@ X = torch.linspace(-2, 2, 12).view(3, 4)
 
 class Branching(Pair):
     def forward(self, x):
-        return self.second(self.first(x)) if x.sum() >= 0 else self.second(x)
+        return self.second(self.first(x)) if x.sum().item() >= 0 else self.second(x)
 
 
 class Reversing(Pair):
@@ -72,11 +72,11 @@ def test_a_hook_with_a_side_effect_runs_once_a_call_on_real_tensors():
     ours, plain = twins(Pair(), strict=False)
     assert_twins_agree(ours, plain, X)
     features = {ours.first: [], plain.first: []}
-    handles = [first.register_forward_hook(lambda m, i, o: features[m].append(o)) for first in features]
+    handles = [first.register_forward_hook(lambda m, i, o: features[m].append(o.tolist())) for first in features]
     with fallbacks() as warned:
         for gain in (1, 2):
             assert_twins_agree(ours, plain, X * gain)
-    assert_same(*features.values())
+    assert_same(*map(torch.tensor, features.values()))
     assert len(warned) == 1 and "features[m].append" in str(warned[0].message) and is_compiled(ours.first)
     for handle in handles:
         handle.remove()
@@ -85,13 +85,22 @@ def test_a_hook_with_a_side_effect_runs_once_a_call_on_real_tensors():
     assert is_compiled(ours) and len(ours._sdfg_opt.variants()) == 1
 
 
+def test_pruning_is_compiled():
+    ours, plain = twins(Pair())
+    for module in (ours, plain):
+        prune.l1_unstructured(module.first, "weight", 0.5)
+    for _ in range(3):
+        assert_twins_agree(ours, plain, X)
+    assert_close(ours.first.weight, plain.first.weight)
+
+
 @pytest.mark.parametrize(
     "add",
     [
         lambda m: m.first.register_full_backward_hook(lambda m, given, _: (given[0] * 2,)),
-        lambda m: prune.l1_unstructured(m.first, "weight", 0.5),
+        lambda m: m.first.register_forward_hook(lambda m, given, output: print(output.shape)),
     ],
-    ids=["backward", "pruning"],
+    ids=["backward", "printing"],
 )
 def test_other_hooks(add):
     ours, plain = twins(Pair(), strict=False)
@@ -168,11 +177,10 @@ def test_the_hooks_of_a_module_that_calls_itself_see_every_call():
         def forward(self, x, again=True):
             return self(x * 2, False) if again else x * self.weight
 
-    ours, calls = optimized(Twice(), strict=False), []
+    ours, calls = optimized(Twice()), []
     ours.register_forward_hook(lambda m, i, o: calls.append(type(o)))
-    with fallbacks() as warned:
-        assert_close(ours(X), X * 2 * ours.weight)
-    assert calls == [torch.Tensor] * 2 and len(warned) == 1
+    assert_close(ours(X), X * 2 * ours.weight)
+    assert calls == [torch.Tensor] * 2
 
 
 def test_inputs_that_overlap_once_do_not_make_later_calls_eager():
@@ -235,11 +243,12 @@ def test_a_module_that_fills_in_an_attribute_is_compiled_from_the_next_step_on(r
     assert is_compiled(ours)
 
 
-def test_a_module_that_keeps_its_input_is_refused_at_once():
+def test_a_module_that_keeps_its_input_is_compiled_at_once():
     class Keeping(Scale):
         def forward(self, x):
             self.last = x
             return x * self.weight
 
-    with pytest.raises(UnsupportedError, match="changes an attribute"):
-        optimized(Keeping())(X)
+    ours = optimized(Keeping())
+    ours(X)
+    assert is_compiled(ours) and ours.last is X

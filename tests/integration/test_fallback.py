@@ -69,7 +69,7 @@ def test_second_order_through_a_step_of_pytorchs_own():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x.sin() if x.sum() > 0 else x.cos(), lambda x: torch.from_numpy(x.detach().numpy()) * x],
+    [lambda x: x.sin() if x.sum().item() > 0 else x.cos(), lambda x: torch.from_numpy(x.detach().numpy()) * x],
     ids=["a branch on data", "NumPy"],
 )
 def test_what_cannot_be_traced_runs_eagerly(function):

@@ -58,6 +58,7 @@ def penalty(self, image):
     return (slope.flatten(1).norm(dim=1) - 1).square().mean()
 
 
+@pytest.mark.sweep
 def test_a_gradient_penalty_through_convolutions():
     critic = nn.Sequential(nn.Conv2d(2, 3, 3), nn.SiLU(), nn.Flatten(), nn.Linear(12, 1))
     assert_matches_eager(Net(penalty, critic=critic), leaf(2, 2, 4, 4), scale=5)
@@ -88,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.in_ci(cpu=4)
 @pytest.mark.parametrize("case", CASES)
 def test_it_matches_eager(case):
     assert_matches_eager(CASES[case], leaf(3, 4), leaf(3, 4), scale=5)

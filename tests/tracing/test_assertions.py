@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import distributions, nn
 
 import sdfg_opt
-from sdfg_opt import FallbackWarning, UnsupportedError
-from tests.operators.runner import exported
+from sdfg_opt import FallbackWarning
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized
+from tests.tracing.reference import recorded
 
 
 def checked(x):
@@ -114,5 +114,4 @@ def test_a_branch_whose_sides_both_go_on_is_no_assertion():
             x = -x
         return x
 
-    with pytest.raises(UnsupportedError, match="contents of a tensor"):
-        exported(function, leaf(3))
+    assert len(recorded(function, leaf(3)).run.value_guards) == 1

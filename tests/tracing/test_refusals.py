@@ -65,7 +65,7 @@ CASES = [
     ("assigns to .data", lambda x: setattr(x, "data", x * 2)),
     ("saved_tensors_hooks", compressing),
     ("torch.func", lambda x: torch.vmap(torch.sin)(x)),
-    ("contents of a tensor", lambda x: x if x.sum() > 0 else -x),
+    ("contents of a tensor", lambda x: x if x.sum().item() > 0 else -x),
     ("contents of a tensor", lambda x: x[x > 0]),
     ("contents of a tensor", lambda x: x.tolist()),
     ("contents of a tensor", swallowing),
@@ -80,7 +80,6 @@ CASES = [
     ("as_strided", lambda x: x.as_strided((2,), (1,), 1)),
     ("through a view", lambda x: (x * 2).unfold(0, 2, 1).add_(1)),
     ("expanded", lambda x: (x * 2).expand(2, 3).add_(1)),
-    ("keeps a tensor", lambda x: LOG.append(x * 2)),
     ("returns a function", lambda x: lambda: x),
     ("RuntimeError", lambda x: x + torch.ones(2)),
 ]
@@ -152,11 +151,8 @@ class Stateful(nn.Module):
     "effect",
     [
         lambda self, x, cache: setattr(self, "calls", self.calls + 1),
-        lambda self, x, cache: setattr(self, "total", self.total + 1),
-        lambda self, x, cache: self.history.append(x),
         lambda self, x, cache: self.eval(),
         lambda self, x, cache: self.generator.random(),
-        lambda self, x, cache: cache.update(last=x),
     ],
 )
 def test_side_effects_are_refused_and_do_not_happen(effect):
@@ -165,6 +161,18 @@ def test_side_effects_are_refused_and_do_not_happen(effect):
         recorded(module, leaf(3), cache)
     assert (module.calls, module.history, module.training, cache) == (0, [], True, {})
     assert module.generator.random() == random.Random(1).random()
+
+
+def test_effects_that_can_be_repeated_do_not_happen_while_tracing():
+    def effects(self, x, cache):
+        self.total = self.total + 1
+        self.history.append(x)
+        cache.update(last=x)
+
+    module, cache = Stateful(effects), {}
+    total = module.total
+    assert len(recorded(module, leaf(3), cache).run.epilogue.assignments) == 3
+    assert (module.history, cache) == ([], {}) and module.total is total
 
 
 def test_packed_sequences():

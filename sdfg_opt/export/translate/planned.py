@@ -19,7 +19,7 @@ _SEARCHES = (
 )
 _LAYERS = (
     "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler _cdist_forward _pdist_forward _embedding_bag "
-    "_embedding_bag_forward_only _ctc_loss"
+    "_embedding_bag_forward_only _ctc_loss _grouped_mm"
 )
 _LINEAR_ALGEBRA = (
     "_linalg_det _linalg_slogdet _linalg_solve_ex _linalg_svd _linalg_eigh linalg_eig _linalg_eigvals "

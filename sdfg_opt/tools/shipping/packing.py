@@ -226,6 +226,10 @@ def pack(module: nn.Module, variants: Sequence[Variant]) -> Files:
         raise UnsupportedError(f"{call.arguments['reason']}. Register it with torch.library.custom_op.")
     if any(variant.traced.starts_gradients for variant in variants):
         raise UnsupportedError("it switches gradients on for an argument or for its results. Do that before the call.")
+    if any(variant.traced.run.epilogue.assignments for variant in variants):
+        raise UnsupportedError("it stores values in Python objects, which a file does not hold. Return them instead.")
+    for guard in (guard for variant in variants for guard in variant.traced.run.value_guards):
+        raise UnsupportedError(f"it branches on the contents of a tensor. Use torch.where.\n  at {guard.location}")
     packer = _Packer(module)
     with BUILDING:
         examples = [(variant, call) for variant in variants for call in list(variant.traced.example_calls.values())]

@@ -238,6 +238,7 @@ class FunctionTracer:
         """Trace `backward` for the cotangents of the results at these positions."""
         builder, function = self._builder, forward.application.function
         start, changes = len(builder.calls), self._reader.log.changes()
+        branches = len(self._mode.branches.guards)
         self._order += 1
         with self._fake_inputs.tracking() as used:
             given = [
@@ -251,6 +252,8 @@ class FunctionTracer:
             values = dict(zip(values, self._final(function, [*values.values()], [*cotangents.values()]), strict=True))
         if self._reader.log.has_changed_since(changes):
             raise Refusal("its `backward` changes an attribute, a variable or a container")
+        if len(self._mode.branches.guards) > branches:
+            raise Refusal("its `backward` branches on the contents of a tensor")
         for memory, version in used.met.items():
             if memory.version != version:
                 raise Refusal("its `backward` edits a tensor that is not its own")

@@ -194,7 +194,7 @@ def test_a_refusal_to_save_leaves_the_old_file(tmp_path, make, argument, message
 def test_a_module_without_compiled_code(tmp_path):
     with pytest.raises(TypeError, match="optimized_module"):
         sdfg_opt.save(nn.ReLU(), tmp_path / "file")
-    module = optimized(lambda x: x if x.sum() > 0 else -x, strict=False)
+    module = optimized(lambda x: x if x.sum().item() > 0 else -x, strict=False)
     with pytest.raises(UnsupportedError, match="Call it first"):
         sdfg_opt.save(module, tmp_path / "file")
     with pytest.warns(sdfg_opt.FallbackWarning):

@@ -1,0 +1,82 @@
+"""Unmodified Hugging Face models, used as people use them."""
+
+import copy
+
+import pytest
+import torch
+
+from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
+from tests.support.silent_faults import Net
+
+
+def language_model(family, layers=2, **options):
+    hf = pytest.importorskip("transformers")
+    size = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers}
+    config = hf.AutoConfig.for_model(family, num_attention_heads=4, num_key_value_heads=2, **size, **options)
+    return hf.AutoModelForCausalLM.from_config(config)
+
+
+def loss_of(model, **keywords):
+    return Net(lambda self, tokens: self.model(tokens, labels=tokens, use_cache=False, **keywords).loss, model=model)
+
+
+def generate(model, prompt, count, **options):
+    options |= {"attention_mask": torch.ones_like(prompt), "pad_token_id": 0, "eos_token_id": None}
+    return model.generate(prompt, max_new_tokens=count, do_sample=False, **options)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static", "max_cache_len": 24}])
+def test_generation_needs_three_builds(options):
+    eager, builds = language_model("llama", layers=1).eval(), []
+    ours = optimized(copy.deepcopy(eager))
+    ours.append_post_compile_hook("count", builds.append)
+    for length, count in ((5, 8), (7, 3), (4, 12)):
+        prompt = torch.randint(3, 96, (1, length))
+        assert torch.equal(generate(ours, prompt, count, **options), generate(eager, prompt, count, **options))
+    assert len(builds) == 3
+
+
+@pytest.mark.sweep
+def test_asking_for_hidden_states_spoils_no_later_call():
+    eager, tokens = language_model("llama").eval(), torch.randint(96, (2, 8))
+    ours = optimized(copy.deepcopy(eager))
+    for wanted in (False, True, True, False):
+        mine, theirs = (model(tokens, use_cache=False, output_hidden_states=wanted) for model in (ours, eager))
+        for pair in zip(*([each.logits, *(each.hidden_states or ())] for each in (mine, theirs)), strict=True):
+            assert_close(*pair)
+    assert mine.logits.grad_fn.name() != theirs.logits.grad_fn.name()
+
+
+@pytest.mark.sweep
+def test_frozen_embeddings_with_checkpointing():
+    model, tokens = language_model("llama").train(), torch.randint(96, (2, 8))
+    model.get_input_embeddings().requires_grad_(False)
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    ours = assert_matches_eager(loss_of(model), tokens, scale=20)
+
+    def saved_bytes(module):
+        weights = {tensor.data_ptr() for tensor in module.parameters()}
+        return sum(tensor.nbytes for tensor in saved_by(lambda: module(tokens)) if tensor.data_ptr() not in weights)
+
+    assert saved_bytes(ours) <= saved_bytes(loss_of(model))
+
+
+@pytest.mark.sweep
+def test_a_mixture_of_experts():
+    model, tokens = language_model("mixtral", num_local_experts=4), torch.randint(96, (2, 8))
+    assert_matches_eager(loss_of(model), tokens, scale=20)
+    eager = loss_of(model.bfloat16())
+    ours = optimized(copy.deepcopy(eager))
+    torch.testing.assert_close(ours(tokens), eager(tokens), rtol=0.02, atol=0)
+    ours(tokens).backward()
+    assert all(weight.grad.isfinite().all() for weight in ours.parameters())
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="this PyTorch lacks it")
+def test_a_grouped_product_is_a_planned_call():
+    def experts(x, weights, ends):
+        return torch.nn.functional.grouped_mm(x.sin(), weights.mT, offs=ends).tanh()
+
+    assert_matches_eager(experts, leaf(6, 4), leaf(3, 8, 4), torch.tensor([1, 1, 6], dtype=torch.int32))
