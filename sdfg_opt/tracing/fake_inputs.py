@@ -64,6 +64,8 @@ class FakeInputs:
         self.floats = FloatTable()
         self.leaves: dict[Alias, list[Value]] = {}
         """The tensors of the call's own that it has made require a gradient, with all that each has held since."""
+        self.superseded: set[Alias | Memory] = set()
+        """What custom functions have computed, and has another gradient in the trace than it would in eager."""
         self.switched_on: list[int] = []
         """The positions of the inputs that it has made require one."""
         self._differentiates, self._infers = torch.is_grad_enabled(), infers
@@ -234,6 +236,11 @@ class FakeInputs:
         if not self.knows(fake):
             raise Refusal("a tensor was not made by an operator of this call")
         alias = self._aliases[id(fake)][1]
+        if alias in self.superseded or (alias.memory in self.superseded and self.builder.carries_gradient(alias.value)):
+            raise Refusal(
+                "a tensor leaves a custom autograd.Function or a reentrant checkpoint other than by being returned",
+                "Use what that call returns.",
+            )
         for usage in self._usages:
             if alias.memory not in usage.made:
                 usage.met.setdefault(alias.memory, alias.memory.version)

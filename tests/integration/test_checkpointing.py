@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
 
+from sdfg_opt import UnsupportedError
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
 
 ROWS, WIDTH, DEPTH = 24, 8, 3
@@ -75,3 +76,12 @@ def test_a_reentrant_region_may_return_its_argument_and_constants():
     x = leaf(6)
     run(x).backward()
     assert_close(torch.autograd.grad(optimized(run)(x), x)[0], x.grad)
+
+
+def test_what_leaves_a_reentrant_region_another_way_has_no_gradient_in_eager_and_is_refused():
+    def run(x):
+        kept = []
+        return checkpoint(lambda y: kept.append(y.sin()) or y * 2, x, use_reentrant=True) + kept[0]
+
+    with pytest.raises(UnsupportedError, match="other than by being returned"):
+        optimized(run)(leaf(3))

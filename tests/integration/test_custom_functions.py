@@ -279,6 +279,23 @@ def test_editing_what_backward_reads_is_refused():
         optimized(run)(leaf(3))
 
 
+def test_a_result_that_also_leaves_another_way_is_refused():
+    def run(x):
+        kept = []
+        function(lambda ctx, z: kept.append(z * 2) or kept[0], lambda ctx, g: -g)(x)
+        return kept[0] * x
+
+    with pytest.raises(UnsupportedError, match="other than by being returned"):
+        optimized(run)(leaf(3))
+
+
+def test_planned_calls_in_backward_and_around_it():
+    inverting = function(lambda ctx, x: x * 2, lambda ctx, g: torch.linalg.matrix_exp(g))
+    assert_matches_eager(
+        lambda x: inverting(x.matrix_exp()).matrix_exp(), leaf(2, 2, dtype=torch.float64) / 4, scale=10
+    )
+
+
 def test_another_thread_applies_functions_as_usual_during_a_trace():
     found = []
 

@@ -84,6 +84,7 @@ CASES = {
     "without a graph": lambda x, y: grad((x * y).sin().sum(), x)[0] * x,
     "unused": lambda x, y: (*grad(x.sin().sum(), (x, y), allow_unused=True), *grad(x.sum(), y, materialize_grads=True)),
     "a custom function": lambda x, y: grad(Exponential.apply(x, y).square().sum(), x, create_graph=True),
+    "a planned call": lambda x, y: grad((x[:, :3] * y[:, 1:] / 4).matrix_exp().sum(), x, create_graph=True),
     "a leaf that is edited": descent,
     "only a leaf of its own": lambda x, y: x.detach().requires_grad_() * 2,
 }

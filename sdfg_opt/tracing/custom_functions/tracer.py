@@ -111,7 +111,9 @@ class FunctionTracer:
         constant: list[Tensor] = []
         with torch.enable_grad(), fake_inputs.tracking() as inside:
             returned = run(*args)
+            made = set(inside.made)
             results = tuple(map(handed_out, as_tuple(returned)))
+        fake_inputs.superseded |= made
         application.node.mark_non_differentiable(*constant)
         return results if isinstance(returned, tuple) else results[0]
 
@@ -171,6 +173,8 @@ class FunctionTracer:
         """Add the marker, with a trace of `backward` for each set of cotangents that it must tell apart."""
         builder, positions = self._builder, list(forward.outputs)
         values = tuple(self._mode.use(self._fake(forward.results[at])) for at in positions)
+        made = (forward.results[at] for at in positions if not is_among(forward.results[at], forward.application.args))
+        self._fake_inputs.superseded.update([self._alias(result) for result in made])
         marked = tuple(alias.value for alias in forward.outputs.values())
         cotangents = [builder.new_value(type_of(self._contiguous(forward.results[at])), True) for at in positions]
         subsets = [tuple(range(len(positions)))]
@@ -208,7 +212,7 @@ class FunctionTracer:
         fake_inputs, context, found = self._fake_inputs, forward.context, copy.copy(forward.context)
         outputs = {id(forward.results[at]): alias for at, alias in forward.outputs.items()}
         held = [each for each in (*context.to_save, *vars(context).values()) if isinstance(each, Tensor)]
-        memories = [self._alias(tensor).memory for tensor in held]
+        memories = [self._alias(tensor).memory for tensor in held if id(tensor) not in outputs]
 
         def unpacked(tensor: Any) -> Any:
             if not isinstance(tensor, Tensor):
