@@ -3,27 +3,24 @@
 import functools
 import hashlib
 import os
-import re
 import subprocess
 import tempfile
 from pathlib import Path
 
 from filelock import FileLock
 
-from sdfg_opt.runtime.cuda_launch import MAX_THREADS
+from sdfg_opt.toolchain.emulation import HOST_FLAGS, KERNEL_FLAGS, SOURCES, with_exports
 
 _HERE = Path(__file__).parent
-_COMMON_FLAGS = ("-std=c++17", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-fcf-protection=none")
 
 # The scheduler is not instrumented, only linked to the sanitizers. Their older versions may crash in a
 # position-independent program, on kernels that randomize many address bits.
-_HOST_COMPILE_FLAGS = (*_COMMON_FLAGS, "-O1", "-fno-pie", "-U_FORTIFY_SOURCE", "-r", "-nostdlib")
+_HOST_COMPILE_FLAGS = (*HOST_FLAGS, "-fno-pie", "-r", "-nostdlib")
 _HOST_LINK_FLAGS = ("-fsanitize=address,undefined", "-no-pie", "-rdynamic", "-Wl,--no-as-needed", "-lm", "-ldl")
 
 _KERNEL_FLAGS = (
-    *_COMMON_FLAGS,
-    *("-O0", "-g1", "-pipe", "-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden", "-fno-exceptions"),
-    "-ffp-contract=off",
+    *KERNEL_FLAGS,
+    "-g1",
     "-fsanitize=address,undefined,float-cast-overflow",
     "-fno-sanitize-recover=all",
     # These cost much compile time, and a wild pointer is caught when it is used.
@@ -31,12 +28,7 @@ _KERNEL_FLAGS = (
     # The sanitizer does not know the fibers' stacks. Indices of local arrays are checked against their bounds.
     "--param=asan-stack=0",
     "-fno-sanitize-address-use-after-scope",
-    "--param=asan-instrumentation-with-call-threshold=0",
-    # Shared variables of templates get red zones only as local symbols.
-    "-fno-weak",
 )
-
-_KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(\s*(\w+)[^)]*\)\s*)?(\w+)\s*\(")
 
 
 class EmulatorError(Exception):
@@ -46,7 +38,7 @@ class EmulatorError(Exception):
 @functools.cache
 def host_program() -> Path:
     """The path of the host program, which is kept in the temporary folder under a hash of its ingredients."""
-    ingredients = [path.read_text() for path in sorted(_HERE.iterdir()) if path.suffix in (".h", ".cpp")]
+    ingredients = [path.read_text() for path in (_HERE / "host.cpp", *sorted(SOURCES.iterdir()))]
     ingredients += [*_HOST_COMPILE_FLAGS, *_HOST_LINK_FLAGS, _run_compiler("--version")]
     folder = Path(tempfile.gettempdir(), f"sdfg-opt-emulator-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -57,7 +49,7 @@ def host_program() -> Path:
         if not program.exists():
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 objects, linked = Path(scratch, "host.o"), Path(scratch, "host")
-                _run_compiler(*_HOST_COMPILE_FLAGS, _HERE / "host.cpp", _HERE / "scheduler.cpp", "-o", objects)
+                _run_compiler(*_HOST_COMPILE_FLAGS, _HERE / "host.cpp", SOURCES / "scheduler.cpp", "-o", objects)
                 _run_compiler(objects, *_HOST_LINK_FLAGS, "-o", linked)
                 linked.rename(program)
     return program
@@ -65,10 +57,9 @@ def host_program() -> Path:
 
 def build_library(source: str, folder: Path) -> Path:
     """Compiles the source as it is, after the stand-in for CUDA and before an entry point for each kernel."""
-    entries = [f"EMULATOR_EXPORT({name}, {bound or MAX_THREADS})\n" for bound, name in _KERNEL.findall(source)]
     path, library = folder / "kernels.cu", folder / "kernels.so"
-    path.write_text(f"{source}\n{''.join(entries)}")
-    _run_compiler(*_KERNEL_FLAGS, "-include", _HERE / "cuda_stand_in.h", "-x", "c++", path, "-o", library)
+    path.write_text(with_exports(source))
+    _run_compiler(*_KERNEL_FLAGS, "-x", "c++", path, "-o", library)
     return library
 
 
