@@ -9,11 +9,12 @@ from torch import nn
 from benchmarks.attention import ATTENTION
 from benchmarks.compositions import COMPOSITIONS, Expression
 from benchmarks.pairwise import PAIRWISE
+from benchmarks.recurrences import RECURRENCES
 from benchmarks.workloads import FAMILIES, KERNELS, LONG, MODELS, Mish, leaf
 
 WITH_FLOOR = KERNELS | COMPOSITIONS | {"mish_64": lambda: (Mish(), (leaf(64),))}
 """Memory bounds these, and arithmetic the others."""
-WORKLOADS = WITH_FLOOR | MODELS | FAMILIES | ATTENTION | PAIRWISE | LONG
+WORKLOADS = WITH_FLOOR | MODELS | FAMILIES | ATTENTION | PAIRWISE | LONG | RECURRENCES
 """Each is timed as forward plus backward."""
 FROZEN = {"mobilenetv3_inference": "mobilenetv3", "resnet18_inference": "resnet18"}
 UNFROZEN = {"mobilenetv3_unfrozen_inference": "mobilenetv3", "resnet18_unfrozen_inference": "resnet18"}
@@ -37,10 +38,11 @@ GROUPS = DEFAULT_GROUPS | {
     "attention": list(ATTENTION),
     "pairwise": list(PAIRWISE),
     "long": list(LONG),
+    "recurrences": list(RECURRENCES),
     "memory": [LENGTH],
 }
 NAMES = [name for names in GROUPS.values() for name in names]
-KEPT = ["kernels", "attention", "pairwise", "long"]
+KEPT = ["kernels", "attention", "pairwise", "long", "recurrences"]
 """Those that are by default raced with an allocator that keeps its memory, too."""
 APART = ["mish", "bert", "efficientnet_b0", "linear_cross_entropy"]
 """Those whose first calls and peak memory are measured by default, in processes of their own."""

@@ -12,6 +12,8 @@ from sdfg_opt.onnx_impls import (  # noqa: F401 (importing a family registers it
     products,
     reductions,
     resampling,
+    running,
+    scan,
 )
 from sdfg_opt.onnx_impls.registry import python_pure_op_implementation
 

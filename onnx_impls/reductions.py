@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir import primitives as p
-from sdfg_opt.ir.operations import Arrays, Call, param
 from sdfg_opt.onnx_impls.language.tensors import Axes, Output, Tensor, apply, where
-from sdfg_opt.onnx_impls.movement import along, known
-from sdfg_opt.onnx_impls.registry import BUILT_IN, LIBRARY, Library, operator
+from sdfg_opt.onnx_impls.movement import known
+from sdfg_opt.onnx_impls.registry import BUILT_IN, operator
 
 
 def _product(x: Tensor, axes: Axes) -> Tensor:
@@ -95,34 +93,3 @@ def SafeSoftmax(X: Tensor, Y: Output, *, axis: int = -1) -> None:
 def LogSoftmax(X: Tensor, Y: Output, *, axis: int = -1) -> None:
     shifted = X - _peak(X, axis)
     Y[:] = shifted - apply(p.log, apply(p.exp_of_non_positive, shifted).sum(axis, True))
-
-
-@operator
-def Scan(X: Tensor, Y: Output, *, axis: int) -> None:
-    """The running sum. Its pure form takes quadratic time."""
-    pairs = (*X.shape, X.shape[axis])
-    terms = X.at(pairs, [param(X.ndim if d == axis else d) for d in range(X.ndim)])
-    Y[:] = where(X.builder.positions(pairs, -1) <= X.builder.positions(pairs, axis), terms, 0).sum(-1)
-
-
-def _running_sum(x: Tensor, axis: int, reverse: bool) -> Tensor:
-    flip = along(axis, x.ndim, slice(None, None, -1 if reverse else 1))
-    return x.builder.call("Scan", [x[flip]], x.shape, axis=axis % x.ndim)[flip]
-
-
-def _scan_gradient(X: Tensor, gradient: Tensor, *, axis: int) -> tuple[Tensor]:
-    return (_running_sum(gradient, axis, reverse=True),)
-
-
-def _scan_recomputation(call: Call, arrays: Arrays) -> float:
-    return 2.0
-
-
-LIBRARY["Scan"] = Library(_scan_gradient, _scan_recomputation)
-
-
-@operator
-def CumSum(X: Tensor, axis: Tensor, Y: Output, *, reverse: int = 0, **options: Any) -> None:
-    if options.get("exclusive"):
-        raise ValueError("an exclusive CumSum is not implemented")
-    Y[:] = _running_sum(X, known(axis)[0], bool(reverse))

@@ -16,6 +16,7 @@ from sdfg_opt.errors import (
 )
 from sdfg_opt.functions import optimized_function
 from sdfg_opt.runtime.memory import empty_cache
+from sdfg_opt.tracing.loops.scanning import scan
 
 __all__ = [
     "BuildError",
@@ -34,6 +35,7 @@ __all__ = [
     "optimized_function",
     "optimized_module",
     "save",
+    "scan",
     "tune",
     "verify",
 ]

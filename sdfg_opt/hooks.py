@@ -59,6 +59,9 @@ def editors_among(hooks: Iterable[Hook]) -> str:
 
 TILE = Hook("default_tile", POST_AUTODIFF, BuiltIn("transformations.tiling.hook", "tile"))
 FUSE_PAIRWISE = Hook("default_fuse_pairwise", POST_AUTODIFF, BuiltIn("transformations.pairwise.hook", "fuse_chains"))
+FUSE_RECURRENCES = Hook(
+    "default_fuse_recurrences", POST_AUTODIFF, BuiltIn("transformations.recurrences.hook", "fuse_recurrences")
+)
 DEFAULT_HOOKS = (
     Hook("default_layout", POST_ONNX, BuiltIn("onnx_impls.passes.layout", "choose_layout")),
     Hook("default_fold_weights", POST_ONNX, BuiltIn("onnx_impls.passes.folding", "fold_weights")),
@@ -73,6 +76,7 @@ DEFAULT_HOOKS = (
     Hook("default_expand_both", POST_AUTODIFF, BuiltIn("transformations.expansion", "expand_default")),
     Hook("default_clean_both", POST_AUTODIFF, BuiltIn("transformations.cleanup", "clean")),
     FUSE_PAIRWISE,
+    FUSE_RECURRENCES,
     Hook("default_fuse_both", POST_AUTODIFF, BuiltIn("transformations.fusion", "fuse")),
     Hook("default_share_exponentials", POST_AUTODIFF, BuiltIn("transformations.identities", "share_exponentials")),
     Hook("default_alias_copies", POST_AUTODIFF, BuiltIn("transformations.aliasing", "alias_copies")),

@@ -64,7 +64,8 @@ def _subgraph(graph: onnx.GraphProto, outer: Mapping[str, tuple[TensorType, bool
     lowered = _lower(graph, {name: outer[name] for name in captured})
     calls = tuple(operation for operation in lowered.operations if isinstance(operation, Call))
     inputs = tuple(lowered.names[name] for name in (*(value.name for value in graph.input), *captured))
-    return Subgraph(calls, lowered.arrays, inputs, tuple(lowered.names[value.name] for value in graph.output))
+    outputs = tuple(lowered.names[value.name] for value in graph.output)
+    return Subgraph(calls, lowered.arrays, inputs, outputs, len(captured))
 
 
 def lower(model: onnx.ModelProto) -> Lowered:

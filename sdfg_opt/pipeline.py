@@ -277,7 +277,9 @@ class _Compilation:
         reached |= {name: frozenset(self.needs_gradient) for name in names if not reached[name]}
         groups = regions.grouped(self.needs_gradient, {name: reached[name] for name in names})
         first = {name: group[0] for group in groups for name in group}
-        saved = regions.SavedByRegion(differentiator.plain.operations, self.interface.saved)
+        saved = regions.SavedByRegion(
+            [*differentiator.operations(), *differentiator.plain.operations], self.interface.saved
+        )
         shown = zip(self.vertices, self.model.vertices, strict=True)
         return dataclasses.replace(
             self.interface,

@@ -7,6 +7,7 @@ modules can run eagerly. `make lint` forbids private names everywhere else.
 import operator
 import pkgutil
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,7 @@ DelayedError = _bind("torch._C:_functions.DelayedError")
 FloorDiv: Any = _bind("torch.utils._sympy.functions:FloorDiv")
 PythonPrinter: Any = _bind("torch.utils._sympy.printers:PythonPrinter")
 # PyTorch's own flattening knows the containers that libraries register with it.
+tree_flatten = _bind("torch.utils._pytree:tree_flatten")
 tree_leaves = _bind("torch.utils._pytree:tree_leaves")
 tree_map = _bind("torch.utils._pytree:tree_map")
 tree_map_only = _bind("torch.utils._pytree:tree_map_only")
@@ -270,3 +272,17 @@ def stream_getter() -> Callable[[int], int]:
     Only CUDA builds have the private one.
     """
     return getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+
+# PyTorch's `scan` is a prototype. It checks and flattens its arguments, and then has Dynamo compile its operator.
+scan = _bind("torch._higher_order_ops.scan:scan")
+
+
+def scan_with(other: Callable[..., Any]) -> Callable[..., Any]:
+    """A twin of `scan` that calls another operator, and not through Dynamo."""
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        names = scan.__globals__ | {"scan_op": other, "_maybe_compile_and_run_fn": lambda run, *given: run(*given)}
+        return types.FunctionType(scan.__code__, names)(*args, **(scan.__kwdefaults__ | kwargs))
+
+    return twin

@@ -17,7 +17,7 @@ from torch import Tensor
 from sdfg_opt import cache, watching
 from sdfg_opt.errors import BuildError, EditedCodeError, HookError, SdfgOptError, ToolchainError
 from sdfg_opt.export.model import Model
-from sdfg_opt.hooks import FUSE_PAIRWISE, POST_COMPILE, POST_ONNX, TILE, Hook, editors_among
+from sdfg_opt.hooks import FUSE_PAIRWISE, FUSE_RECURRENCES, POST_COMPILE, POST_ONNX, TILE, Hook, editors_among
 from sdfg_opt.onnx_impls.registry import REGISTERED
 from sdfg_opt.options import Options
 from sdfg_opt.runtime import progress, tuned
@@ -92,7 +92,8 @@ class Compiler:
         """`choices` are the tuned ones to build with, by default those that `tune` has recorded."""
         self.model, self.options, self.hooks, self.target = model, options, tuple(hooks), target
         # Stored records have names from before there was tiling. Their choices hold with and without it.
-        editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE and hook not in (TILE, FUSE_PAIRWISE)]
+        newer = (TILE, FUSE_PAIRWISE, FUSE_RECURRENCES)
+        editing = [hook.name for hook in hooks if hook.stage != POST_COMPILE and hook not in newer]
         self.record_name = f"model-{tuned.digest(model, editing, options.backward, float(options.memory_budget))}"
         if choices is None:
             choices = tuned.Records(target).choices(self.record_name)
@@ -119,7 +120,7 @@ class Compiler:
         self._surveyed = False
 
     def _registered_code(self) -> list[str]:
-        if not REGISTERED.keys() & {"MatMul", "Scan", *(node.op for node in self.model.all_nodes())}:
+        if not REGISTERED.keys() & {"MatMul", *(node.op for node in self.model.all_nodes())}:
             return []
         from sdfg_opt import lowering
         from sdfg_opt.autodiff import inner_gradients  # noqa: F401 (importing it registers its operator)

@@ -172,6 +172,11 @@ def names_that_work():
     private.refresh_flat_weights(recurrent)
     yield "refresh_flat_weights FLAT_WEIGHT_REFERENCES", vars(recurrent)[private.FLAT_WEIGHT_REFERENCES][0]() is weight
 
+    leaves, structure = private.tree_flatten({"a": (1, 2)})
+    yield "tree_flatten", structure.unflatten(leaves[::-1]) == {"a": (2, 1)}
+    twin = private.scan_with(lambda step, init, xs, *_, **__: (len(xs[0]), init[0].item()))
+    yield "scan scan_with", twin(lambda carry, x: (carry, x), torch.ones(()), torch.ones(3)) == (3, 1)
+
     image, geometry = torch.ones(1, 2, 3, 3), ([0, 0], [1, 1], [1, 1], 1)
     agrees = (
         not torch.backends.mkldnn.is_available()

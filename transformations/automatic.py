@@ -10,6 +10,7 @@ from sdfg_opt.transformations.expansion import expand_default
 from sdfg_opt.transformations.fusion import fuse
 from sdfg_opt.transformations.identities import share_exponentials
 from sdfg_opt.transformations.pairwise.hook import fuse_chains
+from sdfg_opt.transformations.recurrences.hook import fuse_recurrences
 from sdfg_opt.transformations.tiling.hook import tile
 from sdfg_opt.transformations.vectorization import vectorize
 
@@ -21,7 +22,7 @@ def auto_optimize(sdfg: Any) -> None:
     """
     context, steps = settings.current(), [expand_default, clean, fuse]
     if context.differentiated:
-        steps = [expand_default, clean, fuse_chains, fuse, share_exponentials, alias_copies, tile]
+        steps = [expand_default, clean, fuse_chains, fuse_recurrences, fuse, share_exponentials, alias_copies, tile]
     if context.differentiated and context.device == "cpu":
         context = dataclasses.replace(context, tiles=True, fuses_pairs=True)
     with settings.using(context):

@@ -2,9 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import TypeGuard
 
 from sdfg_opt.dace_bridge.graph import Graph, editing
-from sdfg_opt.ir.operations import Arrays, Call, Operation
+from sdfg_opt.ir.operations import Arrays, Call, Operation, is_recurrence
+from sdfg_opt.ir.recurrences import Equations
+
+
+def _is_due(operation: Operation, arrays: Arrays, pure: bool) -> TypeGuard[Call]:
+    return isinstance(operation, Call) and (
+        pure or operation.pure or operation.operator.is_generated(operation, arrays)
+    )
 
 
 def expanded(operations: Iterable[Operation], arrays: Arrays, pure: bool = False) -> list[Operation]:
@@ -14,11 +22,13 @@ def expanded(operations: Iterable[Operation], arrays: Arrays, pure: bool = False
     found: list[Operation] = []
     for operation in operations:
         parts = None
-        if isinstance(operation, Call) and (
-            pure or operation.pure or operation.operator.is_generated(operation, arrays)
-        ):
+        if _is_due(operation, arrays, pure):
             parts = operation.operator.expand(operation, arrays)
-        if parts is None:
+        if is_recurrence(operation) and any(_is_due(part, arrays, pure) for part in operation.body):
+            equations = Equations.of(operation, arrays)
+            inside = expanded(equations.operations, arrays, pure)
+            found += dataclasses.replace(equations, operations=inside).solved(arrays)
+        elif parts is None:
             found.append(operation)
         else:
             assert isinstance(operation, Call)

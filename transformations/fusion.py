@@ -92,6 +92,13 @@ def _kernels(parts: list[Operation | Group], arrays: Arrays, external: Collectio
     return kernels
 
 
+def grouped(
+    operations: list[Operation], arrays: Arrays, external: Collection[str], with_rows: bool = False
+) -> list[Operation]:
+    """Fuse neighbouring loops, among topologically sorted operations."""
+    return needed_for(_kernels(group(operations, arrays, with_rows), arrays, external), external)
+
+
 @editing
 def fuse(graph: Graph) -> list[Operation]:
     """Inline producers into their consumers, then fuse neighbouring loops.
@@ -105,5 +112,4 @@ def fuse(graph: Graph) -> list[Operation]:
     operations = inline(operations, graph.arrays, graph.external)
     if settings.current().differentiated:
         operations = pick(operations, graph.arrays)
-    parts = group(operations, graph.arrays, with_rows=settings.current().differentiated)
-    return needed_for(_kernels(parts, graph.arrays, graph.external), graph.external)
+    return grouped(operations, graph.arrays, graph.external, with_rows=settings.current().differentiated)

@@ -9,6 +9,7 @@ from sdfg_opt.ir import expr, indexing
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.operations import Arrays, Foreign, Loop, Operation, in_order, renamed
+from sdfg_opt.ir.recurrences import with_whole_loops
 from sdfg_opt.ir.rows import separate
 
 _DIFFERENTIATED_BY_RESULT = ("exp", "exp2", "rsqrt", "sigmoid", "sqrt", "tan", "tanh")
@@ -70,6 +71,16 @@ def _reading(loop: Loop, values: Mapping[Hashable, Expr]) -> Loop:
     return loop.with_values(new)
 
 
+def reusing(operations: Sequence[Operation], names: Collection[str], arrays: Arrays) -> list[Operation]:
+    """Make topologically sorted loops load the values that earlier ones store in these arrays, not compute them."""
+    values: dict[Hashable, Expr] = {}
+    found = []
+    for operation in operations:
+        found.append(_reading(operation, values) if isinstance(operation, Loop) else operation)
+        values = _saved_values([operation], names, arrays) | values
+    return found
+
+
 def reading_results(
     forward: Sequence[Operation], backward: Sequence[Operation], names: Collection[str], arrays: Arrays
 ) -> list[Operation]:
@@ -84,7 +95,7 @@ def reading_results(
         for key in values.keys() & value_keys(single).values():
             if values[key].detail.array not in single.outputs:
                 del values[key]
-    return [_reading(op, values) if values and isinstance(op, Loop) else op for op in backward]
+    return [with_whole_loops(op, lambda loop: _reading(loop, values)) if values else op for op in backward]
 
 
 def recomputing(
@@ -93,7 +104,7 @@ def recomputing(
     """Prepend to `backward` copies of the forward operations that lead from the `saved` arrays to what it reads."""
     forward = separate(in_order(forward))
     values = _saved_values(forward, saved, arrays)
-    result = [_reading(op, values) if isinstance(op, Loop) else op for op in backward]
+    result = [with_whole_loops(op, lambda loop: _reading(loop, values)) for op in backward]
     own = {name for operation in backward for name in operation.outputs}
     missing = {name for operation in result for name in operation.inputs} - own - set(saved)
     copies: list[Operation] = []

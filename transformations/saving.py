@@ -19,16 +19,29 @@ from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr, walk
 from sdfg_opt.ir.labels import origins_of
-from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Store, dense_like, needed_for
+from sdfg_opt.ir.operations import (
+    Arrays,
+    Call,
+    Loop,
+    Operation,
+    Store,
+    dense_like,
+    is_recurrence,
+    map_loops,
+    needed_for,
+)
+from sdfg_opt.ir.recurrences import Equations, from_states, restacked
 from sdfg_opt.ir.rows import memory_order
 from sdfg_opt.transformations.pairwise.hook import arrays_in_tiles
 from sdfg_opt.transformations.recomputation import packed, recomputing, stored_type, value_keys
+from sdfg_opt.transformations.recurrences.products import holds_products
 from sdfg_opt.transformations.ties import tie_breakers
 
 # The price of a saved byte. One that the forward pass would not otherwise write costs time as well.
 _STORED, _EXTRA = 4, 5
 _REDUCTION = 1.5
 """The price of repeating a reduction, on the scale of `Operator.recomputation`."""
+_PRODUCTS_IN_A_LOOP = 10.0
 
 
 def _stored_anyway(forward: Sequence[Operation]) -> set[str]:
@@ -37,7 +50,8 @@ def _stored_anyway(forward: Sequence[Operation]) -> set[str]:
     stored: set[str] = set()
     for operation in forward:
         is_copy = isinstance(operation, Call) and operation.operator.only_steers_gradients
-        is_call = not (isinstance(operation, Loop) or is_copy)
+        takes_maps_in = is_recurrence(operation) and not holds_products(operation)
+        is_call = not (isinstance(operation, Loop) or is_copy or takes_maps_in)
         level = is_call + max((calls_before.get(name, 0) for name in operation.inputs), default=0)
         stored.update(name for name in operation.inputs if calls_before.get(name, 0) < level)
         calls_before.update(dict.fromkeys(operation.outputs, level))
@@ -92,6 +106,8 @@ class _Network:
                     self.views[store.array] = [node.detail.array for node in walk(store.roots) if node.op == "read"]
         else:
             price = operation.operator.recomputation(operation, self.arrays) if isinstance(operation, Call) else None
+            if is_recurrence(operation):
+                price = _PRODUCTS_IN_A_LOOP if holds_products(operation) else 0
             for name in operation.outputs:
                 self.sources[name] = list(operation.inputs)
                 self.price[name] = float("inf") if price is None else price
@@ -201,11 +217,18 @@ def save_or_recompute(forward_sdfg: Any, backward_sdfg: Any) -> None:
         return
     arrays = forward.arrays = backward.arrays = Arrays(forward.arrays | backward.arrays)
     first, second = (
-        [op.rewrite(without_locals) if isinstance(op, Loop) else op for op in graph.operations]
+        [
+            map_loops(op, lambda loop: loop.rewrite(without_locals))
+            if isinstance(op, Loop) or is_recurrence(op)
+            else op
+            for op in graph.operations
+        ]
         for graph in (forward, backward)
     )
-    written = {name for operation in first for name in operation.outputs}
-    chosen = _Network(first, second, arrays).choose(settings.current().memory_budget)
+    first, second = restacked(first, arrays), restacked(second, arrays)
+    written, steps = {name for operation in first for name in operation.outputs}, from_states(first, arrays)
+    equations = [part for op in second for part in (Equations.of(op, arrays).operations if is_recurrence(op) else [op])]
+    chosen = _Network(steps, equations, arrays).choose(settings.current().memory_budget)
     values = _with_masks_packed([choice for choice in chosen if not isinstance(choice, str)])
     extra = [_saving(node, dict(extents), arrays) for node, extents in values]
     saved = {choice for choice in chosen if isinstance(choice, str)}.union(*(loop.outputs for loop in extra))
@@ -213,5 +236,5 @@ def save_or_recompute(forward_sdfg: Any, backward_sdfg: Any) -> None:
     own = {name for operation in second for name in operation.outputs}
     forward.external = (forward.external - (written - settings.current().outputs)) | saved
     backward.external = (backward.external - (written - own)) | saved | (forward.external - written)
-    backward.update(needed_for(recomputing(first, second, saved, arrays), backward.external & own))
+    backward.update(needed_for(recomputing([*steps, *extra], second, saved, arrays), backward.external & own))
     forward.update(needed_for(first, forward.external))

@@ -66,7 +66,8 @@ def _coalesced(loop: Loop) -> Loop:
 
 def _with_locals_renamed(scope: Scope, names: Mapping[str, str]) -> Scope:
     body = tuple(_with_locals_renamed(part, names) if isinstance(part, Scope) else part for part in scope.body)
-    return dataclasses.replace(scope, body=body, locals=tuple(names[name] for name in scope.locals))
+    states = tuple(state.rename(names) for state in scope.states)
+    return dataclasses.replace(scope, body=body, locals=tuple(names[name] for name in scope.locals), states=states)
 
 
 def _is_read_as_written(name: str, scope: Scope) -> bool:
@@ -90,6 +91,7 @@ def flat_scope(scope: Scope, arrays: Arrays) -> FlatScope:
             starts.setdefault(access.array, []).append(start)
     flat = flat.with_conditions(lambda when: Access(when.array, (arrays.offset(when),)))
     starts.update({when.array: [0] for when in flat.conditions})
+    starts.update({name: [0] for name in scope.all_locals if name not in starts})
     own = set(scope.all_locals)
     short = {name: f"{'local' if name in own else 'a'}{position}" for position, name in enumerate(starts)}
     # Slices of one array at different places, such as the steps of a sequence, are the same kernel.

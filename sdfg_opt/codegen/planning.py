@@ -39,6 +39,7 @@ from sdfg_opt.ir.operations import (
 from sdfg_opt.ir.rows import separate
 from sdfg_opt.runtime.plan import THREADED_FROM, CallStep, KernelStep, Plan, Step
 from sdfg_opt.transformations.expansion import expanded
+from sdfg_opt.transformations.recurrences.hook import scheduled
 from sdfg_opt.transformations.vectorization import vectorized
 
 _LONGEST_FINISH = 1 << 14
@@ -217,7 +218,7 @@ def plan(
     else:
         planner = Planner(graph.arrays, device)
         with settings.using(dataclasses.replace(settings.current(), differentiated=True, tiles=False)):
-            operations = expanded(graph.operations, graph.arrays)
+            operations = scheduled(expanded(graph.operations, graph.arrays), graph.arrays, outputs, fuses=False)
         counts = store_counts(operations)
         needed = {name for operation in operations for name in operation.inputs}.union(outputs)
         for operation in _execution_order(operations):

@@ -13,7 +13,7 @@ from sdfg_opt.codegen.flat_scopes import FlatScope
 from sdfg_opt.codegen.statements import Statements, size_code
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.expr import Access
-from sdfg_opt.ir.operations import Loop, Scope
+from sdfg_opt.ir.operations import Loop, Operation, Scope
 from sdfg_opt.ir.sizes import Size
 
 
@@ -38,6 +38,16 @@ class ScopePrinter(abc.ABC):
     @abc.abstractmethod
     def loop(self, loop: Loop, around: Iterable[Size]) -> None:
         """Print an innermost loop, in a scope with the parameters `around`."""
+
+    @abc.abstractmethod
+    def copy(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Copy local arrays whole. Each pair is a target and a source."""
+
+    def start_step(self, scope: Scope) -> None:  # noqa: B027 (most targets need nothing)
+        """Print what comes first in each step of a recurrence."""
+
+    def address(self, access: Access) -> str:
+        return address(access)
 
     @property
     def text(self) -> str:
@@ -74,14 +84,28 @@ class ScopePrinter(abc.ABC):
 
     def statements(self, statements: Statements, remaining: Size | None = None) -> None:
         for access, name in statements.pointers.items():
-            self.write(f"auto* const {name} = {address(access)};")
+            self.write(f"auto* const {name} = {self.address(access)};")
         self.write(statements.code(remaining))
 
-    def body(self, scope: Scope, parts: Iterable[Loop | Scope]) -> None:
+    def recurrence(self, scope: Scope) -> None:
+        ((counter, steps),) = scope.extents.items()
+        self.copy((state.current, state.initial) for state in scope.states)
+        down = f"for ({self.index_type} {counter} = {size_code(steps)}; {counter}-- > 0;)"
+        with self.block(down) if scope.reverse else self.counting(counter, steps):
+            self.start_step(scope)
+            self.body(scope, scope.body)
+            self.copy((state.current, state.next) for state in scope.states)
+        self.copy((state.final, state.current) for state in scope.states if state.final)
+
+    def inner_scope(self, scope: Scope) -> None:
+        with self.block(f"if (*({address(scope.when)}) > 0)") if scope.when else self.loops(scope.extents):
+            self.body(scope, scope.body)
+
+    def body(self, scope: Scope, parts: Iterable[Operation]) -> None:
         self.start_locals(scope)
         for part in parts:
             if isinstance(part, Loop):
                 self.loop(part, scope.extents)
-                continue
-            with self.block(f"if (*({address(part.when)}) > 0)") if part.when else self.loops(part.extents):
-                self.body(part, part.body)
+            else:
+                assert isinstance(part, Scope)
+                (self.recurrence if part.states else self.inner_scope)(part)

@@ -10,14 +10,28 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sdfg_opt.dace_bridge import nested, restoring, scopes, steering
+from sdfg_opt.dace_bridge import loop_regions, nested, restoring, scopes, steering
 from sdfg_opt.dace_bridge.scopes import Node
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import EMPTY, dace, warn_of_hook
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.ir import rows, sizes
 from sdfg_opt.ir.expr import Access
-from sdfg_opt.ir.operations import Call, Foreign, Lanes, Loop, Operation, Operator, Scope, in_order, is_tiled, postorder
+from sdfg_opt.ir.operations import (
+    Call,
+    Foreign,
+    Lanes,
+    Loop,
+    Operation,
+    Operator,
+    Scope,
+    in_order,
+    is_recurrence,
+    is_tiled,
+    map_loops,
+    postorder,
+    renamed,
+)
 from sdfg_opt.ir.sizes import Size
 
 
@@ -44,11 +58,19 @@ class OperatorNode(dace.nodes.LibraryNode):
     def operator(self) -> Operator:
         return Operator.kinds[self.kind](self.name, self.attributes)
 
+    def call_in(self, state: Any) -> Call:
+        inputs = {int(edge.dst_conn[2:]): edge.data.data for edge in state.in_edges(self)}
+        outputs = {int(edge.src_conn[3:]): edge.data.data for edge in state.out_edges(self)}
+        names = (tuple(side[position] for position in sorted(side)) for side in (inputs, outputs))
+        return Call(self.operator, next(names), next(names), self.implementation == "pure")
+
     def expand(self, state: Any, implementation: Any = None, **_: Any) -> str:
         """Replace the node by the maps of its pure implementation, in the same state."""
         graph = Graph(state.sdfg)
         call = graph.operation_at(self)
         assert isinstance(call, Call)
+        if graph.loop:
+            raise UnsupportedError(f"`{self.name}` is inside a loop. Use `expand_pure(sdfg)` on the whole graph.")
         expansion = call.operator.expand(call, graph.arrays)
         if expansion is None:
             raise UnsupportedError(
@@ -67,13 +89,14 @@ def new_sdfg(name: str, symbols: Iterable[str] = ()) -> Any:
 
 
 class Graph:
-    """The operations of an SDFG with a single state. UnreadableError if it has another form.
+    """The operations of an SDFG with a single state, or of a recurrence's body. UnreadableError for any other form.
 
     `arrays` and `external` (the arrays that are not transient) may be edited; `update` carries that over too.
     """
 
     def __init__(self, sdfg: Any) -> None:
-        blocks = sdfg.nodes()
+        self.loop = loop_regions.LoopForm.of(sdfg) if sdfg.parent is not None and len(sdfg.nodes()) > 1 else None
+        blocks = [self.loop.body] if self.loop else sdfg.nodes()
         if len(blocks) != 1 or not isinstance(blocks[0], dace.SDFGState):
             raise UnreadableError("it has control flow, or more than one state")
         if any(isinstance(description, dace.data.View) for description in sdfg.arrays.values()):
@@ -81,6 +104,10 @@ class Graph:
         self.sdfg, self.state = sdfg, blocks[0]
         self.arrays = scopes.array_types(sdfg)
         self.external = {name for name, description in sdfg.arrays.items() if not description.transient}
+        self._pinned = {*self.external, *self.loop.arrays} if self.loop else set()
+        """The arrays of a recurrence that its body does not decide on."""
+        self._passed = set(self.external) if self.loop else set()
+        self.external |= self._pinned
         self.nodes: dict[Operation, list[Node]] = {}
         self._declared = dict(self.arrays)
         self._children = self.state.scope_children()
@@ -114,19 +141,44 @@ class Graph:
     def _read_code(self, node: Node) -> Operation:
         if any(not isinstance(edge.dst, dace.nodes.AccessNode) for edge in self.state.out_edges(node)):
             raise UnreadableError(f"`{node.label}` passes a value on without an array")
+        if isinstance(node, dace.nodes.NestedSDFG) and node.no_inline:
+            try:
+                return self._read_recurrence(node)
+            except UnreadableError as error:
+                return self._foreign(node, node, str(error))
         if not isinstance(node, OperatorNode):
             return self._foreign(node, node, f"it is a {type(node).__name__} outside any map")
-        inputs = {int(edge.dst_conn[2:]): edge.data.data for edge in self.state.in_edges(node)}
-        outputs = {int(edge.src_conn[3:]): edge.data.data for edge in self.state.out_edges(node)}
-        names = (tuple(side[position] for position in sorted(side)) for side in (inputs, outputs))
-        return Call(node.operator, next(names), next(names), node.implementation == "pure")
+        return node.call_in(self.state)
+
+    def _read_recurrence(self, node: Node) -> Scope:
+        loop_regions.check_ends(self.state, node)
+        inner = Graph(node.sdfg)
+        assert inner.loop is not None
+        for operation in inner.operations:
+            if isinstance(operation, Foreign):
+                raise UnreadableError(f"in its loop, {operation.reason}")
+        own = [name for name, description in node.sdfg.arrays.items() if description.transient]
+        own = [name for name in own if name in inner._data or name in inner.loop.arrays]
+        body: Any = tuple(inner.operations)
+        steps, states = {inner.loop.counter: inner.loop.steps}, inner.loop.states
+        scope = Scope(node.label, steps, body, tuple(own), states=states, reverse=inner.loop.reverse)
+        if not all(state.current in own and state.next in own and state.next in inner._data for state in states):
+            raise UnreadableError(f"the states of `{node.label}` are not its own")
+        names = {}
+        for name in scope.all_locals:
+            names[name] = self.arrays.declare(name, inner.arrays[name]) if name in self.arrays else name
+            self.arrays[names[name]] = inner.arrays[name]
+        found = renamed(scope, names)
+        assert isinstance(found, Scope)
+        return found
 
     def _read_map(self, entry: Node) -> Operation:
         try:
             kernel: Loop | Scope
-            if any(isinstance(node, dace.nodes.EntryNode) for node in self._children[entry]):
-                kernel = self._read_scope(entry, frozenset(), outermost=True)
-                nested.check(kernel, self._foreign(entry, self.state.exit_node(entry), ""), self.arrays)
+            if any(map(nested.is_part, self._children[entry])):
+                kernel = self._read_scope(entry, frozenset(), outermost=not self.loop)
+                if not self.loop:
+                    nested.check(kernel, self._foreign(entry, self.state.exit_node(entry), ""), self.arrays)
             else:
                 kernel = self._read_loop(entry)
             steering.check_unscheduled(self.state, entry, self._children, keeps_order=is_tiled(kernel))
@@ -167,15 +219,18 @@ class Graph:
 
     def _read_scope(self, entry: Node, outer: frozenset[Size], outermost: bool = False) -> Scope:
         members = self._children[entry]
-        if any(isinstance(node, dace.nodes.CodeNode) for node in members):
+        if any(isinstance(node, dace.nodes.CodeNode) and not nested.is_part(node) for node in members):
             raise UnreadableError(f"map `{entry.label}` holds both maps and tasklets")
         own = frozenset(map(sizes.symbol, getattr(entry, "params", ()))) - {_ONCE}
         if not own.isdisjoint(outer):
             raise UnreadableError(f"map `{entry.label}` takes the name of a parameter around it")
         parts: Any = []
-        for node in (node for node in members if isinstance(node, dace.nodes.EntryNode)):
-            holds_maps = any(isinstance(member, dace.nodes.EntryNode) for member in self._children[node])
-            parts.append((self._read_scope if holds_maps else self._read_loop)(node, outer | own))
+        for node in filter(nested.is_part, members):
+            if isinstance(node, dace.nodes.NestedSDFG):
+                parts.append(self._read_recurrence(node))
+            else:
+                holds_parts = any(map(nested.is_part, self._children[node]))
+                parts.append((self._read_scope if holds_parts else self._read_loop)(node, outer | own))
         body: Any = tuple(in_order(parts))
         scope = Scope(entry.label, {}, body, nested.locals_among(self.state, members, self._nodes_of, self.arrays, own))
         schedule = "Sequential" if scope.carries and not outermost else "Default"
@@ -199,7 +254,7 @@ class Graph:
         kept = set(operations)
         for operation in [operation for operation in self.nodes if operation not in kept]:
             self.state.remove_nodes_from(self.nodes.pop(operation))
-        local = (name for operation in operations if isinstance(operation, Scope) for name in operation.all_locals)
+        local = (name for operation in operations for name in nested.locals_in_maps(operation))
         for name in dict.fromkeys([*(name for op in operations for name in (*op.inputs, *op.outputs)), *local]):
             self.declare(name)
         users = collections.Counter(name for operation in operations for name in operation.inputs)
@@ -219,13 +274,13 @@ class Graph:
                 self.sdfg.add_symbol(EMPTY, dace.int64)
             self.sdfg.arrays[name] = scopes.descriptor(self.arrays[name], True)
             self._declared[name] = self.arrays[name]
-        self.sdfg.arrays[name].transient = name not in self.external
+        self.sdfg.arrays[name].transient = name not in (self._passed if self.loop else self.external)
 
     def _tidy(self) -> None:
         self.state.remove_nodes_from([node for node in self.state.data_nodes() if not self.state.degree(node)])
         alive = set(self.state.data_nodes())
         self._data = {name: node for name, node in self._data.items() if node in alive}
-        used = {node.data for node in alive} | {edge.data.data for edge in self.state.edges()}
+        used = {node.data for node in alive} | {edge.data.data for edge in self.state.edges()} | self._pinned
         for name in [name for name in self.sdfg.arrays if name not in used]:
             self.sdfg.remove_data(name, validate=False)
         self.external &= used
@@ -240,11 +295,13 @@ class Graph:
             self._write_call(operation)
         elif isinstance(operation, Loop):
             self._write_loop(steering.numbered_in_order(operation), self._at_the_top, self._at_the_top, {})
+        elif is_recurrence(operation):
+            self._write_recurrence(operation, self._at_the_top, self._at_the_top)
         else:
             assert isinstance(operation, Scope), "a foreign operation cannot be rebuilt"
             needed = {name for name in operation.outputs if users.get(name) or name in self.external}
             scope = steering.numbered_in_order(operation)
-            self._write_scope(scope, self._at_the_top, self._at_the_top, needed, outermost=True)
+            self._write_scope(scope, self._at_the_top, self._at_the_top, needed, outermost=not self.loop)
 
     def _at_the_top(self, name: str) -> tuple[Node, None]:
         return self._node_for(name), None
@@ -259,6 +316,17 @@ class Graph:
             self.state.add_edge(self._node_for(name), None, node, connector, scopes.whole_memlet(name, self.arrays))
         for connector, name in outputs.items():
             self.state.add_edge(node, connector, self._node_for(name), None, scopes.whole_memlet(name, self.arrays))
+
+    def _write_recurrence(self, recurrence: Scope, source: "_End", sink: "_End") -> Node:
+        node = loop_regions.add_loop(self.state, recurrence, self.arrays)
+        inner = Graph(node.sdfg)
+        inner.arrays = self.arrays
+        inner.update(recurrence.body)
+        for name in recurrence.inputs:
+            self.state.add_edge(*source(name), node, name, scopes.whole_memlet(name, self.arrays))
+        for name in recurrence.outputs:
+            self.state.add_edge(node, name, *sink(name), scopes.whole_memlet(name, self.arrays))
+        return node
 
     def _add_map(self, label: str, extents: Mapping[Size, Size]) -> tuple[Node, Node]:
         extents = extents or {_ONCE: 1}
@@ -310,7 +378,7 @@ class Graph:
         for name in scope.outputs:
             if name in needed or name not in inner:
                 exit_node.add_scope_connectors(name)
-                memlet = scopes.whole_memlet(name, self.arrays, None if name in inner else combines[name])
+                memlet = scopes.whole_memlet(name, self.arrays, None if name in inner else combines.get(name))
                 self.state.add_edge(exit_node, f"OUT_{name}", *sink(name), memlet)
 
         def inner_source(name: str) -> tuple[Node, str | None]:
@@ -320,9 +388,12 @@ class Graph:
             return (inner[name], None) if name in inner else (exit_node, f"IN_{name}")
 
         for part in scope.body:
-            if isinstance(part, Scope):
+            if is_recurrence(part):
+                first = self._write_recurrence(part, inner_source, inner_sink)
+            elif isinstance(part, Scope):
                 first = self._write_scope(part, inner_source, inner_sink)
             else:
+                assert isinstance(part, Loop)
                 first = self._write_loop(part, inner_source, inner_sink, scope.extents)
             if not part.inputs:
                 self.state.add_nedge(entry, first, dace.Memlet())
@@ -365,12 +436,12 @@ def to_optimize(sdfg: Any) -> Graph | None:
 
 def plain_loops(operations: Iterable[Operation]) -> list[Operation]:
     """The operations with each loop on its own, scalar, and around a single tasklet."""
-    found: list[Operation] = []
-    for part in rows.separate(operations):
-        if isinstance(part, Loop):
-            part = (dataclasses.replace(part, lanes=None) if part.lanes else part).rewrite(scopes.without_locals)
-        found.append(part)
-    return found
+
+    def plain(loop: Loop) -> Loop:
+        return (dataclasses.replace(loop, lanes=None) if loop.lanes else loop).rewrite(scopes.without_locals)
+
+    parts = rows.separate(operations)
+    return [map_loops(part, plain) if isinstance(part, Loop) or is_recurrence(part) else part for part in parts]
 
 
 _unwritten: contextvars.ContextVar[dict[int, Graph] | None] = contextvars.ContextVar("sdfg_opt_unwritten", default=None)

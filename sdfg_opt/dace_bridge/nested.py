@@ -10,12 +10,24 @@ from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.ir import dtypes, rows, sizes
 from sdfg_opt.ir.expr import Access
-from sdfg_opt.ir.operations import Arrays, Foreign, Scope, is_tiled
+from sdfg_opt.ir.operations import Arrays, Foreign, Operation, Scope, is_tiled
 from sdfg_opt.ir.sizes import Size
 
 LOCAL = "local"
 """The stem of the name of each local array."""
 _CONDITION = "wanted"
+
+
+def is_part(node: Node) -> bool:
+    """Whether a node inside a map starts a part of a scope: a map, or a recurrence."""
+    return isinstance(node, dace.nodes.EntryNode) or (isinstance(node, dace.nodes.NestedSDFG) and node.no_inline)
+
+
+def locals_in_maps(operation: Operation) -> list[str]:
+    """The local arrays that belong to the operation's SDFG. A recurrence keeps its own in a nested one."""
+    if not isinstance(operation, Scope) or operation.states:
+        return []
+    return [*operation.locals, *(name for part in operation.body for name in locals_in_maps(part))]
 
 
 def locals_among(
@@ -30,11 +42,11 @@ def locals_among(
         if isinstance(node, dace.nodes.AccessNode) and node.data.rpartition("_")[0] == LOCAL:
             description, tensor = node.desc(state.sdfg), arrays[node.data]
             ends = [
-                state.entry_node(e.src) if isinstance(e.src, dace.nodes.ExitNode) else None
+                state.entry_node(e.src) if isinstance(e.src, dace.nodes.ExitNode) else e.src
                 for e in state.in_edges(node)
             ]
             ends += [e.dst for e in state.out_edges(node)]
-            between_maps = all(end in members and isinstance(end, dace.nodes.EntryNode) for end in ends)
+            between_maps = all(end in members and is_part(end) for end in ends)
             private = counts[node.data] == 1 and description.transient and state.in_degree(node)
             if not (private and between_maps) or not sizes.symbols_in(tensor.span).isdisjoint(params):
                 raise UnreadableError(f"`{node.data}` does not just pass from one inner map to others")

@@ -17,6 +17,7 @@ from sdfg_opt.ir.operations import Loop, Scope, is_row_kernel, loops_in, map_loo
 from sdfg_opt.ir.sizes import Size
 
 _NUMBERED = re.compile(r"i(\d+)")
+_LOOP = dace.nodes.NestedSDFG
 _Kernel = TypeVar("_Kernel", Loop, Scope)
 
 
@@ -63,7 +64,7 @@ def check_unscheduled(
     for node in (node for node in children[entry] if inner and isinstance(node, dace.nodes.AccessNode)):
         if node.desc(state.sdfg).storage.name != "Default" or node.setzero:
             raise UnreadableError(f"`{node.data}` has a storage of its own")
-        copies = [edge for edge in state.in_edges(node) if not isinstance(edge.src, dace.nodes.ExitNode)]
-        copies += [edge for edge in state.out_edges(node) if not isinstance(edge.dst, dace.nodes.EntryNode)]
+        copies = [edge for edge in state.in_edges(node) if not isinstance(edge.src, dace.nodes.ExitNode | _LOOP)]
+        copies += [edge for edge in state.out_edges(node) if not isinstance(edge.dst, dace.nodes.EntryNode | _LOOP)]
         if any(not edge.data.is_empty() and not is_echo(state, edge) for edge in copies):
             raise UnreadableError(f"map `{entry.label}` copies to or from `{node.data}`")

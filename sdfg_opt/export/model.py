@@ -56,6 +56,8 @@ class Model:
     """For those that we lack only with these arguments, the reason."""
     vertices: tuple[tuple[str, int | None], ...] = dataclasses.field(default=(), repr=False)
     """The values of the trace's vertices, each with the position of the output that shows it, if one does."""
+    unrolled: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
+    """For each loop that is not rolled, its line and the reason."""
 
     def __repr__(self) -> str:
         """The fields under their first released names, since a digest of this text names a tuning record."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from sdfg_opt.export.model import Model, Node
 from sdfg_opt.export.translate import translate
+from sdfg_opt.export.translate.loops import with_loops_that_fit
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.operations import Arrays, Call
@@ -15,6 +16,9 @@ from sdfg_opt.tracing.trace import Trace
 def assumptions(trace: Trace) -> list[shapes.Assumption]:
     """The conditions on sizes that users' bodies rely on in this trace. Raises if one cannot work with symbols."""
     named = {call.arguments["op_type"] for call in trace.calls if call.target.startswith("onnx_symbolic.")}
+    if trace.symbols:
+        # This raises for a loop that must be unrolled, whose length cannot be a symbol.
+        trace = with_loops_that_fit(trace, lambda body: translate(body, "body"))
     if not trace.symbols or not (named or REGISTERED):
         return []
     model = translate(trace, "SizeAssumptions")

@@ -11,6 +11,7 @@ from sdfg_opt.ir.operations import Arrays, Loop, Operation, Store
 from sdfg_opt.ir.sizes import Size
 
 Params = tuple[Size, ...]
+_LEAST_REUSE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,11 @@ def sole_contraction(operation: Operation, arrays: Arrays) -> Contraction | None
     if isinstance(operation, Loop) and len(operation.stores) == 1 and operation.lanes is None:
         return contraction_of(operation.stores[0], operation.extents, arrays)
     return None
+
+
+def is_large_product(product: Contraction) -> bool:
+    """Whether a contraction reuses enough to be worth tiles or a library of its own."""
+    return all(product.count(names) >= _LEAST_REUSE for names in (product.rows, product.columns, product.depth))
 
 
 def with_contractions_apart(operation: Operation, arrays: Arrays) -> list[Operation]:

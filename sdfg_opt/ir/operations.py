@@ -151,6 +151,24 @@ class Loop:
         return loop.with_stores(dataclasses.replace(store, target=moved(store.target)) for store in loop.stores)
 
 
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What a recurrence carries from step to step, as four arrays of one shape.
+
+    `current` is `initial` in the first step, and in each other what `next` was in the one before. `final` gets the last
+    `next`.
+    """
+
+    initial: str
+    current: str
+    next: str
+    final: str | None = None
+
+    def rename(self, arrays: Mapping[str, str]) -> "State":
+        initial, current, following = (arrays.get(name, name) for name in (self.initial, self.current, self.next))
+        return State(initial, current, following, self.final and arrays.get(self.final, self.final))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scope:
     """Loops around a body whose parts run in order. In an SDFG it is a map around maps.
@@ -170,15 +188,22 @@ class Scope:
                 for i0, i1:      panel[i0, i1] = w[64 * b0 + i1, 256 * b1 + i0]
                 for i0, i1, i2:  total[i0, i2] += x[i0, 256 * b1 + i1] * panel[i1, i2]
             for i0, i1:          y[i0, 64 * b0 + i1] = relu(total[i0, i1])
+
+    With states it is a recurrence: one loop whose steps run in order. See `ir.recurrences`.
     """
 
     label: str
     extents: Mapping[Size, Size]
-    body: "tuple[Loop | Scope, ...]"
+    body: "tuple[Loop | Scope | Call, ...]"
+    """Only a recurrence holds calls, and only until autodiff is done."""
     locals: tuple[str, ...] = ()
     """The arrays of which each iteration has its own instance."""
     when: Access | None = None
     """An integer. An inner scope without parameters may have one, and then runs only if it is positive."""
+    states: tuple[State, ...] = ()
+    """Their `current` and `next` are among the locals."""
+    reverse: bool = False
+    """Whether a recurrence counts down."""
 
     @functools.cached_property
     def loops(self) -> tuple[Loop, ...]:
@@ -188,7 +213,9 @@ class Scope:
     @functools.cached_property
     def placed(self) -> tuple[tuple[Mapping[Size, Size], Loop], ...]:
         """Each of `loops`, after the extents of the scopes around it."""
-        inner = (part.placed if isinstance(part, Scope) else [({}, part)] for part in self.body)
+        inner = (
+            part.placed if isinstance(part, Scope) else [({}, one) for one in loops_in(part)] for part in self.body
+        )
         return tuple(({**self.extents, **around}, loop) for pairs in inner for around, loop in pairs)
 
     @functools.cached_property
@@ -198,7 +225,8 @@ class Scope:
 
     @functools.cached_property
     def outputs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for part in self.body for name in part.outputs if name not in self.locals))
+        written = (name for part in self.body for name in part.outputs if name not in self.locals)
+        return tuple(dict.fromkeys([*written, *(state.final for state in self.states if state.final)]))
 
     @functools.cached_property
     def conditions(self) -> tuple[Access, ...]:
@@ -208,13 +236,19 @@ class Scope:
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
-        own = {name for part in self.body for name in part.outputs}
-        read = [name for part in self.body for name in part.inputs if name not in own]
+        own = {name for part in self.body for name in part.outputs}.union(self.locals)
+        read = [state.initial for state in self.states]
+        read += [name for part in self.body for name in part.inputs if name not in own]
         return tuple(dict.fromkeys([*read, self.when.array] if self.when else read))
 
     def with_conditions(self, change: Callable[[Access], Access]) -> "Scope":
         body = tuple(part.with_conditions(change) if isinstance(part, Scope) else part for part in self.body)
         return dataclasses.replace(self, body=body, when=self.when and change(self.when)) if self.conditions else self
+
+    @functools.cached_property
+    def all_states(self) -> tuple[State, ...]:
+        """Its own states, and those of the scopes inside it."""
+        return (*self.states, *(state for part in self.body if isinstance(part, Scope) for state in part.all_states))
 
     @property
     def carries(self) -> tuple[str, ...]:
@@ -397,6 +431,10 @@ def is_tiled(operation: Operation) -> bool:
     return isinstance(operation, Scope) and bool(operation.all_locals)
 
 
+def is_recurrence(operation: Operation) -> TypeGuard[Scope]:
+    return isinstance(operation, Scope) and bool(operation.states)
+
+
 def is_row_kernel(operation: Operation) -> TypeGuard[Scope]:
     return isinstance(operation, Scope) and not operation.all_locals
 
@@ -419,7 +457,12 @@ def renamed(operation: Operation, arrays: Mapping[str, str]) -> Operation:
     if isinstance(operation, Call):
         return operation.rename(arrays)
     if isinstance(operation, Scope):
-        operation = operation.with_conditions(lambda at: Access(arrays.get(at.array, at.array), at.index))
+        body: Any = tuple(renamed(part, arrays) for part in operation.body)
+        when = operation.when and Access(arrays.get(operation.when.array, operation.when.array), operation.when.index)
+        own = tuple(arrays.get(name, name) for name in operation.locals)
+        new = {"body": body, "when": when, "locals": own, "states": tuple(s.rename(arrays) for s in operation.states)}
+        is_same = all(getattr(operation, field) == value for field, value in new.items())
+        return operation if is_same else dataclasses.replace(operation, **new)
     return map_loops(operation, lambda loop: loop.rename(arrays))
 
 
@@ -427,7 +470,8 @@ def store_counts(operations: Iterable[Operation]) -> collections.Counter[str]:
     """For each array, how many stores and other operations write to it."""
     counts: collections.Counter[str] = collections.Counter()
     for operation in operations:
-        counts.update([store.array for loop in loops_in(operation) for store in loop.stores] or operation.outputs)
+        stored = [store.array for loop in loops_in(operation) for store in loop.stores]
+        counts.update([*stored, *set(operation.outputs).difference(stored)])
     return counts
 
 
@@ -464,10 +508,32 @@ def needed_for(operations: Sequence[Operation], results: Iterable[str]) -> list[
     for operation in reversed(in_order(operations)):
         if isinstance(operation, Loop):
             operation = operation.with_stores(store for store in operation.stores if store.array in needed)
+        elif is_recurrence(operation) and needed.intersection(operation.outputs):
+            operation = _serving(operation, needed)
         if needed.intersection(operation.outputs) or (isinstance(operation, Call) and operation.operator.is_random):
             kept.append(operation)
             needed.update(operation.inputs)
     return kept[::-1]
+
+
+def _serving(recurrence: Scope, results: Collection[str]) -> Scope:
+    """The recurrence without the stores and the states that `results` do not need. One state always stays."""
+    live = {state for state in recurrence.states if state.final in results}
+    while True:
+        wanted = [*(name for name in recurrence.outputs if name in results), *(state.next for state in live)]
+        body: Any = tuple(needed_for(recurrence.body, wanted))
+        read = {name for part in body for name in part.inputs}
+        more = {state for state in recurrence.states if state.current in read} - live
+        if live and not more:
+            break
+        live |= more or {recurrence.states[0]}
+    kept = (state for state in recurrence.states if state in live)
+    states = tuple(state if state.final in results else dataclasses.replace(state, final=None) for state in kept)
+    if states == recurrence.states and set(body) == set(recurrence.body):
+        return recurrence
+    used = {name for part in body for name in part.outputs}.union(state.current for state in states)
+    own = tuple(name for name in recurrence.locals if name in used)
+    return dataclasses.replace(recurrence, body=body, locals=own, states=states)
 
 
 def postorder(roots: Sequence[Any], before: Callable[[Any], Sequence[Any]]) -> list[Any]:

@@ -18,6 +18,8 @@ class Subgraph:
     types: Mapping[str, TensorType]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    captured: int = 0
+    """How many of its inputs, the last, are values of the enclosing graph."""
 
     def to_json(self) -> dict[str, Any]:
         calls = [[type(c.operator).__name__, c.label, c.operator.encoded, c.inputs, c.outputs] for c in self.calls]
@@ -25,7 +27,13 @@ class Subgraph:
             name: [tensor.dtype, *([sizes.to_text(size) for size in part] for part in (tensor.shape, tensor.strides))]
             for name, tensor in self.types.items()
         }
-        return {"calls": calls, "types": types, "inputs": self.inputs, "outputs": self.outputs}
+        return {
+            "calls": calls,
+            "types": types,
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "captured": self.captured,
+        }
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Subgraph":
@@ -37,7 +45,7 @@ class Subgraph:
             name: TensorType(dtype, tuple(map(sizes.from_text, shape)), tuple(map(sizes.from_text, strides)))
             for name, (dtype, shape, strides) in fields["types"].items()
         }
-        return cls(calls, types, tuple(fields["inputs"]), tuple(fields["outputs"]))
+        return cls(calls, types, tuple(fields["inputs"]), tuple(fields["outputs"]), fields["captured"])
 
     def instantiate(
         self, inputs: Sequence[str], arrays: Arrays, origins: Iterable[Origin] = ()

@@ -42,6 +42,14 @@ class Regions:
         if number is not None:
             self._numbers.update((value.name, number) for value in values_in(call.results))
 
+    def number_of(self, call: Call) -> int | None:
+        return next((self._numbers.get(value.name) for value in values_in(call.results)), None)
+
+    def adopt(self, call: Call, like: Call) -> None:
+        """Put a call into the region of the one that it helps to replace."""
+        if (number := self.number_of(like)) is not None:
+            self._numbers.update((value.name, number) for value in values_in(call.results))
+
     def note_modes(self) -> None:
         self.modes.update((id(mode), mode) for mode in torch_private.dispatch_modes())
 

@@ -7,9 +7,11 @@ import keyword
 import re
 from collections.abc import Iterable, Sequence
 
+from sdfg_opt.tracing import subtraces
 from sdfg_opt.tracing.operand_checks import may_raise
 from sdfg_opt.tracing.ranges import Ranges
-from sdfg_opt.tracing.trace import Call, Value
+from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.trace import Call, Trace, Value
 from sdfg_opt.tracing.traversal import values_in
 
 DROPOUT = "torch.dropout"
@@ -24,6 +26,12 @@ def live_calls(calls: Sequence[Call], outputs: Iterable[Value]) -> list[Call]:
             needed.update(value.name for value in values_in(call.arguments))
             kept.append(call)
     return kept[::-1]
+
+
+def check_closed(trace: Trace) -> None:
+    """Refuse a trace that reads a value from inside a subtrace."""
+    if subtraces.captured_by(trace.calls, trace.outputs, trace.inputs):
+        raise Refusal("a tensor leaves the step of a scan other than as its result", "Return it as a part of `y`.")
 
 
 def join_dropouts(calls: Sequence[Call], outputs: Iterable[Value]) -> list[Call]:

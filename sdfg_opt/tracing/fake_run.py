@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import gc
+import types
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from sdfg_opt.guards.guard_cache import FloatInput, GuardCache, Source
 from sdfg_opt.guards.reads import StateGuards
 from sdfg_opt.guards.recompiles import argument_names, summary
 from sdfg_opt.guards.size_guards import SizeGuards
+from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.operations import dense_like
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.onnx_impls.language.shapes import Assumption
 from sdfg_opt.torch_private import FakeTensorMode
@@ -29,6 +32,7 @@ from sdfg_opt.tracing.fake_arguments import FakeArguments
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.function_mode import FunctionMode
 from sdfg_opt.tracing.functionalization import Alias
+from sdfg_opt.tracing.loops import rolling
 from sdfg_opt.tracing.read_log import ReadLog
 from sdfg_opt.tracing.read_tracer import ReadTracer
 from sdfg_opt.tracing.refusals import Refusal
@@ -74,6 +78,8 @@ class Generality:
     assumptions: Assumptions = lambda _: ()
     outcomes: tuple[bool, ...] | None = None
     """With symbols, which way each branch on a tensor's value goes."""
+    stretched: tuple[int, Symbolic] = (0, types.MappingProxyType({}))
+    """A size to trace with, and the dimensions of dense arguments that get it in place of their own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -236,7 +242,9 @@ class _Session:
         for position, tensor in enumerate(owned + given):
             layout: Any = tensor.shape, tensor.stride()
             if position >= len(owned):
-                layout = self._symbols.layout(position, tensor, symbolic.get(position - len(owned)))
+                size, stretched = self._generality.stretched
+                like = _with_size(tensor, stretched[at], size) if (at := position - len(owned)) in stretched else tensor
+                layout = self._symbols.layout(position, like, symbolic.get(at))
             self._fake_inputs.add_input("", tensor, *layout)
         names = argument_names(call.forward, len(call.args))
         self._arguments = FakeArguments(self._fake_inputs, call.module, self._lessons.kept)
@@ -423,9 +431,21 @@ class _Session:
         ]
         return GuardCache(guards, before, after), unexplained
 
+    def _loop_context(self) -> rolling.Context:
+        fake_inputs = self._fake_inputs
+        constants = {entry.value.name: contents_of(entry.real) for entry in fake_inputs.inputs if entry.is_constant}
+
+        def table(numbers: Any) -> Value:
+            real = torch.tensor(numbers, device="cpu")
+            with fake_inputs.mode:
+                return fake_inputs.alias(fake_inputs.add_constant(real)).value
+
+        return rolling.Context(fake_inputs.builder, constants, table, self._symbols.simplified, self._symbols.example)
+
     def _assemble(self, epilogue: Epilogue, outputs: tuple[Value, ...], roots: list[Alias]) -> FakeRun:
         builder, entries = self._fake_inputs.builder, self._fake_inputs.inputs
-        calls = cleanup.live_calls([*builder.before, *builder.calls], outputs)
+        loops = rolling.roll([*builder.before, *builder.calls], outputs, self._loop_context())
+        calls = cleanup.live_calls(loops.calls, outputs)
         calls = cleanup.live_calls(cleanup.join_dropouts(calls, outputs), outputs)
         if has_gradient := any(map(builder.carries_gradient, outputs)):
             calls = builder.regions.marked(calls, self._fake_inputs.kept_by_policies(), builder.carries_gradient)
@@ -442,7 +462,10 @@ class _Session:
             for at, entry in used.items()
             if not self._given.start <= at < self._given.stop or isinstance(entry.real, nn.Parameter)
         )
-        trace = Trace(inputs, tuple(calls), outputs, differentiable, owned, (), builder.vertices)
+        trace = Trace(
+            inputs, tuple(calls), outputs, differentiable, owned, (), builder.vertices, loops.unrolled, loops.rolled
+        )
+        cleanup.check_closed(trace)
 
         if self._symbols.environment is not None:
             # A first translation fixes the symbols that have to be.
@@ -475,6 +498,17 @@ class _Session:
             switched_on=tuple(self._fake_inputs.switched_on),
             enables_grad=has_gradient and not torch.is_grad_enabled(),
         )
+
+
+def _with_size(tensor: Tensor, axes: Collection[int], size: int) -> Tensor:
+    shape = [size if axis in axes else extent for axis, extent in enumerate(tensor.shape)]
+    kind = dense_like(TensorType("", tuple(tensor.shape), tensor.stride()), shape=shape)
+    return torch.empty_strided(kind.shape, kind.strides, device="meta")
+
+
+def contents_of(tensor: Tensor) -> Hashable:
+    """What is equal for equal tensors."""
+    return tensor.dtype, tensor.shape, tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
 
 def _are_freed(fakes: Sequence[weakref.ref[Tensor]]) -> bool:

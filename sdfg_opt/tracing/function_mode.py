@@ -109,8 +109,6 @@ class FunctionMode(TorchFunctionMode):
         if function in _SET_REQUIRES_GRAD:
             self._dispatch_mode.fake_inputs.set_requires_grad(args[0], (*args, *kwargs.values(), True)[1])
         if function in recurrent.DECOMPOSITIONS:
-            if torch_private.is_any_autocast_enabled():
-                raise Refusal("under autocast, the precision of a recurrent layer depends on PyTorch's backend")
             return recurrent.DECOMPOSITIONS[function](*args, **kwargs)
         if function in statistics.DECOMPOSITIONS:
             return statistics.DECOMPOSITIONS[function](*args, **kwargs)

@@ -1,11 +1,13 @@
 """Traces a call as it is, and then again with as many sizes and floats left open as its code allows."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys
 from sdfg_opt.guards.recompiles import Axes
 from sdfg_opt.tracing import refusals
@@ -20,6 +22,7 @@ from sdfg_opt.tracing.fake_run import (
     run_fake,
 )
 from sdfg_opt.tracing.guarded_trace import GuardedTrace, agree, tensors_of
+from sdfg_opt.tracing.loops import lengths
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.symbols import SMALLEST_GENERAL_SIZE
 
@@ -33,6 +36,7 @@ def trace_call(
 
     With `dynamic`, all sizes of the arguments, or those that it names, are symbols as far as the module allows. The
     others are guarded. The floats with the labels in `floats` are run-time arguments as far as it allows.
+    Unless `dynamic` is False, so is the length of a Python loop.
     """
     best = _trace_as_it_is(call)
     fixed, given = best.run, keys.ArgumentKey(call.args, call.kwargs).tensors
@@ -44,17 +48,24 @@ def trace_call(
             best = outcome
             break
         floats = floats - outcome.labels if isinstance(outcome, FloatsNeeded) else frozenset()
-    if isinstance(dynamic, bool):
-        dynamic = {at: tuple(range(tensor.ndim)) for at, tensor in enumerate(given) if dynamic and tensor.ndim}
-    else:
-        dynamic = {
+    every = {at: tuple(range(tensor.ndim)) for at, tensor in enumerate(given) if tensor.ndim}
+    allowed: Symbolic = every if dynamic is True else {}
+    if not isinstance(dynamic, bool):
+        allowed = {
             at: tuple(sorted({*dynamic.get(at, ()), *fixed.growing.get(at, ())})) for at in {**dynamic, **fixed.growing}
         }
     outcomes = tuple(guard.outcome for guard in fixed.value_guards)
-    for symbolic in _generalizations(given, dynamic):
-        outcome = _generalized(
-            call, fixed, Generality(symbolic, floats, assumptions, outcomes), f"The sizes {symbolic}"
-        )
+    # A guard on values computes at the sizes of its own trace, which a trace at another length does not have.
+    stretchable = {} if outcomes else every if dynamic == {} else allowed
+    for length, axes in lengths.candidates(best.trace, given, stretchable):
+        others = {at: tuple(axis for axis in own if axis not in axes.get(at, ())) for at, own in allowed.items()}
+        for symbolic in list(_generalizations(given, others)) if any(others.values()) else [None]:
+            generality = Generality(symbolic, floats, assumptions, outcomes, (length, axes))
+            if isinstance(outcome := _generalized(call, fixed, generality, f"The length {length}"), GuardedTrace):
+                return outcome
+    for symbolic in _generalizations(given, allowed):
+        generality = Generality(symbolic, floats, assumptions, outcomes)
+        outcome = _generalized(call, fixed, generality, f"The sizes {symbolic}")
         if isinstance(outcome, GuardedTrace):
             return outcome
     return best
@@ -81,10 +92,22 @@ def _trace_as_it_is(call: Invocation) -> GuardedTrace:
     return traced
 
 
+def _run_at_all_lengths(call: Invocation, generality: Generality) -> FakeRun:
+    length, axes = generality.stretched
+    trials = (dataclasses.replace(generality, stretched=(each, axes)) for each in lengths.trial_lengths(length))
+    run = lengths.generalized([run_fake(call, trial) for trial in trials], length, axes)
+    try:
+        if generality.assumptions(run.trace):
+            raise Refusal("an operator of yours relies on conditions on its sizes")
+    except UnsupportedError as error:
+        raise Refusal(str(error)) from None
+    return run
+
+
 def _generalized(call: Invocation, fixed: FakeRun, generality: Generality, what: str) -> GuardedTrace | Exception:
     """A more general trace, or why there is none. Other sizes may not fit, and some operators take no symbols."""
     try:
-        run = run_fake(call, generality)
+        run = _run_at_all_lengths(call, generality) if generality.stretched[1] else run_fake(call, generality)
         general = GuardedTrace(run, call)
         if not run.cache.guards.cover(fixed.cache.guards):
             # A first run reads more wherever a library sets itself up lazily.

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sdfg_opt.guards import keys
@@ -14,10 +13,10 @@ from sdfg_opt.guards.example_call import ExampleCall
 from sdfg_opt.guards.overlap import writes_overlap
 from sdfg_opt.guards.recompiles import summary
 from sdfg_opt.ir import sizes
-from sdfg_opt.tracing.custom_functions.marker import with_numbers
 from sdfg_opt.tracing.equivalence import Expressions
-from sdfg_opt.tracing.fake_run import Failure, FakeRun, Generality, Invocation, run_fake
+from sdfg_opt.tracing.fake_run import Failure, FakeRun, Generality, Invocation, contents_of, run_fake
 from sdfg_opt.tracing.refusals import Refusal
+from sdfg_opt.tracing.subtraces import with_numbers
 from sdfg_opt.tracing.trace import Trace
 from sdfg_opt.tracing.traversal import Rewriter
 from sdfg_opt.tracing.value_guards import ValueGuard
@@ -152,9 +151,7 @@ def tensors_of(run: FakeRun, call: Invocation) -> list[Tensor]:
 def _identities(run: FakeRun, tensors: Sequence[Tensor]) -> list[Hashable]:
     """For each position, what is equal where two traces of one call mean the same tensor."""
     return [
-        (tensor.dtype, tensor.shape, tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-        if position in run.constants
-        else keys.Identity(tensor)
+        contents_of(tensor) if position in run.constants else keys.Identity(tensor)
         for position, tensor in enumerate(tensors)
     ]
 

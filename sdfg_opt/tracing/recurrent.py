@@ -4,6 +4,8 @@ The parameters are named as in PyTorch's functions, which may be called with key
 """
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sdfg_opt import torch_private
+from sdfg_opt.tracing.loops.scanning import run_scan
 from sdfg_opt.tracing.refusals import Refusal
 
 State = tuple[Tensor, ...]
@@ -60,14 +64,15 @@ def _scan(
 ) -> tuple[Tensor, State]:
     w_ih, w_hh, *rest = weights
     b_ih, b_hh, *projection = rest if has_biases else (None, None, *rest)
-    order = -1 if backwards else 1
-    outputs = []
-    for from_input in F.linear(sequence, w_ih, b_ih).unbind(0)[::order]:
+
+    def advance(state: State, from_input: Tensor) -> tuple[State, Tensor]:
         state = step(from_input, F.linear(state[0], w_hh, b_hh), state)
         if projection:
-            state = F.linear(state[0], projection[0]), *state[1:]  # type: ignore[arg-type]
-        outputs.append(state[0])
-    return torch.stack(outputs[::order]), state
+            state = F.linear(state[0], projection[0]).to(state[0].dtype), *state[1:]  # type: ignore[arg-type]
+        return state, state[0]
+
+    state, outputs = run_scan(advance, state, F.linear(sequence, w_ih, b_ih), backwards)
+    return outputs, state
 
 
 def _layers(
@@ -82,9 +87,6 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> State:
-    if not isinstance(has_biases, bool):
-        # The other overload, in which every argument has moved up by one.
-        raise Refusal("the lengths in a packed sequence decide the control flow", "Pad the sequences instead.")
     directions = 2 if bidirectional else 1
     initial = list(zip(*(part.unbind(0) for part in ((hx,) if isinstance(hx, Tensor) else hx)), strict=True))
     count = len(params) // (num_layers * directions)
@@ -108,7 +110,48 @@ def _layers(
 
 _STEPS = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}
 
+
+def _widened(step: Step) -> Step:
+    """The step with its gates and its state in float32, as the fused kernels have them."""
+    return lambda from_input, from_hidden, state: step(from_input.float(), from_hidden.float(), state)
+
+
+def _result_types(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """The types of a layer's results under autocast, which depend on PyTorch's backend. One real step shows them."""
+    single = {"input": (0, 1), "hx": (1,)} if "params" in arguments else {"input": (0,), "hx": (0,)}
+
+    def zeros(name: str, tensor: Tensor) -> Tensor:
+        shape = [1 if axis in single.get(name, ()) else int(extent) for axis, extent in enumerate(tensor.shape)]
+        with torch_private.without_dispatch_modes():
+            return torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
+
+    given = {
+        name: torch_private.tree_map_only(Tensor, functools.partial(zeros, name), x) for name, x in arguments.items()
+    }
+    with torch_private.without_dispatch_modes(), warnings.catch_warnings():
+        # cuDNN would ask for the weights in one block.
+        warnings.simplefilter("ignore")
+        results = function(**given | ({"dropout": 0.0} if "dropout" in given else {}))
+    return torch_private.tree_map(lambda result: result.dtype, results)
+
+
+def _decomposed(
+    function: Callable[..., Any], layer: Callable[..., Any], step: Step, /, *args: Any, **kwargs: Any
+) -> Any:
+    arguments = dict(list(inspect.signature(layer).bind(step, *args, **kwargs).arguments.items())[1:])
+    if not isinstance(arguments.get("has_biases", True), bool):
+        # The other overload, in which every argument has moved up by one.
+        raise Refusal("the lengths in a packed sequence decide the control flow", "Pad the sequences instead.")
+    input = arguments["input"]
+    if not torch.is_autocast_enabled(input.device.type) or input.dtype == torch.float64:
+        return layer(step, **arguments)
+    types = _result_types(function, arguments)
+    results = layer(_widened(step), **(arguments | {"hx": torch_private.tree_map(Tensor.float, arguments["hx"])}))
+    return torch_private.tree_map(Tensor.to, results, types)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(torch, name): functools.partial(_layers, step) for name, step in _STEPS.items()},
-    **{getattr(torch, f"{name}_cell"): functools.partial(_cell, step) for name, step in _STEPS.items()},
+    getattr(torch, name + suffix): functools.partial(_decomposed, getattr(torch, name + suffix), layer, step)
+    for name, step in _STEPS.items()
+    for suffix, layer in (("", _layers), ("_cell", _cell))
 }

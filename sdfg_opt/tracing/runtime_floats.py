@@ -82,6 +82,12 @@ _FUNCTIONS = _ARITHMETIC | frozenset(
 """PyTorch's functions that hand a number on to their operator as it is. All but arithmetic check that it fits."""
 
 
+def takes_numbers(target: str) -> bool:
+    """Whether an operator's rule takes a value of the trace for a number."""
+    library, name, *_ = target.split(".")
+    return library == "aten" and name in _FUNCTIONS
+
+
 @dataclasses.dataclass
 class FloatTable:
     """The run-time floats of one trace."""

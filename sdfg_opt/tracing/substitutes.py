@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from sdfg_opt import torch_private
 from sdfg_opt.torch_private import FakeTensor
 from sdfg_opt.tracing import runtime_floats
+from sdfg_opt.tracing.loops.scanning import TORCH_SCAN
 from sdfg_opt.tracing.runtime_floats import FloatTable, RuntimeFloat
 from sdfg_opt.tracing.state_reader import StateReader
 from sdfg_opt.tracing.trust import Origin
@@ -54,6 +55,7 @@ class Substitutes:
             },
             # Packing the weights for cuDNN needs their memory, and our decomposition gains nothing from it.
             nn.RNNBase.flatten_parameters: lambda: None,
+            torch_private.scan: TORCH_SCAN,
             **{function: runtime_floats.lifted(function) for function in runtime_floats.MATH},
         }
         if infers:

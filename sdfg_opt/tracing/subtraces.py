@@ -67,3 +67,21 @@ def inlined(trace: Trace, operands: Sequence[Value], prefix: str) -> tuple[list[
     results = (value for call in trace.calls for value in values_in(call.results))
     new |= {value.name: dataclasses.replace(value, name=prefix + value.name) for value in results}
     return [replaced(call, new) for call in trace.calls], [new[value.name] for value in trace.outputs]
+
+
+def with_numbers(call: Call, numbers: Mapping[Value, float]) -> Call:
+    """The call with these numbers in place of run-time floats. Its subtraces take what is `captured` last."""
+    arguments: dict[str, Any] = {n: numbers.get(x, x) if type(x) is Value else x for n, x in call.arguments.items()}
+
+    def bound(argument: Any) -> Any:
+        if not isinstance(argument, Trace):
+            return tuple(map(bound, argument)) if isinstance(argument, tuple) else argument
+        pairs = zip(reversed(argument.inputs), reversed(call.arguments["captured"]), strict=False)
+        inner = {own: numbers[outer] for own, outer in pairs if outer in numbers}
+        calls = [with_numbers(each, inner) for each in argument.calls]
+        return closed(calls, [value for value in argument.inputs if value not in inner], argument.outputs)
+
+    if "captured" in arguments:
+        arguments = {name: bound(argument) for name, argument in arguments.items()}
+        arguments["captured"] = tuple(value for value in arguments["captured"] if value not in numbers)
+    return dataclasses.replace(call, arguments=arguments)

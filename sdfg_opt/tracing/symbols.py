@@ -92,6 +92,15 @@ class Symbols:
     def _hint(self, expression: Size) -> int:
         return int(sympy.sympify(expression).xreplace(self._hints))
 
+    def example(self, size: Size) -> int:
+        """The value of a size in this trace."""
+        return size if isinstance(size, int) else self._hint(size)
+
+    def simplified(self, size: Size) -> Size:
+        """A size without the symbols that PyTorch has found to equal others."""
+        size = self.environment.replace(size)
+        return int(size) if size.is_Integer else size
+
     def _free(self) -> list[Size]:
         return [symbol for symbol in (*self._places, *self._quotients) if self._resolved(symbol) == symbol]
 

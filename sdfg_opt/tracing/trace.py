@@ -8,6 +8,15 @@ from sdfg_opt.ir.dtypes import TensorType
 STOP_GRADIENT = "sdfg_opt.stop_gradient"
 """The target of a call that returns `self` and passes no gradient back."""
 
+SCAN = "sdfg_opt.scan"
+"""That of a loop of so many `steps`, which count down if it is in `reverse`. Its `body` takes the states, which are
+`initial` at first, a step of each of the `sequences`, and what is `captured`. It returns the next states and further
+values. The call's results are the final states, and those values stacked."""
+POSITIONS = "sdfg_opt.positions"
+"""That of a call whose result counts up from zero."""
+RESHAPE = "sdfg_opt.reshape"
+"""That of a call that gives `self` another `size`, whatever its strides are."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Value:
@@ -60,3 +69,7 @@ class Trace:
     """The sizes that are not fixed."""
     vertices: tuple[Value, ...] = ()
     """The outputs and returned views that a gradient flows through on its way from an output, earliest first."""
+    unrolled: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False, compare=False)
+    """For each loop that is not rolled, its line and the reason."""
+    rolled: tuple[int, ...] = dataclasses.field(default=(), repr=False, compare=False)
+    """The steps of each Python loop that is."""

@@ -75,7 +75,9 @@ class Rewriter:
             for group in (trace.differentiable, trace.parameters)
         )
         inputs, outputs = self.argument(trace.inputs), self.argument(trace.outputs)
-        return Trace(inputs, calls, outputs, differentiable, parameters, symbols, self.argument(trace.vertices))
+        vertices = self.argument(trace.vertices)
+        notes: Any = {"unrolled": trace.unrolled, "rolled": trace.rolled}
+        return Trace(inputs, calls, outputs, differentiable, parameters, symbols, vertices, **notes)
 
 
 class SortedNames(frozenset[str]):

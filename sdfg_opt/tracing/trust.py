@@ -59,7 +59,10 @@ _BY_PREFIX = (
     (Origin.SEALED, _paths(_STANDARD, "abc enum importlib inspect linecache re typing annotationlib")),
     (Origin.SEALED, ("<frozen abc>", "<frozen importlib", "<frozen zipimport>")),
     (Origin.SEALED, _paths(_TORCH, "_subclasses fx/experimental utils/_sympy")),
-    (Origin.LIBRARY, _paths(_OURS, "tracing/fake_run tracing/function_mode tracing/substitutes")),
+    (
+        Origin.LIBRARY,
+        _paths(_OURS, "tracing/fake_run tracing/function_mode tracing/substitutes tracing/loops/scanning"),
+    ),
     (Origin.LIBRARY, _paths(_OURS, "tracing/custom_functions")),
     (Origin.SEALED, _paths(_OURS, "guards tracing onnx_files")),
     (Origin.LIBRARY, _paths(_TORCH, "nn/functional nn/attention")),

@@ -49,7 +49,7 @@ def test_strict_lists_them_all_with_their_lines():
         lambda x: x.sin().unfold(3, 2, 1),
         lambda x: halved_slope(x.sin()) * x,
         lambda x: x * torch.rand_like(x) + torch.bernoulli(x.sigmoid()) - torch.randn(x.shape[-1]),
-        lambda x: x.topk(2).indices + x.cummax(0).values[..., :2],
+        lambda x: x.topk(2).indices + x.mode(0).values[..., :2],
         nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
     ],
     ids=["view", "overlapping view", "custom gradient", "random", "several results", "convolution"],

@@ -7,6 +7,8 @@ import torch
 
 from sdfg_opt import FallbackWarning
 from tests.support.harness import assert_close, optimized
+from tests.support.loops import scans_in
+from tests.support.random_loops import loop_program
 from tests.support.random_pairs import pair_program
 from tests.support.random_products import product_program
 from tests.support.random_programs import program
@@ -32,6 +34,7 @@ def compiled(function, **options):
         assert left_to_pytorch <= {"aten.slice_scatter.default", "aten.diagonal_scatter.default"}
         return results
 
+    call.module = module
     return call
 
 
@@ -63,11 +66,12 @@ def assert_each_matches_eager(programs, device="cpu", scale=100, **options):
         return [each(*own) for each, own in zip(programs, args, strict=True)]
 
     expected = training_step(side_by_side, programs, device)
-    actual = training_step(compiled(side_by_side, **options), programs, device)
+    actual = training_step(function := compiled(side_by_side, **options), programs, device)
     for each, mine, theirs in zip(programs, actual, expected, strict=True):
         assert mine.keys() == theirs.keys(), f"program {each.seed}"
         for name, value in theirs.items():
             assert_close(mine[name], value, scale, f"{name} of program {each.seed}")
+    return function.module
 
 
 @pytest.mark.in_ci(cpu=2, emulated=1)
@@ -103,6 +107,15 @@ def test_score_functions_masks_and_reducers(group, device):
     """Every fourth group has dynamic sizes. The budget has the chains fused whatever their widths, and on CUDA."""
     programs = [pair_program(5000 + 3 * group + at) for at in range(3)]
     assert_each_matches_eager(programs, device, memory_budget=0, **({"dynamic": True} if group % 4 == 2 else {}))
+
+
+@pytest.mark.in_ci(cpu=2, emulated=0)
+@pytest.mark.parametrize("group", seeds(2, 200))
+def test_loops_and_near_misses(group, device):
+    """The length is fixed in even groups. Only a near miss may leave too few equal steps to roll."""
+    each = loop_program(6000 + group)
+    module = assert_each_matches_eager([each], device, dynamic=[False, None, False, True][group % 4])
+    assert scans_in(module) or each.is_near_miss
 
 
 @pytest.mark.parametrize("seed", seeds(1, 200))

@@ -72,12 +72,22 @@ def test_a_branch_on_data_runs_eagerly():
 
 
 def test_a_long_loop_is_not_unrolled(monkeypatch):
+    """Its body computes whether to go on, so it cannot be a loop of the graph either."""
     monkeypatch.setattr(limits, "MOST_UNROLLED_NODES", 10)
+    text = """g (float[1] x) => (float[1] y) {
+        [repeat] y = Loop (trips, yes, x) <body = b (int64 i, bool go, float[1] h) => (bool more, float[1] n) {
+            more = Less (i, trips)  n = Add (h, x)
+        }>
+    }"""
+    with pytest.warns(FallbackWarning, match="unrolls to more than 10 nodes, at node 'repeat'"):
+        assert from_onnx(model(text, trips=20, yes=True))(torch.ones(1)).item() == 21
+
+
+def test_a_loop_without_end_is_refused():
     text = """g (float[1] x) => (float[1] y) {
         [repeat] y = Loop (trips, "", x) <body = b (int64 i, bool go, float[1] h) => (bool go, float[1] n) { n = Add (h, x) }>
     }"""  # noqa: E501
-    with pytest.warns(FallbackWarning, match="unrolls to more than 10 nodes, at node 'repeat'"):
-        assert from_onnx(model(text, trips=20))(torch.ones(1)).item() == 21
+    assert from_onnx(model(text, trips=50_000), strict=True)(torch.ones(1)).item() == 50_001
     with pytest.raises(FormatError, match=r"too large at node 'repeat'.*trips"):
         from_onnx(model(text, trips=2**62))(torch.ones(1))
 

@@ -84,7 +84,6 @@ DECLINED = {
     "aten.polygamma.default": lambda x: (x + 5).polygamma(9),
     "aten.scatter_reduce.two": lambda x: x.scatter_reduce(0, _index(x), x, "prod"),
     "aten.embedding.default": lambda x: F.embedding(_index(x), x, scale_grad_by_freq=True),
-    "aten.cumprod.default": lambda x: x.cumprod(0),
 }
 
 

@@ -33,6 +33,8 @@ class CudaConstants:
     """The alternatives that `tune` tries."""
     blocks_with_locals: int = 256
     """The most blocks of a tiled scope, each of which has its own local arrays."""
+    shared_bytes: int = 24 << 10
+    """How much shared memory the local arrays of a recurrence may take."""
 
 
 CUDA = CudaConstants()

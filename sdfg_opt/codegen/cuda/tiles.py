@@ -1,6 +1,6 @@
 """A tiled scope as CUDA threads: a block takes a task, and its threads share the results of each innermost loop.
 
-The local arrays are in global memory, with an instance for each block.
+The local arrays are in global memory, with an instance for each block, but for the small ones of a recurrence.
 """
 
 import itertools
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import sympy
 
+from sdfg_opt.codegen.cuda import placement
 from sdfg_opt.codegen.cuda.constants import CUDA
 from sdfg_opt.codegen.cuda.statements import CudaStatements
 from sdfg_opt.codegen.flat_scopes import FlatScope
@@ -17,6 +18,7 @@ from sdfg_opt.codegen.statements import combiner, ctype, neutral, size_code
 from sdfg_opt.ir import indexing, sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
+from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Loop, Scope, Store
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
@@ -37,15 +39,35 @@ def _collides(store: Store, extents: Mapping[Size, Size]) -> bool:
 class _Printer(ScopePrinter):
     index_type = "Index"
 
-    def start_locals(self, scope: Scope) -> None:
-        starts = {
-            s.array: neutral(s) for loop in scope.loops for s in loop.stores if s.combine and s.array in scope.locals
-        }
-        for name, identity in starts.items():
-            with self.counting(_ELEMENT, self.arrays[name].span, BLOCK, "threadIdx.x"):
-                self.write(f"{name}[{_ELEMENT}] = {identity};")
-        if starts:
+    def __init__(self, flat: FlatScope) -> None:
+        super().__init__(flat)
+        self.in_registers = placement.in_registers(flat)
+        self.in_shared_memory = placement.in_shared_memory(flat, self.in_registers)
+
+    def address(self, access: Access) -> str:
+        return access.array if access.array in self.in_registers else address(access)
+
+    def _wait_for(self, names: Iterable[str]) -> None:
+        """Synchronize the block, if its threads share one of these arrays."""
+        if not (self.flat.arguments.keys() | self.in_registers).issuperset(names):
             self.write("__syncthreads();")
+
+    def _assign(self, values: Mapping[str, str]) -> None:
+        """Set each element of some local arrays. In the code of a value, `{}` is the element's position."""
+        for name, value in values.items():
+            if name in self.in_registers:
+                self.write(f"{name}[0] = {value.format(0)};")
+                continue
+            with self.counting(_ELEMENT, self.arrays[name].span, BLOCK, "threadIdx.x"):
+                self.write(f"{name}[{_ELEMENT}] = {value.format(_ELEMENT)};")
+        self._wait_for(values)
+
+    def start_locals(self, scope: Scope) -> None:
+        stores = (store for loop in scope.loops for store in loop.stores)
+        self._assign({store.array: neutral(store) for store in stores if store.combine and store.array in scope.locals})
+
+    def copy(self, pairs: Iterable[tuple[str, str]]) -> None:
+        self._assign({target: f"{source}[{{}}]" for target, source in pairs})
 
     def _stores(self, stores: Sequence[Store], extents: Mapping[Size, Size], shared: Sequence[Size]) -> None:
         """Threads take the values of the `shared` parameters, and each runs through the others."""
@@ -62,11 +84,11 @@ class _Printer(ScopePrinter):
         with self.counting(_ELEMENT, sizes.product(parallel.values()), BLOCK, "threadIdx.x"):
             self.digits(_ELEMENT.name, parallel)
             for name, store in totals.items():
-                self.write(f"auto {name} = so::broadcast<1>({address(store.target)});")
+                self.write(f"auto {name} = so::broadcast<1>({self.address(store.target)});")
             with self.loops({name: n for name, n in extents.items() if name not in parallel}), self.block():
                 self.statements(statements)
             for name, store in totals.items():
-                self.write(f"so::store({address(store.target)}, {name}, so::Full{{}});")
+                self.write(f"so::store({self.address(store.target)}, {name}, so::Full{{}});")
 
     def loop(self, loop: Loop, around: Iterable[Size]) -> None:
         alike: dict[tuple[Size, ...], list[Store]] = {}
@@ -76,13 +98,18 @@ class _Printer(ScopePrinter):
             alike.setdefault(tuple(name for name in loop.extents if name in kept), []).append(store)
         for shared, stores in alike.items():
             self._stores(stores, loop.extents, shared)
-        self.write("__syncthreads();")
+        self._wait_for((*loop.inputs, *loop.outputs))
 
     def print_tasks(self, blocks: Size) -> None:
         scope = self.flat.scope
         for name in scope.all_locals:
             kind, span = ctype(self.arrays[name].dtype), size_code(self.arrays[name].span)
-            self.write(f"{kind}* const {name} = all_{name} + Index(blockIdx.x) * ({span});")
+            if name in self.in_registers:
+                self.write(f"{kind} {name}[1] = {{}};")
+            elif name in self.in_shared_memory:
+                self.write(f"__shared__ {kind} {name}[{span}];")
+            else:
+                self.write(f"{kind}* const {name} = all_{name} + Index(blockIdx.x) * ({span});")
         with self.counting(_TASK, sizes.product(scope.extents.values()), blocks, "blockIdx.x"):
             self.digits(_TASK.name, scope.extents)
             self.body(scope, scope.body)
@@ -90,9 +117,10 @@ class _Printer(ScopePrinter):
 
 def generate_scope(flat: FlatScope) -> tuple[Kernel, dict[str, TensorType]]:
     printer, tasks = _Printer(flat), sizes.product(flat.scope.extents.values())
-    blocks = sizes.minimum(tasks, CUDA.blocks_with_locals)
+    on_chip = printer.in_registers | printer.in_shared_memory
+    local = {name: flat.arrays[name] for name in flat.scope.all_locals if name not in on_chip}
+    blocks = sizes.minimum(tasks, CUDA.blocks_with_locals) if local else tasks
     printer.print_tasks(blocks)
-    local = {name: flat.arrays[name] for name in flat.scope.all_locals}
     scratch = {f"all_{name}": TensorType(t.dtype, (sizes.normal(blocks * t.span),), (1,)) for name, t in local.items()}
     types = [(name, flat.arrays[name].dtype) for name in flat.arguments] + [
         (name, t.dtype) for name, t in scratch.items()

@@ -197,7 +197,7 @@ def angle(g: Emitter, self: Ref) -> Ref:
 def _promoted(*operands: Any) -> str:
     def example(operand: Any) -> Any:
         if isinstance(operand, Ref) and operand.is_number:
-            return 0.0
+            return 0.0 if operand.dtype in dtypes.FLOATS else 0
         if isinstance(operand, Ref):
             return torch.empty([0] * min(operand.ndim, 1), dtype=getattr(torch, operand.nominal), device="meta")
         return operand if isinstance(operand, int | float) else 0

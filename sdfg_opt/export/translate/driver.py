@@ -6,7 +6,7 @@ from typing import Any
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.model import Model, Node
-from sdfg_opt.export.translate import complex_numbers, data_checks, opaque, pairs, planned, user_bodies
+from sdfg_opt.export.translate import complex_numbers, data_checks, loops, opaque, pairs, planned, user_bodies
 from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, require, takes
 from sdfg_opt.export.translate.pairs import Pair
 from sdfg_opt.ir import dtypes
@@ -139,7 +139,7 @@ class _Translation:
                 self.vertices[value.name] = ref.name
             if ref.name.startswith("/") and int(ref.name[1:]) >= known:
                 g.types[ref.name].strides = value.type.strides
-            ref = self.refs[value.name] = dataclasses.replace(ref, nominal=value.type.dtype)
+            ref = self.refs[value.name] = dataclasses.replace(ref, nominal=value.type.dtype, is_number=value.is_number)
             if passes_gradient and ref.dtype in dtypes.FLOATS and at < len(call.results) - len(call.mutates):
                 g.with_gradient.add(ref)
             if value.name in self._checked_names:
@@ -185,6 +185,7 @@ def _live(nodes: list[Node], outputs: list[str]) -> list[Node]:
 
 def translate(trace: Trace, name: str) -> Model:
     """The ONNX model of a trace. Calls without a rule become calls of PyTorch's operators."""
+    trace = loops.with_loops_that_fit(trace, lambda body: translate(body, name), MOST_CALLS)
     if len(trace.calls) > MOST_CALLS:
         line = collections.Counter(call.location for call in trace.calls).most_common(1)[0][0]
         raise UnsupportedError(
@@ -217,4 +218,5 @@ def translate(trace: Trace, name: str) -> Model:
         fallbacks=tuple(translation.fallbacks),
         declined={place: reason for place, reason in translation.fallbacks.items() if reason},
         vertices=tuple((name, positions.get(value)) for value, name in translation.vertices.items()),
+        unrolled=trace.unrolled,
     )

@@ -147,11 +147,32 @@ def norm(g: Emitter, self: Ref, p: Any, dim: Dims = None, keepdim: bool = False,
     return vector_norm(g, self, 2 if p is None else p, dim, keepdim, dtype)
 
 
-@rule("cumsum")
-def cumsum(g: Emitter, self: Ref, dim: int, dtype: Any) -> Ref:
-    require(g.dtype != "bool")
-    x = _input(g, self, dtype)
-    return g.op("CumSum", x, g.convert(dim % x.ndim, "int64")) if x.ndim else x
+def _running(name: str, op: str) -> None:
+    def translate(g: Emitter, self: Ref, dim: int, dtype: Any = None) -> Ref:
+        require(g.dtype != "bool")
+        x = _input(g, self, dtype)
+        return g.op(op, x, g.convert(dim % x.ndim, "int64")) if x.ndim else x
+
+    rule(name)(translate)
+
+
+_running("cumsum", "CumSum")
+_running("cumprod", "RunningProduct")
+_running("logcumsumexp _logcumsumexp", "RunningLogSumExp")
+
+
+def _running_extreme(name: str, op: str) -> None:
+    def translate(g: Emitter, self: Ref, dim: int) -> list[Ref]:
+        x = g.convert(self, "uint8" if self.dtype == "bool" else "").reshape(self.shape or [1])
+        results = [g.declare(dtype, x.shape) for dtype in (x.dtype, "int64")]
+        g.node(op, [x, g.convert(dim % x.ndim, "int64")], results)
+        return [result.reshape(self.shape) for result in results]
+
+    rule(name)(translate)
+
+
+_running_extreme("cummax", "RunningMax")
+_running_extreme("cummin", "RunningMin")
 
 
 def _softmax(name: str, op: str) -> None:

@@ -73,6 +73,14 @@ template <class T, class Value> SO_INLINE void fill(T* p, int64_t count, Value v
     }
 }
 
+template <class T> SO_INLINE void copy(T* to, const T* from, int64_t count) {
+    constexpr int lanes = register_bytes / sizeof(detail::Compute<T>);
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < count; i += lanes) {
+        so::lanes<lanes>(count - i, [&](auto n) { so::store(to + i, so::load<lanes>(from + i, n), n); });
+    }
+}
+
 namespace detail {
 
 template <class T, int N> SO_INLINE bool is_uniform(Vec<T, N> x) {
@@ -107,6 +115,12 @@ SO_INLINE V interleaved(V a, V b, Indices<I...>) {
     return __builtin_shufflevector(a, b, (First + I / 2 + I % 2 * lane_count<V>)...);
 }
 
+// Every other lane of `a` and then of `b`, from lane `First` on.
+template <int First, class V, int... I>
+SO_INLINE V alternate(V a, V b, Indices<I...>) {
+    return __builtin_shufflevector(a, b, (First + 2 * I)...);
+}
+
 // Transposes a square of vectors. Each round moves one bit of the row's number into the lane's.
 template <class V, int N>
 SO_INLINE void transpose_square(V (&rows)[N]) {
@@ -124,6 +138,25 @@ SO_INLINE void transpose_square(V (&rows)[N]) {
 }
 
 }  // namespace detail
+
+// Lane i combines the lanes of row i. That takes a third of the instructions of folding each row by itself.
+template <class Op, class T, int N> SO_INLINE Vec<T, N> fold_rows(Vec<T, N> (&rows)[N]) {
+#pragma GCC unroll 6
+    for (int count = N / 2; count > 0; count /= 2) {
+#pragma GCC unroll 32
+        for (int i = 0; i < count; ++i) {
+            const auto a = rows[2 * i].raw, b = rows[2 * i + 1].raw;
+            const Vec<T, N> even{detail::alternate<0>(a, b, detail::IndicesTo<N>{})};
+            rows[i] = Op::apply(even, Vec<T, N>{detail::alternate<1>(a, b, detail::IndicesTo<N>{})});
+        }
+    }
+    return rows[0];
+}
+
+// Starts to bring so many elements into the cache. They need not exist.
+template <class T> SO_INLINE void fetch(const T* first, int64_t count) {
+    for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+}
 
 // to[row * to_stride + column] = from[column * from_stride + row], for floats of one computed type.
 template <class T, class S>

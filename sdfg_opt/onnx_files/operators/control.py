@@ -1,7 +1,7 @@
-"""Branches, loops, sequences and optional values. All are resolved while tracing."""
+"""Branches, loops, sequences and optional values. All but the loops that are a scan are resolved while tracing."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sdfg_opt.onnx_files.limits import Nesting, check_parts, check_trips, check_
 from sdfg_opt.onnx_files.operators.registry import Ints, defined_by_onnx, operator, single
 from sdfg_opt.onnx_files.protos import reads
 from sdfg_opt.onnx_files.values import Known, Value, computed, require, type_named, value_of
+from sdfg_opt.tracing.loops.scanning import run_scan
 
 Run = Callable[[Any, Sequence[Value]], list[Value]]
 
@@ -51,6 +52,40 @@ def _has_steady_condition(body: Any) -> bool:
     return body.outputs[0] not in varying
 
 
+def _is_steered_by(body: Any, names: Iterable[str]) -> bool:
+    """Whether a body may need the contents of these inputs while it is traced, as for a shape or a condition."""
+    varying = set(names)
+    for node in body.nodes:
+        if varying.intersection(reads(node.proto)) and node.op not in ("Shape", "Size"):
+            entry = node.operator
+            if (
+                entry is None
+                or entry.raw
+                or varying.intersection(node.inputs[at] for at in entry.by_value if at < len(node.inputs))
+            ):
+                return True
+            varying.update(node.outputs)
+    return False
+
+
+def _scanned(
+    body: Any, run: Callable[[list[Value], Any], list[Value]], states: list[Value], xs: Any, reverse: bool = False
+) -> list[Value]:
+    """The final states and the stacked results. A state becomes a tensor unless the body needs its contents."""
+    names = body.inputs[len(body.inputs) - len(states) :] if isinstance(xs, Tensor) else body.inputs[: len(states)]
+    stays_known = [_is_steered_by(body, [name]) for name in names]
+
+    def prepared(values: Sequence[Value]) -> list[Value]:
+        return [value if stays else computed(value) for value, stays in zip(values, stays_known, strict=True)]
+
+    def step(carry: list[Value], x: Any) -> tuple[list[Value], list[Tensor]]:
+        results = run(carry, x)
+        return prepared(results[: len(carry)]), computed(results[len(carry) :])
+
+    finals, stacks = run_scan(step, prepared(states), xs, reverse)
+    return [*finals, *stacks]
+
+
 @operator("Loop", by_value="trips condition", raw=True)
 def loop(
     trips: Any = None, condition: Any = None, *initial: Value, run: Run, nesting: Nesting, body: Any
@@ -61,6 +96,16 @@ def loop(
     certain_from = 1 if _has_steady_condition(body) else None
     if condition is None or _passes_its_condition_on(body):
         certain_from = 0
+    if (
+        going
+        and certain_from == 0
+        and trips is not None
+        and single(trips) > 0
+        and not _is_steered_by(body, body.inputs[:1])
+    ):
+        with nesting.loop(single(trips)):
+            counter, true = torch.arange(single(trips)), Known.of(np.array(True))
+            return tuple(_scanned(body, lambda carry, trip: run(body, [trip, true, *carry])[1:], carried, counter))
     certain_trips = 1
     for trip in itertools.count() if trips is None else range(single(trips)):
         if not going:
@@ -104,21 +149,20 @@ def scan(
     states, scanned = list(inputs[:-num_scan_inputs]), computed(list(inputs[-num_scan_inputs:]))
     zeros = [0] * len(scanned)
     ways = list(zip(scanned, scan_input_axes or zeros, scan_input_directions or zeros, strict=True))
-    columns: list[list[Value]] = [[] for _ in body.outputs[len(states) :]]
-    lengths = {int(x.shape[axis]) for x, axis, _ in ways}
-    if len(lengths) > 1:
-        raise ValueError(f"its sequences have the lengths {sorted(lengths)}")
-    check_trips(trips := lengths.pop(), len(body.nodes))
-    for elements in zip(*(x.unbind(axis)[:: -1 if back else 1] for x, axis, back in ways), strict=True):
-        with nesting.loop(trips):
-            results = run(body, [*states, *elements])
-        states = results[: len(states)]
-        for column, row in zip(columns, results[len(states) :], strict=True):
-            column.append(row)
-    ordered = [
-        c[::-1] if back else c for c, back in zip(columns, scan_output_directions or [0] * len(columns), strict=True)
-    ]
-    return *states, *map(_stacked, ordered, body.output_types[len(states) :], scan_output_axes or [0] * len(columns))
+    trips, *others = (x.shape[axis] for x, axis, _ in ways)
+    if any(length != trips for length in others):
+        raise ValueError(f"its sequences have the lengths {sorted({int(trips), *map(int, others)})}")
+    count, reverse = len(body.outputs) - len(states), bool(ways[0][2])
+    axes, turns = scan_output_axes or [0] * count, scan_output_directions or [0] * count
+    if trips == 0:
+        return *states, *(_stacked([], *pair) for pair in zip(body.output_types[len(states) :], axes, strict=True))
+    xs = [(x if bool(back) == reverse else x.flip(axis)).movedim(axis, 0) for x, axis, back in ways]
+    with nesting.loop(trips):
+        results = _scanned(body, lambda carry, elements: run(body, [*carry, *elements]), states, xs, reverse)
+    stacks = zip(results[len(states) :], turns, axes, strict=True)
+    return *results[: len(states)], *(
+        (y if bool(back) == reverse else y.flip(0)).movedim(0, at) for y, back, at in stacks
+    )
 
 
 # A function returns several outputs as a tuple, so a list is one output.

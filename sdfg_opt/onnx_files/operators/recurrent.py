@@ -1,6 +1,7 @@
-"""Recurrent layers, unrolled over the sequence."""
+"""Recurrent layers, as a scan over the sequence."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfg_opt.onnx_files.limits import check_trips
 from sdfg_opt.onnx_files.operators.registry import OPERATORS, operator
 from sdfg_opt.onnx_files.values import require
+from sdfg_opt.tracing.loops.scanning import run_scan
 
 Activation = Callable[[Tensor], Tensor]
-_NODES_PER_STEP = 10
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "Elu", "HardSigmoid", "LeakyRelu", "ThresholdedRelu")
 
 
@@ -44,7 +44,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return list(map(activation, names))
 
 
-def _unrolled(
+def _layer(
     cell: Cell,
     defaults: list[str],
     operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
@@ -62,26 +62,27 @@ def _unrolled(
     x = x.transpose(0, 1) if layout else x
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     functions = _activations(activations or defaults * len(backwards), activation_alpha, activation_beta)
-    steps, sequences, finals = range(int(x.shape[0])), [], []
-    check_trips(len(steps), _NODES_PER_STEP * len(backwards))
+    sequences, finals = [], []
+
+    def advance(side: _Direction, states: list[Tensor], given: tuple[Tensor, Tensor]) -> tuple[list[Tensor], Tensor]:
+        following = cell(side, given[0], states)
+        if lengths is None:
+            return following, following[0]
+        running = (lengths > given[1]).unsqueeze(1)
+        kept = [torch.where(running, new, old) for new, old in zip(following, states, strict=True)]
+        return kept, torch.where(running, following[0], 0)
+
     for index, backward in enumerate(backwards):
         outer, inner = (None, None) if b is None else b[index].chunk(2)
         own = functions[index * len(defaults) :][: len(defaults)]
         side = _Direction(index, r[index], inner, own, lambda z: z if clip is None else z.clamp(-clip, clip))
         zeros = x.new_zeros((x.shape[1], r.shape[2]))
         states = [zeros if state is None else state.select(layout, index) for state in initial]
-        projected, hidden = F.linear(x, w[index], outer).unbind(0), {}
-        for step in reversed(steps) if backward else steps:
-            following = cell(side, projected[step], states)
-            hidden[step] = following[0]
-            if lengths is not None:
-                running = (lengths > step).unsqueeze(1)
-                hidden[step] = torch.where(running, following[0], 0)
-                following = [torch.where(running, new, old) for new, old in zip(following, states, strict=True)]
-            states = following
+        inputs = F.linear(x, w[index], outer), torch.arange(x.shape[0], device=x.device)
+        states, hidden = run_scan(functools.partial(advance, side), states, inputs, backward)
         if lengths is not None:
             states = [torch.where((lengths > 0).unsqueeze(1), state, 0) for state in states]
-        sequences.append(torch.stack([hidden[step] for step in steps]))
+        sequences.append(hidden)
         finals.append(states)
     y = torch.stack(sequences, 1)
     return y.permute(2, 0, 1, 3) if layout else y, *(torch.stack(both, layout) for both in zip(*finals, strict=True))
@@ -92,7 +93,7 @@ def rnn(x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, h: 
     def cell(side: _Direction, given: Tensor, states: list[Tensor]) -> list[Tensor]:
         return [side.activations[0](side.clipped(given + F.linear(states[0], side.weight, side.bias)))]
 
-    return _unrolled(cell, ["Tanh"], (x, w, r, b, lengths), [h], **attributes)
+    return _layer(cell, ["Tanh"], (x, w, r, b, lengths), [h], **attributes)
 
 
 @operator("GRU", folds=False)
@@ -118,7 +119,7 @@ def gru(
         carried = reset * recurrence(hidden, last) if linear_before_reset else recurrence(reset * hidden, last)
         return [(1 - update) * g(side.clipped(given[:, last] + carried)) + update * hidden]
 
-    return _unrolled(cell, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **attributes)
+    return _layer(cell, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **attributes)
 
 
 @operator("LSTM", folds=False)
@@ -147,4 +148,4 @@ def lstm(
         memory = (1 - admitted if input_forget else gate(2, memory)) * memory + admitted * g(side.clipped(sums[3]))
         return [gate(1, memory) * squash(memory), memory]
 
-    return _unrolled(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **attributes)
+    return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **attributes)

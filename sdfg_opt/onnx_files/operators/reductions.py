@@ -114,13 +114,6 @@ def _shifted(x: Tensor, axis: int, distance: int, fill: int) -> Tensor:
     return torch.cat([filled, x.narrow(axis, 0, x.shape[axis] - distance)], axis)
 
 
-def _running_product(x: Tensor, axis: int) -> Tensor:
-    distance = 1
-    while distance < x.shape[axis]:
-        x, distance = x * _shifted(x, axis, distance, 1), 2 * distance
-    return x
-
-
 def _running(name: str, accumulate: Callable[[Tensor, int], Tensor], neutral: int) -> None:
     @operator(name, by_value="axis")
     def function(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
@@ -131,7 +124,7 @@ def _running(name: str, accumulate: Callable[[Tensor, int], Tensor], neutral: in
 
 
 _running("CumSum", lambda x, axis: x.cumsum(axis, dtype=x.dtype), 0)
-_running("CumProd", _running_product, 1)
+_running("CumProd", lambda x, axis: x.cumprod(axis, dtype=x.dtype), 1)
 
 
 def _positions(x: Tensor, axis: int) -> Tensor:

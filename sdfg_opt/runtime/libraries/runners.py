@@ -44,11 +44,16 @@ class Runner:
     """The operands that it may hold on to after the call, whose memory must therefore not be used again."""
 
 
-def _scan(source: Tensor, result: Tensor, axis: int) -> None:
+def _running_sum(source: Tensor, result: Tensor, axis: int) -> None:
     torch.cumsum(source, axis, dtype=result.dtype, out=result)
 
 
-LIBRARY_CALLS: dict[str, Callable[..., None]] = {"MatMul": products.matrix_product, "Scan": _scan}
+LIBRARY_CALLS: dict[str, Callable[..., None]] = {
+    "MatMul": products.matrix_product,
+    "RunningSum": _running_sum,
+    # Its name in saved modules of the first release.
+    "Scan": _running_sum,
+}
 """The routines that write into planned buffers. Each takes its inputs and then its outputs, as strided tensors."""
 
 

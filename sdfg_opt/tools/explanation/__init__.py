@@ -131,6 +131,8 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         machine = timing.machine(runs[0].variant.compiler.target.device) if runs else Machine("eager PyTorch", 0, 0)
         fallbacks = _fallbacks(cloned.module, list(builds.values()))
         report = Report(type(module).__name__, machine, fallbacks, dict(observer.stages))
+        loops = (loop for build in builds.values() for loop in build.model.unrolled)
+        report.unrolled.extend(f"{line}  ->  {reason}" for line, reason in loops)
         for run in runs:
             # A module that is only in a closure is not copied, and may have been built before.
             if build := builds.get(run.variant.compiler.artifacts["forward"]):

@@ -128,7 +128,10 @@ function memory() {
 
 function fallbacks() {
     const column = {title: "Runs in PyTorch", cell: (text) => tag("code", {style: "white-space: pre-wrap"}, text)};
-    return [report.fallbacks.length ? table([column], report.fallbacks) : faint("Nothing falls back to PyTorch.")];
+    return [
+        report.fallbacks.length ? table([column], report.fallbacks) : faint("Nothing falls back to PyTorch."),
+        ...(report.unrolled.length ? [table([{...column, title: "Unrolled loops"}], report.unrolled)] : []),
+    ];
 }
 
 function compiling() {

@@ -73,6 +73,7 @@ def _data(facts: ReportData) -> dict[str, Any]:
             for group in alike(facts.recomputed, str)
         ],
         "fallbacks": facts.fallbacks,
+        "unrolled": facts.unrolled,
         "stages": list(facts.stages.items()),
         "drawings": drawings,
         "strings": list(strings),

@@ -120,6 +120,8 @@ class ReportData:
     saved: list[Saved] = dataclasses.field(default_factory=list)
     recomputed: list[Recomputed] = dataclasses.field(default_factory=list)
     drawings: list[Drawing] = dataclasses.field(default_factory=list)
+    unrolled: list[str] = dataclasses.field(default_factory=list)
+    """Each loop that is not rolled, with the reason."""
 
     @property
     def saved_bytes(self) -> int:

@@ -113,6 +113,9 @@ def to_text(facts: ReportData, limit: int | None) -> str:
         lines += [*_pass("Backward", facts.backward_kernels, limit), *_saving(facts, limit)]
     lines += [f"\nFallbacks:{'' if facts.fallbacks else ' none'}"]
     lines += [textwrap.indent(fallback, "  ") for fallback in facts.fallbacks[:limit]] + _rest(facts.fallbacks, limit)
+    if facts.unrolled:
+        lines += ["\nUnrolled loops:", *(_wrapped(short_line(loop), 2) for loop in facts.unrolled[:limit])]
+        lines += _rest(facts.unrolled, limit)
     if facts.stages:
         rows = [(stage, time_text(seconds)) for stage, seconds in facts.stages.items()]
         table = tabulate(rows, tablefmt="plain", colalign=("left", "right"), disable_numparse=True)

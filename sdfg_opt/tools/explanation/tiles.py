@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.estimates import typical
-from sdfg_opt.ir.operations import Arrays, Operation, Scope, is_tiled
+from sdfg_opt.ir.operations import Arrays, Operation, Scope, is_tiled, loops_in
 from sdfg_opt.ir.sizes import Size
 
 
@@ -31,9 +31,12 @@ def _lines(scope: Scope, arrays: Arrays, first: Mapping[Size, Size]) -> Iterator
     kinds = [f"{arrays[name].dtype}[{', '.join(map(str, arrays[name].shape))}]" for name in scope.locals]
     order = " in order" if scope.carries else ""
     head = "if the mask leaves any of it" if scope.when else f"for {counts(scope.extents)} tiles{order}"
+    if scope.states:
+        head = f"for {counts(scope.extents)} {next(iter(scope.extents))}s{' in reverse' * scope.reverse}"
     yield f"{head}{', with ' if kinds else ''}{', '.join(kinds)}:"
     for part in scope.body:
-        inner = _lines(part, arrays, first) if isinstance(part, Scope) else [f"{part.label} {counts(part.extents)}"]
+        extents = "".join(counts(loop.extents) for loop in loops_in(part)[:1])
+        inner = _lines(part, arrays, first) if isinstance(part, Scope) else [f"{part.label} {extents}"]
         yield from (f"  {line}" for line in inner)
 
 

@@ -1,0 +1,1 @@
+"""Schedules each recurrence, together with its neighbours, as one kernel."""
