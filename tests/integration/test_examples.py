@@ -84,3 +84,9 @@ def test_an_invented_attention_trains_in_a_fraction_of_the_memory(tmp_path):
 def test_a_physics_informed_network_finds_the_exact_solution(tmp_path):
     error, *_ = python(ROOT / "examples" / "heat_equation.py", "--points", 256, cwd=tmp_path).splitlines()
     assert float(error.split()[-1]) < 0.02
+
+
+@pytest.mark.sweep
+def test_mamba_trains_with_its_loops_rolled(tmp_path):
+    pytest.importorskip("transformers")
+    assert "2 loops of 512 steps" in python(ROOT / "examples" / "train_mamba.py", cwd=tmp_path)

@@ -113,9 +113,9 @@ def test_score_functions_masks_and_reducers(group, device):
 @pytest.mark.parametrize("group", seeds(2, 200))
 def test_loops_and_near_misses(group, device):
     """The length is fixed in even groups. Only a near miss may leave too few equal steps to roll."""
-    each = loop_program(6000 + group)
+    each, is_near_miss = loop_program(6000 + group)
     module = assert_each_matches_eager([each], device, dynamic=[False, None, False, True][group % 4])
-    assert scans_in(module) or each.is_near_miss
+    assert scans_in(module) or is_near_miss
 
 
 @pytest.mark.parametrize("seed", seeds(1, 200))

@@ -42,7 +42,7 @@ def _zero(miss):
 
 
 def loop_program(seed):
-    """It has up to three states, and walks two sequences in any direction, by index or by `unbind`."""
+    """The program, and whether it is a near miss. It has up to three states, and walks two sequences either way."""
     draw = Draw(seed)
     rng = draw.rng
     steps, batch, width = rng.choice([9, 12, 19, 23]), rng.choice([1, 2, 5]), rng.choice([1, 3, 16, 21, 70])
@@ -70,6 +70,4 @@ def loop_program(seed):
             out = torch.stack(ys, 1) if gathering == "stack" else torch.cat([y[:, None] for y in ys], 1)
         return out + carry[0][:, None]
 
-    program = draw.program(loop)
-    program.is_near_miss = bool(odd)
-    return program
+    return draw.program(loop), bool(odd)
