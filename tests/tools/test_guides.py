@@ -23,7 +23,18 @@ from tests.operators.table import reductions
 from tests.support.harness import assert_matches_eager, kernels_in, leaf, optimized
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["attention", "explain", "hooks", "products", "saving", "schedules", "transformations", "tuning", "verify"]
+PAGES = [
+    "attention",
+    "explain",
+    "hooks",
+    "loops",
+    "products",
+    "saving",
+    "schedules",
+    "transformations",
+    "tuning",
+    "verify",
+]
 """Those whose Python blocks, one after another, are a program."""
 
 
