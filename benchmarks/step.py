@@ -29,7 +29,7 @@ class Step:
     def __call__(self) -> list[Tensor]:
         """The outputs, then the gradients."""
         result = self.module(*self.args)
-        outputs = [result] if isinstance(result, Tensor) else list(result)
+        outputs = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
         return [*outputs, *torch.autograd.grad(outputs, self.leaves, self.seeds)]
 
     def in_float64(self) -> list[Tensor]:
