@@ -1,5 +1,6 @@
 """`explain`: what a module was compiled to, why, and how fast each kernel is."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 # Importing it later would be charged to a stage.
 import sdfg_opt.pipeline  # noqa: F401
 from sdfg_opt import settings
+from sdfg_opt.decorator import build as build_for
 from sdfg_opt.decorator import optimized_module
 from sdfg_opt.errors import FallbackWarning
 from sdfg_opt.guards.structure import OWN_ATTRIBUTE
 from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.tools.cloned_inputs import ClonedCall, clone_call, keeping_random_state
-from sdfg_opt.tools.explanation import page, text, timing
+from sdfg_opt.tools.explanation import counting, page, text, timing
 from sdfg_opt.tools.explanation.drawings import drawings_of
 from sdfg_opt.tools.explanation.kernels import PassKernels
 from sdfg_opt.tools.explanation.observer import BuildNotes, Observer
@@ -116,19 +118,46 @@ def _add_run(report: Report, run: _Run, build: BuildNotes, share: float) -> None
             measure("backward", taker, inputs)
 
 
+def _add_counts(report: Report, build: BuildNotes) -> None:
+    """Add the kernels of a CUDA build to the report, with counts in place of times."""
+    sizes = build.settings.examples
+    with settings.using(build.settings):
+        for direction, artifact in build.artifacts.items():
+            kernels, layouts = PassKernels(build, direction, 1), counting.layouts_of(artifact, sizes)
+            known = report.forward_kernels if direction == "forward" else report.backward_kernels
+            known += kernels.kernels(layouts, collections.defaultdict(float), 0, counting.counts_of(artifact, sizes))
+            if direction == "forward" and "backward" in build.artifacts:
+                report.saved.extend(saved_tensors(build, kernels, layouts))
+                report.recomputed.extend(recomputed_work(build))
+
+
+def _observe_build(cloned: ClonedCall, target: str) -> Observer:
+    observer = Observer()
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning), watched_by(observer):
+        build_for(cloned.module, *cloned.args, target=target, **cloned.kwargs)
+    observer.compiled()
+    return observer
+
+
 def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """Build a module for this call, time each of its kernels, and report on both.
 
     It works on a copy, so the module, the arguments and the random state stay as they are. A module that is not
     optimized is built with the defaults. Under `torch.no_grad()` the report is about inference.
+
+    With a `target` such as "cuda:sm_90" nothing runs and no GPU is needed, and the report has counts in place of times.
+    Any other value of that keyword is an argument of the call.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"explain takes an instance of nn.Module, not {module!r}.")
+    is_counted = isinstance(kwargs.get("target"), str) and kwargs["target"].startswith("cuda")
+    target = kwargs.pop("target") if is_counted else ""
     cloned = clone_call(module, args, kwargs)
     with keeping_random_state():
-        observer, runs = _observe_call(cloned)
+        observer, runs = (_observe_build(cloned, target), []) if target else _observe_call(cloned)
         builds = {build.artifacts["forward"]: build for build in observer.builds if build.artifacts}
-        machine = timing.machine(runs[0].variant.compiler.target.device) if runs else Machine("eager PyTorch", 0, 0)
+        untimed = Machine(f"{target} (counted, not run)" if target else "eager PyTorch", 0, 0)
+        machine = timing.machine(runs[0].variant.compiler.target.device) if runs else untimed
         fallbacks = _fallbacks(cloned.module, list(builds.values()))
         report = Report(type(module).__name__, machine, fallbacks, dict(observer.stages))
         loops = (loop for build in builds.values() for loop in build.model.unrolled)
@@ -138,5 +167,7 @@ def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
             if build := builds.get(run.variant.compiler.artifacts["forward"]):
                 _add_run(report, run, build, 1 / len(runs))
     for at, build in enumerate(builds.values(), 1):
+        if target:
+            _add_counts(report, build)
         report.drawings.extend(drawings_of(build, f"{at}: {build.model.name}" if len(builds) > 1 else build.model.name))
     return report

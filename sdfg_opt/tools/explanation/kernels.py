@@ -16,7 +16,7 @@ from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.runtime.plan import CallStep, KernelStep, Step
 from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes
-from sdfg_opt.tools.explanation.records import Boundary, Kernel
+from sdfg_opt.tools.explanation.records import Boundary, Kernel, LaunchCounts
 from sdfg_opt.tools.explanation.tiles import mean_extents, tiles_of
 
 _KERNEL_START = re.compile(r'^(?:namespace |extern "C" __global__ .*? )(kernel_\d+)_(?:code|32|64)\b', re.MULTILINE)
@@ -158,7 +158,13 @@ class PassKernels:
             if writer is not reader
         ]
 
-    def kernels(self, layouts: Mapping[str, Layout], seconds: Mapping[int, float], bandwidth: float) -> list[Kernel]:
+    def kernels(
+        self,
+        layouts: Mapping[str, Layout],
+        seconds: Mapping[int, float],
+        bandwidth: float,
+        counts: Mapping[KernelStep, LaunchCounts] | None = None,
+    ) -> list[Kernel]:
         code, found = _code_by_kernel(self._artifact.source), []
         arrays = Arrays({name: TensorType(dtype_name(at.dtype), at.shape, at.strides) for name, at in layouts.items()})
         for operation, steps in self._steps.items():
@@ -178,6 +184,7 @@ class PassKernels:
                 unfused=self._boundaries(operation),
                 code="\n\n".join(code.get(name, self._artifact.source) for name in functions),
                 tiles=tiles_of(operation, self._notes.snapshots[-1].arrays),
+                counts=[counts[step] for step in steps if counts and isinstance(step, KernelStep)],
             )
             found.append(kernel)
         return found

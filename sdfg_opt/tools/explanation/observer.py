@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sdfg_opt import settings
 from sdfg_opt.dace_bridge.graph import Graph
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
 from sdfg_opt.export.model import Model
@@ -55,6 +56,7 @@ class BuildNotes:
     def __init__(self, model: Model) -> None:
         self.model, self.forward, self.backward = model, PassNotes(), PassNotes()
         self.artifacts: Mapping[str, Artifact] = {}
+        self.settings = settings.current()
 
     @functools.cached_property
     def _behind_gradients(self) -> set[int]:
@@ -141,8 +143,12 @@ class Observer(Watcher):
     def generated(self, artifacts: Mapping[str, Artifact]) -> None:
         self._lap("code generation")
         self.builds[-1].artifacts, self._compiling = artifacts, True
+        self.builds[-1].settings = settings.current()
 
     def bound(self, plan: Plan, bound: Any) -> None:
+        self.compiled()
+
+    def compiled(self) -> None:
         if self._compiling:
             self._lap("native compiler")
             self._compiling = False

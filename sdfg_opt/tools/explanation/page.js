@@ -30,6 +30,10 @@ function kernelDetails(kernel) {
             "Why it is not fused with what it reads",
             kernel.unfused.map(([id, why]) => tag("div", {}, tag("b", {}, id), `: ${why}`)),
         ),
+        ...part(
+            "Counts",
+            kernel.counts.map((line) => tag("div", {}, line)),
+        ),
         ...part("Tiles", kernel.tiles ? [tag("pre", {}, kernel.tiles)] : []),
         ...part("The same work", kernel.ids.length > 1 ? [kernel.ids.join(", ")] : []),
         ...part(
@@ -69,7 +73,10 @@ function kernelTable(kernels, total) {
         ),
         numeric("Of the floor", "90px", floorShare, (k) => (k.launches ? percent(floorShare(k)) : "")),
     ];
-    return table(columns, kernels, {details: kernelDetails, sortedBy: columns[kernels.length > ROWS_AT_FIRST ? 3 : 0]});
+    if (!report.bandwidth) columns.splice(3);
+    const costliest = columns[report.bandwidth ? 3 : 2];
+    const sortedBy = kernels.length > ROWS_AT_FIRST ? costliest : columns[0];
+    return table(columns, kernels, {details: kernelDetails, sortedBy});
 }
 
 function kernels() {
@@ -155,7 +162,8 @@ function compiling() {
 function page() {
     const total = (title, value, note) =>
         tag("div", {}, title, tag("b", {}, value), tag("span", {class: "faint"}, note));
-    const ofPass = (title, all) => total(title, time(seconds(all)), plural(count(all), "kernel"));
+    const ofPass = (title, all) =>
+        total(title, report.bandwidth ? time(seconds(all)) : "not timed", plural(count(all), "kernel"));
     const totals = [
         ofPass("Forward", report.forward),
         report.backward.length ? ofPass("Backward", report.backward) : null,

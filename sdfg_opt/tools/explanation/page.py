@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdfg_opt.tools.explanation.records import Kernel, ReportData, Sources, alike, alike_kernels, alike_saved
-from sdfg_opt.tools.explanation.text import listed, short_line, to_text
+from sdfg_opt.tools.explanation.text import counts_text, listed, short_line, to_text
 
 
 def _asset(name: str) -> str:
@@ -34,6 +34,7 @@ def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[di
             "launches": group[0].launches,
             "unfused": [(boundary.neighbour, boundary.reason) for boundary in group[0].unfused],
             "tiles": "\n".join(group[0].tiles),
+            "counts": [line for launch in group[0].counts for line in counts_text(launch)],
             "code": number(group[0].code),
         }
         for group in alike_kernels(kernels)

@@ -18,6 +18,63 @@ class Boundary:
 
 
 @dataclasses.dataclass(frozen=True)
+class Accesses:
+    """What the warps of one CUDA launch ask of memory. A request is one instruction of one warp."""
+
+    sampled_blocks: int
+    """How many blocks were run. The other fields are their counts, scaled to the whole grid."""
+    loaded_through: tuple[int, ...]
+    """The bytes that threads load from each of the launch's buffers."""
+    requests: int
+    """Of global memory, as are the next six."""
+    threads: int
+    """The threads that take part, summed over the requests, as are sectors and distinct bytes."""
+    sectors: int
+    distinct_bytes: int
+    loaded_bytes: int
+    stored_bytes: int
+    wide_bytes: int
+    """The bytes that move in 128-bit accesses."""
+    shared_requests: int
+    bank_conflicts: int
+    """The further turns that requests of shared memory take, because their threads meet in a bank."""
+    atomics: int
+
+    @property
+    def sectors_per_request(self) -> float:
+        return self.sectors / max(self.requests, 1)
+
+    @property
+    def sector_use(self) -> float:
+        """The share of the touched sectors' bytes that the requests are for."""
+        return self.distinct_bytes / max(32 * self.sectors, 1)
+
+    @property
+    def active_threads(self) -> float:
+        """How many of a warp's 32 threads take part in a request, on average."""
+        return self.threads / max(self.requests, 1)
+
+    @property
+    def wide_share(self) -> float:
+        return self.wide_bytes / max(self.loaded_bytes + self.stored_bytes, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class LaunchCounts:
+    """One launch of a CUDA kernel: its grid, what ptxas has given it, and its accesses."""
+
+    blocks: int
+    threads: int
+    registers: int
+    spilled_bytes: int
+    """A thread's local memory: spilled registers, and arrays that could not be registers."""
+    shared_bytes: int
+    buffers: tuple[str, ...]
+    accesses: Accesses | None
+    """None if the grid is empty, or if a block cannot be run on zeros within a minute."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Kernel:
     """One generated kernel or library call, with its measurements."""
 
@@ -40,6 +97,8 @@ class Kernel:
     code: str = dataclasses.field(repr=False)
     tiles: list[str] = dataclasses.field(default_factory=list, repr=False)
     """For a tiled kernel, a line for each of its nested loops, with its extents and its local arrays."""
+    counts: list[LaunchCounts] = dataclasses.field(default_factory=list, repr=False)
+    """In a report for a CUDA `target`, the counts for each of its launches."""
 
     @property
     def operators(self) -> list[str]:
@@ -97,7 +156,7 @@ class Drawing:
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """The device's measured limits, for the roofline."""
+    """The device's measured limits, for the roofline. They are 0 where nothing was timed."""
 
     name: str
     bandwidth: float

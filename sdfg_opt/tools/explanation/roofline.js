@@ -1,4 +1,5 @@
 function roofline() {
+    if (!report.bandwidth) return [faint("Nothing was timed.")];
     const points = ["forward", "backward"].flatMap((direction) =>
         report[direction]
             .filter((kernel) => kernel.launches && kernel.flops && kernel.bytes && kernel.seconds)

@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from sdfg_opt.tools.explanation.records import (
     Kernel,
+    LaunchCounts,
     ReportData,
     Sources,
     alike,
@@ -60,15 +61,34 @@ def _rest(items: Sequence[object], limit: int | None) -> list[str]:
     return [f"  and {len(items) - limit} more"] if limit is not None and len(items) > limit else []
 
 
+def counts_text(launch: LaunchCounts) -> list[str]:
+    """A line about a launch's grid and resources, and one about its accesses."""
+    grid = (
+        f"{_plural(launch.blocks, 'block')} of {launch.threads} threads, {launch.registers} registers, "
+        f"{size_text(launch.spilled_bytes)} spilled, {size_text(launch.shared_bytes)} of shared memory"
+    )
+    if (seen := launch.accesses) is None:
+        return [grid, "accesses not counted, since a block fails on zeros or takes too long"][: 1 + bool(launch.blocks)]
+    facts = [
+        f"{size_text(seen.loaded_bytes)} loaded and {size_text(seen.stored_bytes)} stored",
+        f"{seen.wide_share:.0%} in 128 bits",
+        f"a request has {seen.active_threads:.1f} active threads and {seen.sectors_per_request:.1f} sectors",
+        f"{seen.sector_use:.0%} used",
+        _plural(seen.bank_conflicts, "bank conflict"),
+    ]
+    return [grid, ", ".join(facts + [_plural(seen.atomics, "atomic")] * bool(seen.atomics))]
+
+
 def _kernel(group: Sequence[Kernel], total: float, is_brief: bool) -> Iterator[str]:
     kernel, seconds = group[0], sum(each.seconds for each in group)
     facts = [kernel.kind, f"{size_text(kernel.bytes_moved)} moved"]
-    if kernel.launches:
+    if kernel.launches and total:
         facts += [time_text(seconds / len(group)), f"{sum(k.floor_share for k in group) / len(group):.0%} of the floor"]
     facts += {0: ["runs only when the weights change"], 1: []}.get(kernel.launches, [f"{kernel.launches} launches"])
     times = f" and {len(group) - 1} like it" if len(group) > 1 else ""
     yield f"  {kernel.id}{times}: {kernel.name}"
-    yield _wrapped(f"{', '.join(facts)}; {seconds / total if total else 0:.0%} of the pass", 6)
+    yield _wrapped(", ".join(facts) + (f"; {seconds / total:.0%} of the pass" if total else ""), 6)
+    yield from (_wrapped(line, 6) for launch in kernel.counts for line in counts_text(launch))
     yield from _sources(kernel.sources, is_brief)
     yield from (f"      {line}" for line in kernel.tiles)
     for same in alike(kernel.unfused, lambda boundary: boundary.reason):
@@ -77,13 +97,17 @@ def _kernel(group: Sequence[Kernel], total: float, is_brief: bool) -> Iterator[s
 
 def _pass(title: str, kernels: Sequence[Kernel], limit: int | None) -> Iterator[str]:
     total, moved = sum(kernel.seconds for kernel in kernels), sum(k.bytes_moved for k in kernels if k.launches)
-    yield f"\n{title}: {_plural(len(kernels), 'kernel')}, {time_text(total)}, {size_text(moved)} moved"
+    launches = sum(kernel.launches for kernel in kernels)
+    cost = time_text(total) if total else f"{launches} launch{'' if launches == 1 else 'es'}"
+    yield f"\n{title}: {_plural(len(kernels), 'kernel')}, {cost}, {size_text(moved)} moved"
     groups = alike_kernels(kernels)
-    slowest = {group[0].id for group in sorted(groups, key=lambda g: -sum(kernel.seconds for kernel in g))[:limit]}
+    ranked = sorted(groups, key=lambda group: -sum(each.seconds if total else each.bytes_moved for each in group))
+    slowest = {group[0].id for group in ranked[:limit]}
     for group in groups:
         yield from _kernel(group, total, limit is not None) if group[0].id in slowest else ()
     if rest := [kernel for group in groups if group[0].id not in slowest for kernel in group]:
-        yield f"  and {_plural(len(rest), 'faster kernel')}, {time_text(sum(kernel.seconds for kernel in rest))} in all"
+        taken = f", {time_text(sum(kernel.seconds for kernel in rest))} in all" if total else ""
+        yield f"  and {_plural(len(rest), 'faster kernel' if total else 'smaller kernel')}{taken}"
 
 
 def _saving(facts: ReportData, limit: int | None) -> Iterator[str]:
