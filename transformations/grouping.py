@@ -14,7 +14,15 @@ from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, by_array, store_counts
 from sdfg_opt.ir.rows import is_reduction, loop_order
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.transformations.inlining import IS_VERTEX, MOST_ARRAYS, MOST_NODES, TOO_LONG, TOO_MANY_ARRAYS
+from sdfg_opt.transformations.inlining import (
+    IS_VERTEX,
+    MOST_ARRAYS,
+    MOST_NODES,
+    MOST_RESULTS,
+    TOO_LONG,
+    TOO_MANY_ARRAYS,
+    TOO_MANY_RESULTS,
+)
 from sdfg_opt.transformations.partition import Partition
 
 _FEWEST_ROWS = {"cpu": 16, "cuda": 128}
@@ -107,6 +115,8 @@ def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int
     stores = {store.array: store for loop in members for store in loop.stores}
     if len({name for loop in members for name in loop.inputs} - stores.keys()) > MOST_ARRAYS:
         return TOO_MANY_ARRAYS
+    if len(stores) > MOST_RESULTS:
+        return TOO_MANY_RESULTS
     finished = set()
     for node in (node for loop in members for node in loop.reads if node.detail.array in stores):
         store = stores[node.detail.array]

@@ -28,6 +28,10 @@ _WIDEST_PANEL = 256
 MOST_ARRAYS = 48
 """The most arrays that one kernel reads, which bounds its arguments and memory streams."""
 TOO_MANY_ARRAYS = f"one kernel would read more than {MOST_ARRAYS} arrays"
+MOST_RESULTS = 128
+"""The most arrays that one kernel writes. Its gradient may read each with its cotangent, and a CUDA kernel takes at
+most 512 arguments."""
+TOO_MANY_RESULTS = f"one kernel would write more than {MOST_RESULTS} arrays"
 MOST_NODES = 1024
 """The most scalar operations that fusion puts into one kernel. Each step of it walks them all, as the C++ compiler
 does many times, so without a bound a long chain would take quadratic time."""

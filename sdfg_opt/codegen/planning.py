@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.recurrences.hook import scheduled
 from sdfg_opt.transformations.vectorization import vectorized
 
+_LONGEST_LABEL = 96
 _LONGEST_FINISH = 1 << 14
 """One kernel sums so many partial results along the vectors, which is accurate at any length."""
 
@@ -62,6 +64,11 @@ def _execution_order(operations: Sequence[Operation]) -> list[Operation]:
     # These hold their results anyway, and further on each would interrupt a stretch of native steps.
     kept = [op for op in operations if isinstance(op, Call) and op.operator.runs_as is CallKind.KEPT]
     return postorder([*kept, *ends], lambda operation: sorted(before[operation], key=lambda other: -depth[other]))
+
+
+def _kernel_name(label: str, number: int) -> str:
+    """The function's name, which profilers show. Equal kernels share that of the first."""
+    return "_".join([*re.findall(r"[A-Za-z][A-Za-z0-9]*", label[:_LONGEST_LABEL]), "kernel", str(number)])
 
 
 def _is_last_stage(finisher: Nest, level: int) -> bool:
@@ -85,7 +92,7 @@ class Planner:
         self._filled: set[str] = set()
 
     def launch(self, kernel: Kernel, label: str, arguments: Arguments, group: str = "") -> None:
-        name = self._names.setdefault(kernel, f"kernel_{len(self._names)}")
+        name = self._names.setdefault(kernel, _kernel_name(label, len(self._names)))
         places = [arguments[array] for array, _ in kernel.arrays]
         reach = dict.fromkeys(
             [*kernel.reach, *map(sizes.symbol, kernel.symbols), *(self.arrays[array].span for array, _ in places)]

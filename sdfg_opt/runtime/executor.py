@@ -14,6 +14,7 @@ from torch import Tensor
 from sdfg_opt import watching
 from sdfg_opt.ir import sizes
 from sdfg_opt.runtime import memory, native
+from sdfg_opt.runtime.cuda_stretch import CudaStep, CudaStretch
 from sdfg_opt.runtime.layouts import Layout as Layout
 from sdfg_opt.runtime.libraries import folded_weights
 from sdfg_opt.runtime.libraries.runners import RUNNERS, BoundCall
@@ -25,7 +26,8 @@ _WORKSPACE = ""
 
 Action = Callable[[list[Any]], None]
 """Does one thing with the tensors of a run, which are in numbered slots."""
-_Native = tuple[native.NativeStep, Sequence[native.Place]]
+_Native = tuple[Any, Sequence[native.Place]]
+"""A `NativeStep` or a `CudaStep`, and the places of its pointers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,8 @@ class _Ready:
 def _as_one(steps: Sequence[_Native]) -> Action:
     slots = list(dict.fromkeys(slot for _, places in steps for slot, _ in places))
     number = {slot: at for at, slot in enumerate(slots)}
-    run = native.Stretch([(step, [(number[slot], at) for slot, at in places]) for step, places in steps], len(slots))
+    stretch = CudaStretch if isinstance(steps[0][0], CudaStep) else native.Stretch
+    run = stretch([(step, [(number[slot], at) for slot, at in places]) for step, places in steps], len(slots))
     return lambda tensors: run([tensors[slot].data_ptr() for slot in slots])
 
 
@@ -95,7 +98,7 @@ class Bound:
         self._results = [self._slots[owner] for owner in owners]
         self._spare = [None] * (len(self._slots) - len(plan.inputs))
         natives = [ready.work for ready in self._steps if isinstance(ready.work, tuple)]
-        if natives and len(natives) == len(self._steps):
+        if natives and len(natives) == len(self._steps) and isinstance(natives[0][0], native.NativeStep):
             whole = native.Stretch(natives, len(self._slots)).as_whole_plan(self._allocators, self._results)
             self.run = whole  # type: ignore[method-assign, assignment]
         watching.current().bound(plan, self)
@@ -153,7 +156,7 @@ class Bound:
         launch = self._prepare(
             Grid(step.kernel, step.label, tuple(extents), values, work, blocks, reach, step.block, step.threaded_from)
         )
-        if isinstance(launch, native.NativeStep):
+        if isinstance(launch, native.NativeStep | CudaStep):
             return launch, places
         return lambda tensors: launch([tensors[slot].data_ptr() + offset for slot, offset in places])
 

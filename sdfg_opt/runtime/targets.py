@@ -12,6 +12,7 @@ import torch
 from sdfg_opt.errors import DeviceError
 from sdfg_opt.runtime.cuda_driver import CudaModule
 from sdfg_opt.runtime.cuda_launch import Launch
+from sdfg_opt.runtime.cuda_stretch import CudaStep
 from sdfg_opt.runtime.native import NativeStep
 from sdfg_opt.runtime.plan import BLOCK, NARROW_REACH, THREADED_FROM
 from sdfg_opt.toolchain import cpu, cuda
@@ -92,11 +93,12 @@ class CudaTarget:
 
     def compile(self, source: str) -> Files:
         binary = cuda.compile_cuda(source, self.architecture)
-        return {"cubin": binary.cubin, "ptx": binary.ptx.encode(), "report": binary.report.encode()}
+        texts = {"ptx": binary.ptx.encode(), "report": binary.report.encode()}
+        return {"cubin": binary.cubin, **texts} if binary.cubin else texts
 
     def load(self, files: Files) -> Callable[[Grid], Launcher]:
-        module = CudaModule(files["cubin"], self.device)
-        return lambda grid: functools.partial(module.launch, cuda_launch(grid))
+        module = CudaModule(files.get("cubin") or files["ptx"] + b"\0", self.device)
+        return lambda grid: CudaStep(module, cuda_launch(grid))
 
 
 def cuda_launch(grid: Grid) -> Launch:

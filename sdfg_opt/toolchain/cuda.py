@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ _SOURCE_NAME = "kernels.cu"
 # Contracting a * b + c would make results depend on what was fused. The rest are defaults that we rely on.
 _FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 _REPORT_FLAG = "--ptxas-options=-v"
+_EMBEDDED = {53, 62, 72, 87, 101}
+"""Jetson's architectures, which share no machine code with the others of their major version."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,30 @@ def prelude() -> str:
 
 
 def compile_cuda(source: str, architecture: str) -> CudaBinary:
-    """Compiles a self-contained source for an architecture such as "sm_90"."""
+    """Compiles a self-contained source for an architecture such as "sm_90".
+
+    One that the compiler does not know gets the nearest older one's code. Machine code serves only within a major
+    version, so beyond it the cubin is empty, and the driver must assemble the PTX.
+    """
     compiler = _compiler()
     # A suffix, as in sm_90a, asks for more instructions of a listed architecture.
-    if re.sub(r"[af]$", "", architecture) not in compiler.architectures:
+    if re.sub(r"[af]$", "", architecture) in compiler.architectures:
+        return compiler.compile(source, architecture)
+    known = set(map(_number, compiler.architectures)) - _EMBEDDED
+    older = [number for number in known if 0 < number < _number(architecture)]
+    if not older:
         raise ToolchainError(
             f"{compiler.name} does not know the architecture {architecture!r}. Choose one of "
             f"{', '.join(compiler.architectures)}, or install a CUDA release that supports this GPU."
         )
-    return compiler.compile(source, architecture)
+    binary = compiler.compile(source, f"sm_{max(older)}")
+    is_compatible = max(older) // 10 == _number(architecture) // 10 and _number(architecture) not in _EMBEDDED
+    return binary if is_compatible else replace(binary, cubin=b"")
+
+
+def _number(architecture: str) -> int:
+    """90 for "sm_90", and 0 for a name of any other form."""
+    return int(found[1]) if (found := re.fullmatch(r"sm_(\d+)", architecture)) else 0
 
 
 def identity() -> str:

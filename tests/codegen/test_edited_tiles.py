@@ -79,7 +79,7 @@ EDITS = {
     "StripMining": (strip_blocks, r"for \(int64_t pair_b\d"),
     "InLocalStorage": (lambda sdfg, *maps: schedules.copy_in(sdfg, *maps[-2:]), r"float \*?trans_"),
     "local storage of a smaller tile": (innermost(schedules.tile_with_copies), r"float trans_local_\d+\[64\]"),
-    "MapFission": (outermost(fission), r"(?s)namespace kernel_0.*namespace kernel_1"),
+    "MapFission": (outermost(fission), r"(?s)namespace \w*kernel_0.*namespace \w*kernel_1"),
     "unroll": (innermost(setting(unroll=True)), "#pragma GCC unroll"),
     "threads": (outermost(setting(omp_num_threads=3)), r"num_threads\(3\)"),
     "Sequential": (outermost(setting(schedule="Sequential")), r"for \(int64_t b\d"),

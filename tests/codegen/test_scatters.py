@@ -1,5 +1,7 @@
 """On the CPU a scatter runs on all threads, and gives the same bits on any number of them."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,7 +54,9 @@ def test_the_same_bits_on_any_number_of_threads(name, dynamic, threads):
     assert_close(results[0], function(x.double(), at).float(), scale=30)
     if not dynamic:
         source = sdfg_opt.build(Function(function), x, at, target="cpu").forward.source
-        assert "omp parallel" in next(kernel for kernel in source.split("namespace kernel_") if "so::put" in kernel)
+        assert "omp parallel" in next(
+            kernel for kernel in re.split(r"namespace \w*kernel_", source) if "so::put" in kernel
+        )
     if at.ndim:
         at.view(-1)[-1] = 50
         with pytest.raises(IndexError):

@@ -44,6 +44,12 @@ int cuCtxGetCurrent(Handle* context) {
     return SUCCESS;
 }
 
+int cuCtxSetCurrent(Handle context) {
+    MAY_FAIL();
+    contexts[depth] = context;
+    return SUCCESS;
+}
+
 int cuCtxPushCurrent(Handle context) {
     MAY_FAIL();
     contexts[++depth] = context;
@@ -67,7 +73,7 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
 
 int cuModuleLoadData(Handle* module, const char* image) {
     MAY_FAIL();
-    if (!depth) return INVALID_CONTEXT;
+    if (!contexts[depth]) return INVALID_CONTEXT;
     if (capturing && capture_mode != CAPTURE_RELAXED) return CAPTURE_UNSUPPORTED;
     if (memcmp(image, "\177ELF\0image", 10)) return INVALID_IMAGE;
     *module = 10 * contexts[depth];

@@ -5,6 +5,7 @@ A process can hold only one libcuda, so each scenario runs in a worker that load
 
 import ctypes
 import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -16,18 +17,21 @@ import pytest
 import torch
 
 from sdfg_opt.errors import DeviceError
-from sdfg_opt.runtime import cuda_driver
+from sdfg_opt.runtime import cuda_driver, cuda_stretch
 from sdfg_opt.runtime.cuda_driver import CudaModule
 from sdfg_opt.runtime.cuda_launch import Launch
+from sdfg_opt.runtime.cuda_stretch import CudaStep, CudaStretch
 
 driver = pytest.importorskip("cuda.bindings.driver")
 
 CUBIN = b"\x7fELF\0image"
 LAUNCH = Launch("kernel_0", 2**31 - 1, 256, (4, 4), (5,), 32)
 POINTERS = (0x7F00_0000_0010, 0x7F00_0000_0020)
+ADDRESSES = (0x7F00_0000_0000, 0x7F00_0000_0010)
 CALLS = (
     *("cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent"),
     *("cuThreadExchangeStreamCaptureMode", "cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel"),
+    "cuCtxSetCurrent",
 )
 
 
@@ -88,6 +92,43 @@ def thread_without_a_context(stub):
     on(1).launch(LAUNCH, POINTERS)
     stub.assert_launched(1, stub.streams[1])
     assert current_context() == 0
+
+
+def autograds_thread_keeps_the_first_context(stub):
+    on(0).launch(LAUNCH, POINTERS)
+    assert current_context() == int(cuda_driver._primary_context(0))
+
+
+def stretch_of(index):
+    """Three kernels, of which one is empty, and the last is `LAUNCH` on `POINTERS` if given `ADDRESSES`."""
+    module, odd = on(index), Launch("kernel_0", 1, 32, (4,), (1, 2, 3), 32)
+    steps = [(odd, [(1, 0)]), (Launch("kernel_0", 0, 1, (), (), 32), []), (LAUNCH, [(1, 0), (0, 0x20)])]
+    return CudaStretch([(CudaStep(module, launch), places) for launch, places in steps], 2)
+
+
+def stretch_in_one_native_call(stub):
+    for index in (1, 0, 1):
+        stretch, before = stretch_of(index), current_context()
+        with mock.patch.object(CudaModule, "launch", side_effect=AssertionError):
+            stretch(ADDRESSES)
+        stub.assert_launched(index, stub.streams[index])
+        assert current_context() == before
+    assert stub.launches.value == 6
+    stub.failing_function.value = b"cuLaunchKernel"
+    with pytest.raises(DeviceError, match="kernel_0 on cuda:1 failed with CUDA_ERROR_UNKNOWN"):
+        stretch(ADDRESSES)
+    assert current_context() == before
+
+
+def stretch_without_a_cpp_compiler(stub):
+    cuda_stretch._native_launcher.cache_clear()
+    with mock.patch.dict(os.environ, CXX="no-such-compiler"):
+        stretch = stretch_of(0)
+    assert cuda_stretch._native_launcher() is None
+    cuda_stretch._native_launcher.cache_clear()
+    stretch(ADDRESSES)
+    stub.assert_launched(0, stub.streams[0])
+    assert stub.launches.value == 2
 
 
 def another_device_is_current(stub):
@@ -152,7 +193,7 @@ def bad_input(stub):
     with pytest.raises(DeviceError, match="INVALID_IMAGE"):
         CudaModule(b"not a real cubin", torch.device("cuda:0"))
     with pytest.raises(DeviceError, match=r"absent.*NOT_FOUND"):
-        on(0).launch(Launch("absent", 1, 1, (), (), 32), [])
+        on(1).launch(Launch("absent", 1, 1, (), (), 32), [])
     assert current_context() == 0
 
 
@@ -161,7 +202,7 @@ def failing_call(stub, name):
     with pytest.raises(DeviceError, match="CUDA_ERROR_UNKNOWN"):
         on(0).launch(LAUNCH, POINTERS)
     stub.failing_function.value = b""
-    assert current_context() == 0
+    assert current_context() in (0, int(cuda_driver._primary_context(0)))
     on(0).launch(LAUNCH, POINTERS)
 
 
@@ -169,6 +210,9 @@ def failing_call(stub, name):
     "scenario",
     [
         thread_without_a_context,
+        autograds_thread_keeps_the_first_context,
+        stretch_in_one_native_call,
+        stretch_without_a_cpp_compiler,
         another_device_is_current,
         own_device_is_current,
         device_without_an_index,

@@ -94,7 +94,7 @@ def sources(schedule, subject, *args, stage="append_post_autodiff", **options):
     assert_matches_eager(subject, *args, prepare=prepare, **options)
     passes = filter(None, (builds[0].forward, builds[0].backward))
     return [
-        part.source[re.search(r'namespace kernel_|extern "C" __global__', part.source).start() :] for part in passes
+        part.source[re.search(r'namespace \w*kernel_|extern "C" __global__', part.source).start() :] for part in passes
     ]
 
 

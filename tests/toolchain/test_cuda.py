@@ -3,11 +3,15 @@
 import re
 import shutil
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from sdfg_opt.errors import BuildError
+from sdfg_opt.runtime import targets
 from sdfg_opt.toolchain import cuda
 from tests.support.cuda_kernels import BINARY_FUNCTIONS, FLOATS, STORAGE, UNARY_FUNCTIONS, elementwise, kernel
 
@@ -103,6 +107,29 @@ def test_products_are_not_contracted():
 def test_unknown_architecture(architecture):
     with pytest.raises(BuildError, match=r"does not know the architecture.*sm_90"):
         cuda.compile_cuda("", architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "nearest", "image"),
+    [("sm_89", "sm_86", b"\x7fELF"), ("sm_103", "sm_90", b"//"), ("sm_90", "sm_90", b"\x7fELF")],
+)
+def test_a_gpu_that_is_newer_than_the_compiler_gets_the_nearest_older_code(architecture, nearest, image, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(cuda._compiler(), "architectures", ["sm_80", "sm_86", "sm_87", "sm_90"])
+    monkeypatch.setattr(targets, "CudaModule", lambda image, device: loaded.append(image))
+    target = targets.target_named(f"cuda:{architecture}")
+    files = target.compile(kernel("k", "", ""))
+    target.load(files)
+    assert f".target {nearest}\n" in files["ptx"].decode()
+    assert loaded[0].startswith(image) and (image != b"//" or loaded[0].endswith(b"\0"))
+
+
+@pytest.mark.parametrize(("bindings", "toolkit"), [("12.9.4", "12.6.3"), ("12.9.4", "12.8.1"), ("13.0.3", "13.0.2")])
+def test_the_extra_admits_what_each_cuda_build_of_pytorch_pins(bindings, toolkit):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    wanted = {each.name: each.specifier for each in map(Requirement, project["optional-dependencies"]["cuda"])}
+    assert wanted.keys() == {"cuda-bindings", "cuda-toolkit"}
+    assert bindings in wanted["cuda-bindings"] and toolkit in wanted["cuda-toolkit"]
 
 
 def test_rejected_code():

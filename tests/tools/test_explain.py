@@ -181,7 +181,7 @@ def test_symbolic_sizes_and_a_lookup_count_only_what_is_touched(device):
     with torch.no_grad():
         (kernel,) = explain(optimized(lambda table, rows: table[rows] * 2, dynamic=True), table, rows).forward_kernels
     assert kernel.bytes_moved == 2 * 3 * 8 * 4 + 3 * 8
-    assert ("__global__" in kernel.code) == ("namespace kernel" not in kernel.code) and len(kernel.code) < 20_000
+    assert ("__global__" in kernel.code) == ("namespace " not in kernel.code) and len(kernel.code) < 20_000
 
 
 def test_it_takes_only_a_module():
@@ -218,7 +218,7 @@ def test_it_explains_the_very_kernels_of_an_ordinary_build(make, shape):
 
     def bodies(code):
         """Up to the numbers of kernels and temporaries."""
-        return {re.sub(r"\b(kernel_|t)\d+", "", part).strip() for part in re.split(r"(?m)^(?=namespace )", code)[1:]}
+        return {re.sub(r"\b(\w*kernel_|t)\d+", "", part).strip() for part in re.split(r"(?m)^(?=namespace )", code)[1:]}
 
     for kernels, compiled in ((report.forward_kernels, ordinary.forward), (report.backward_kernels, ordinary.backward)):
         assert bodies("\n".join(kernel.code for kernel in kernels)) == bodies(compiled.source) != set()

@@ -10,7 +10,14 @@ from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr
 from sdfg_opt.ir.operations import Arrays, Loop, Store
 from sdfg_opt.ir.sizes import Size
-from sdfg_opt.transformations.inlining import MOST_ARRAYS, TOO_MANY_ARRAYS, Definition, as_loaded
+from sdfg_opt.transformations.inlining import (
+    MOST_ARRAYS,
+    MOST_RESULTS,
+    TOO_MANY_ARRAYS,
+    TOO_MANY_RESULTS,
+    Definition,
+    as_loaded,
+)
 from sdfg_opt.transformations.pairwise.axes import RefusalError, with_common_axes
 from sdfg_opt.transformations.pairwise.finding import Members, length, pair_in
 
@@ -122,6 +129,8 @@ def _check(chain: Chain, members: Members, arrays: Arrays) -> None:
         raise RefusalError("its readers do not walk it as its writer does")
     if len(read) > MOST_ARRAYS:
         raise RefusalError(TOO_MANY_ARRAYS)
+    if len(chain.sinks) > MOST_RESULTS:
+        raise RefusalError(TOO_MANY_RESULTS)
     for loop in chain.loops:
         (store,) = loop.stores
         if not (store.combine or store.target.symbols >= loop.extents.keys()):

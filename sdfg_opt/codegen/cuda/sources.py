@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from sdfg_opt.codegen.cuda.constants import CUDA
+from sdfg_opt.codegen.cuda.statements import KERNEL_NAME
 from sdfg_opt.codegen.schedule import Kernel
 from sdfg_opt.codegen.statements import ctype
 from sdfg_opt.ir.sizes import Size
@@ -27,9 +28,10 @@ def _entry(kernel: Kernel, name: str, index_bits: int) -> str:
         for array, dtype in kernel.arrays
     ]
     parameters += [f"{index} {symbol}" for symbol in kernel.symbols]
+    named = f'    const char* const {KERNEL_NAME} = "{name}";\n' if KERNEL_NAME in kernel.code.text else ""
     return f"""extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(parameters)}) {{
     using Index = {index};
-{kernel.code.text}}}
+{named}{kernel.code.text}}}
 """
 
 

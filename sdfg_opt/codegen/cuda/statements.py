@@ -3,11 +3,18 @@
 from sdfg_opt.codegen.statements import Statements
 from sdfg_opt.ir.sizes import Size
 
+KERNEL_NAME = "kernel_name"
+"""The variable that holds the name under which a kernel reports a failed check."""
+_CONDITIONS = {
+    "check_index": "index out of bounds: each index must lie within the size of its dimension",
+    "check_probability": "all inputs and targets of a binary cross entropy should be between 0 and 1",
+}
+
 
 class CudaStatements(Statements):
     def on_fault(self, fault: str) -> str:
         """As in PyTorch, a GPU stops at a bad index or probability, and lets a division by zero pass."""
-        return "__trap();" if fault != "check_divisor" else ""
+        return f'so::stop("{_CONDITIONS[fault]}", {KERNEL_NAME});' if fault in _CONDITIONS else ""
 
     def is_plain(self, remaining: Size | None) -> bool:
         """Only a single lane is: a whole vector still needs its alignment checked."""

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arithmetic.cuh"
+#include "assertions.cuh"
 #include "conversions.cuh"
 #include "functions.cuh"
 #include "indices.cuh"

@@ -78,6 +78,12 @@ template <class T> T atomicCAS(T* address, T expected, T value) {
 #define memcpy __builtin_memcpy
 #define __trap __builtin_trap
 
+extern "C" int dprintf(int descriptor, const char* format, ...);
+
+inline void __assertfail(const char* message, const char* file, unsigned line, const char* function, unsigned long) {
+    dprintf(2, "%s:%u: %s: Assertion `%s` failed.\n", file, line, function, message);
+}
+
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
     unsigned long long bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);

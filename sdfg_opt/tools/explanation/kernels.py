@@ -19,7 +19,7 @@ from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes
 from sdfg_opt.tools.explanation.records import Boundary, Kernel, LaunchCounts
 from sdfg_opt.tools.explanation.tiles import mean_extents, tiles_of
 
-_KERNEL_START = re.compile(r'^(?:namespace |extern "C" __global__ .*? )(kernel_\d+)_(?:code|32|64)\b', re.MULTILINE)
+_KERNEL_START = re.compile(r'^(?:namespace |extern "C" __global__ .*? )(\w*kernel_\d+)_(?:code|32|64)\b', re.MULTILINE)
 
 
 def _code_by_kernel(source: str) -> dict[str, str]:

@@ -198,6 +198,8 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
     return *flags = 0, *active = 1, CUDA_SUCCESS;
 }
 
+CUresult cuCtxSetCurrent(CUcontext context) { return contexts.back() = Address(context), CUDA_SUCCESS; }
+
 #undef cuCtxPushCurrent
 CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(Address(context)), CUDA_SUCCESS; }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from sdfg_opt.runtime.cuda_driver import CudaModule
+from sdfg_opt.runtime.cuda_stretch import CudaStretch
 from sdfg_opt.runtime.targets import CudaTarget
 from tests.support.emulator import EmulatedModule
 from tests.support.mock_gpu import device
@@ -31,7 +32,7 @@ def _emulated(image: bytes) -> EmulatedModule:
 
 def _launched(image, image_bytes, name, index, blocks, threads, stream, arguments, argument_bytes):
     # The driver is not told the extents of the buffers, which the emulator checks accesses against.
-    launch = _current.launch
+    launch = next(_current.launches)
     words = struct.unpack(
         f"<{len(launch.extents)}Q{len(launch.sizes)}{'i' if launch.index_bits == 32 else 'q'}",
         ctypes.string_at(arguments, argument_bytes),
@@ -46,7 +47,7 @@ def _launched(image, image_bytes, name, index, blocks, threads, stream, argument
 
 
 def install() -> None:
-    compile_source, launch_kernel = CudaTarget.compile, CudaModule.launch
+    compile_source, launch_kernel, launch_stretch = CudaTarget.compile, CudaModule.launch, CudaStretch.__call__
 
     def compile_and_keep(self, source):
         files = compile_source(self, source)
@@ -57,10 +58,14 @@ def install() -> None:
         return files
 
     def note_and_launch(self, launch, pointers):
-        _current.launch = launch
+        _current.launches = iter([launch])
         launch_kernel(self, launch, pointers)
 
-    CudaTarget.compile, CudaModule.launch = compile_and_keep, note_and_launch
+    def note_and_launch_all(self, addresses):
+        _current.launches = (launch for launch, _ in self.launches)
+        launch_stretch(self, addresses)
+
+    CudaTarget.compile, CudaModule.launch, CudaStretch.__call__ = compile_and_keep, note_and_launch, note_and_launch_all
     address, count = ctypes.c_size_t, ctypes.c_uint
     types = address, address, ctypes.c_char_p, ctypes.c_int, count, count, address, address, address
     device.answer("launch", _launched, *types)
