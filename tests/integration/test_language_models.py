@@ -6,14 +6,8 @@ import pytest
 import torch
 
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
+from tests.support.idioms import language_model
 from tests.support.silent_faults import Net
-
-
-def language_model(family, layers=2, **options):
-    hf = pytest.importorskip("transformers")
-    size = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers}
-    config = hf.AutoConfig.for_model(family, num_attention_heads=4, num_key_value_heads=2, **size, **options)
-    return hf.AutoModelForCausalLM.from_config(config)
 
 
 def loss_of(model, **keywords):
@@ -48,19 +42,36 @@ def test_asking_for_hidden_states_spoils_no_later_call():
     assert mine.logits.grad_fn.name() != theirs.logits.grad_fn.name()
 
 
-@pytest.mark.sweep
-def test_frozen_embeddings_with_checkpointing():
-    model, tokens = language_model("llama").train(), torch.randint(96, (2, 8))
+def frozen_embeddings(model):
     model.get_input_embeddings().requires_grad_(False)
-    model.gradient_checkpointing_enable()
+    return model
+
+
+def low_rank_adapters(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("adapt", [frozen_embeddings, low_rank_adapters])
+def test_fine_tuning_with_checkpointing(adapt, reentrant):
+    model, tokens = adapt(language_model("llama")).train(), torch.randint(96, (2, 8))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
-    ours = assert_matches_eager(loss_of(model), tokens, scale=20)
+    ours, eager = optimized(copy.deepcopy(loss_of(model))), loss_of(model)
+    losses = [module(tokens) for module in (ours, eager)]
+    assert_close(*losses)
+    sum(losses).backward()
+    for mine, theirs in zip(ours.parameters(), eager.parameters(), strict=True):
+        assert_close(mine.grad, theirs.grad, 20)
 
     def saved_bytes(module):
         weights = {tensor.data_ptr() for tensor in module.parameters()}
         return sum(tensor.nbytes for tensor in saved_by(lambda: module(tokens)) if tensor.data_ptr() not in weights)
 
-    assert saved_bytes(ours) <= saved_bytes(loss_of(model))
+    assert saved_bytes(ours) <= saved_bytes(eager)
 
 
 @pytest.mark.sweep
