@@ -62,7 +62,7 @@ class _Kernel:
         """Cut a term's depth, and return the extents of the loops over its blocks that one tile runs."""
         extents, tile = operands.term.contraction.extents, self.tile
         whole = {name: extents[name] for name in operands.depth}
-        blocks = tile.cut(extents, whole if self.shape.whole_depth else shapes.depth_blocks(operands))
+        blocks = tile.cut(extents, whole if self.shape.whole_depth else shapes.depth_blocks(operands, self.shape.depth))
         if self.shape.splits > 1:
             name = next(name for name in operands.depth if tile.blocks[name].number != 0)
             block = tile.blocks[name]

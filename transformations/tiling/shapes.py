@@ -21,7 +21,8 @@ Lengths = dict[Size, int]
 """The size of each parameter's blocks, from the outermost parameter to the innermost."""
 
 _TILE_ROWS = 6
-_ROWS, _VECTORS, _DEPTH = (12, 24, 48, 72, 96, 144, 192, 288, 384, 576), (2, 4, 8, 12, 16, 24, 32, 64), 256
+_ROWS, _VECTORS = (12, 24, 48, 72, 96, 144, 192, 288, 384, 576), (2, 4, 8, 12, 16, 24, 32, 64)
+_DEPTH, _SHALLOW = 256, 128
 """The sizes of blocks that are tried."""
 _THREADS = {2: 1.0, 8: 0.1, 32: 0.02}
 """A shape is judged on these numbers of threads, with these weights."""
@@ -37,7 +38,8 @@ _BRIEF = 100_000
 
 def cache_bytes() -> int:
     """What a tile may hold: half of the smallest second-level cache that comes with these vectors."""
-    return (576 if settings.current().vector_bytes == 64 else 288) << 10
+    usual = 576 if settings.current().vector_bytes == 64 else 288
+    return settings.choose("tile_kibibytes", usual, [usual // 2, usual * 2]) << 10
 
 
 def cut(names: Sequence[Size], extents: Mapping[Size, Size], wanted: int, unit: int) -> Lengths:
@@ -78,6 +80,8 @@ class Operands:
     """Whether the right operand is packed once, for all calls."""
     left_cycles: float
     right_cycles: float
+    gathers_left: bool = False
+    """Whether each step along the depth packs a short row of the left operand from another place in memory."""
 
     @classmethod
     def of(cls, term: Term, columns: Sequence[Size], arrays: Arrays) -> "Operands":
@@ -107,9 +111,10 @@ class Operands:
         if has_windows(right, extents):
             # Packing it would copy each element for every tap.
             right_cycles *= 1000
+        gathers = packs_left and by_stride([*product.rows, *depth], left, extents, arrays)[-1] != depth[-1]
         if keeps_right:
-            return cls(term, depth, packs_left, False, True, left_cycles, _FETCH)
-        return cls(term, depth, packs_left, packs_right, False, left_cycles, right_cycles)
+            return cls(term, depth, packs_left, False, True, left_cycles, _FETCH, gathers)
+        return cls(term, depth, packs_left, packs_right, False, left_cycles, right_cycles, gathers)
 
     def copies(self, value: Expr) -> int:
         """How many versions of an operand a tile uses: one for each piece that differs."""
@@ -120,20 +125,24 @@ class Operands:
 class Shape:
     """How a product is tiled.
 
-    With `whole_depth`, a panel of the right operand is packed once, and blocks of rows pass by it. Otherwise a tile's
-    sums are carried over blocks of the depth, which `splits` tiles share.
+    With a `depth` of 0, a whole panel of the right operand is packed once, and blocks of rows pass by it. Otherwise a
+    tile's sums are carried over blocks of about that depth, which `splits` tiles share.
     """
 
     cycles: float
     operands: tuple[Operands, ...]
     rows: Lengths
     columns: Lengths
-    whole_depth: bool
+    depth: int
     splits: int
 
+    @property
+    def whole_depth(self) -> bool:
+        return not self.depth
 
-def depth_blocks(operands: Operands) -> Lengths:
-    return cut(operands.depth, operands.term.contraction.extents, _DEPTH, 16)
+
+def depth_blocks(operands: Operands, depth: int) -> Lengths:
+    return cut(operands.depth, operands.term.contraction.extents, depth, 16)
 
 
 def _blocks(lengths: Lengths, product: Contraction) -> int:
@@ -157,7 +166,8 @@ class _Search:
         self.operands = tuple(Operands.of(term, self.columns, arrays) for term in terms)
         self.streams = sum(access.symbols >= epilogue.extents.keys() for access in epilogue.accesses) - len(terms)
         self._depths = [each.term.contraction.count(each.depth) for each in self.operands]
-        self._depth_blocks = [depth_blocks(each) for each in self.operands]
+        self._depth_blocks = {n: [depth_blocks(each, n) for each in self.operands] for n in (_DEPTH, _SHALLOW)}
+        self._room = cache_bytes() / self.size
         self._copies = [
             (each.copies(each.term.contraction.left), each.copies(each.term.contraction.right))
             for each in self.operands
@@ -172,17 +182,19 @@ class _Search:
         widths = [count * self.lanes for count in _VECTORS]
         columns = self._cuts(self.columns, widths, 4 * self.lanes) + self._cuts(self.columns, widths, self.lanes)
         fixed = all(isinstance(each.term.contraction.extents[k], int) for each in self.operands for k in each.depth)
-        forms = [(True, 1)] * fixed + [(False, 1)]
+        # Where both operands are packed for each block, shallow ones leave room for a larger tile.
+        shallow = all(each.gathers_left for each in self.operands) and min(self._depths) > _DEPTH
+        forms = [(0, 1)] * fixed + [(_DEPTH, 1)] + [(_SHALLOW, 1)] * shallow
         if may_split:
-            lengths = self._depth_blocks[0]
+            lengths = self._depth_blocks[_DEPTH][0]
             counts = [_blocks({name: size}, self.product) for name, size in lengths.items()]
             outermost = next((count for count in counts if count > 1), 1)
-            forms += [(False, splits) for splits in (2, 4, 8, 16, 32) if splits <= outermost]
+            forms += [(_DEPTH, splits) for splits in (2, 4, 8, 16, 32) if splits <= outermost]
         for row, column, form in itertools.product(rows, columns, forms):
             yield Shape(self._cycles(row, column, *form), self.operands, row, column, *form)
 
-    def _cycles(self, rows: Lengths, columns: Lengths, whole_depth: bool, splits: int) -> float:
-        product = self.product
+    def _cycles(self, rows: Lengths, columns: Lengths, block: int, splits: int) -> float:
+        product, whole_depth = self.product, not block
         height = min(math.prod(rows.values()), product.count(rows))
         width = min(math.prod(columns.values()), product.count(columns))
         vectors, tiles = ceil_div(width, self.lanes), ceil_div(height, _TILE_ROWS)
@@ -190,11 +202,12 @@ class _Search:
         per_term = (max(height, 3) + 0.5) * (vectors + 0.3 * (vectors % 4 > 0)) / 2
         task = right = held = panel = lefts_in_all = 0.0
         for each, depth, blocks, (lefts, rights) in zip(
-            self.operands, self._depths, self._depth_blocks, self._copies, strict=True
+            self.operands, self._depths, self._depth_blocks[block or _DEPTH], self._copies, strict=True
         ):
             pieces, at_once = len(each.term.places), depth if whole_depth else math.prod(blocks.values())
             calls = pieces * ceil_div(depth, splits * at_once) * tiles * ceil_div(vectors, 4)
             task += depth / splits * (pieces * per_term + lefts * height / self.lanes * each.left_cycles)
+            task += depth / splits * lefts * each.gathers_left * _START_OF_A_ROW / 2
             task += calls * _START_OF_A_TILE + pieces * height * vectors * _TRANSPOSE * self.transposes
             right += depth / splits * rights * (vectors * each.right_cycles + _START_OF_A_ROW / 4 * each.packs_right)
             held += pieces * height * width * (1 + self.transposes) + at_once * lefts * height * each.packs_left
@@ -204,7 +217,7 @@ class _Search:
             lefts_in_all += lefts * depth * product.count(rows)
         task += self.streams * (width if self.transposes else height) * _START_OF_A_ROW
         task += height * vectors * _THROUGH_MEMORY * (splits > 1)
-        row_blocks, column_blocks, room = _blocks(rows, product), _blocks(columns, product), cache_bytes() / self.size
+        row_blocks, column_blocks, room = _blocks(rows, product), _blocks(columns, product), self._room
         tasks = product.count(product.batch) * column_blocks * row_blocks * splits
         stays = whole_depth and held + panel <= max(room, held)
         total = _START_OF_A_KERNEL * (splits > 1) + 0.0
