@@ -8,6 +8,7 @@ from sdfg_opt.codegen.nests import Arguments, flattened, offsets_in
 from sdfg_opt.ir import expr, indexing, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import Arrays, Loop, Scope, map_loops
 from sdfg_opt.ir.sizes import Size
@@ -87,7 +88,9 @@ def flat_scope(scope: Scope, arrays: Arrays) -> FlatScope:
     starts: dict[str, list[Size]] = {}
     for around, loop in flat.placed:
         for access in loop.accesses:
-            start = sizes.substitute(access.index[0], dict.fromkeys((*around, *loop.extents), 0))
+            offset, params = access.index[0], (*around, *loop.extents)
+            descends = any(typical(sizes.slope(offset, name) or 0) < 0 for name in params)
+            start = 0 if descends else sizes.substitute(offset, dict.fromkeys(params, 0))
             starts.setdefault(access.array, []).append(start)
     flat = flat.with_conditions(lambda when: Access(when.array, (arrays.offset(when),)))
     starts.update({when.array: [0] for when in flat.conditions})

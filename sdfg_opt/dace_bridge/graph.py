@@ -266,6 +266,9 @@ class Graph:
                 self.nodes[operation] = [n for n in added if self._data.get(getattr(n, "data", "")) is not n]
         self.operations = operations
         self._tidy()
+        if not self.loop and any(isinstance(op, Scope) and op.all_states for op in operations):
+            # A pattern finds its nodes by the number of their region.
+            self.sdfg.reset_cfg_list()
 
     def declare(self, name: str) -> None:
         """Give the SDFG the descriptor of one of `arrays`."""

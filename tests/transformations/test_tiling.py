@@ -173,7 +173,12 @@ def test_a_convolution_and_both_its_gradients_are_tiled_without_copying_windows(
 @pytest.mark.parametrize("freeze", [False, True])
 def test_frozen_weights_are_packed_once_and_follow_a_change(freeze):
     plain = nn.Sequential(
-        nn.Conv2d(3, 50, 3), nn.BatchNorm2d(50), nn.Conv2d(50, 70, 3), nn.Flatten(2), nn.Linear(144, 21)
+        nn.Conv2d(3, 50, 3),
+        nn.BatchNorm2d(50),
+        nn.Conv2d(50, 70, 3),
+        nn.Flatten(2),
+        nn.Linear(144, 21),
+        nn.Linear(21, 96),
     ).eval()
     module, x = optimized(copy.deepcopy(plain), freeze=freeze), torch.randn(1, 3, 16, 16)
     with torch.no_grad():

@@ -10,6 +10,7 @@ from sdfg_opt.ir.operations import Arrays, Loop, Operation, Scope, in_order, is_
 from sdfg_opt.ir.recurrences import Equations, statements
 from sdfg_opt.transformations.inlining import Definition, definitions_in, inline
 from sdfg_opt.transformations.recurrences.kernels import kernel_of
+from sdfg_opt.transformations.recurrences.linear import parallel_over_time
 from sdfg_opt.transformations.recurrences.products import holds_products
 from sdfg_opt.transformations.recurrences.regions import Grower, region_of
 from sdfg_opt.transformations.recurrences.tiles import cuts_of
@@ -60,27 +61,35 @@ def scheduled(
     operations = [part for op in operations for part in (plain_loops([op]) if is_recurrence(op) else [op])]
     if fuses:
         operations = _without_views(_inlined(operations, arrays, external), arrays, external)
+        if settings.current().device != "cpu":
+            operations = needed_for(parallel_over_time(operations, arrays), external)
         operations = _inlined(operations, arrays, external)
     recurrences = {op: Equations.of(op, arrays) for op in operations if is_recurrence(op)}
     grower = Grower(operations, {op: e for op, e in recurrences.items() if not holds_products(op)}, arrays, external)
-    cheap: dict[str, Definition] = {}
-    for loop in (op for op in operations if fuses and isinstance(op, Loop) and not op.lanes and p.cost(op.roots) == 0):
-        cheap |= definitions_in(loop, arrays, grower.counts)
 
     def size(recurrence: Scope) -> int:
         return max(arrays.typical_bytes(state.current) for state in recurrence.states)
 
-    kernels: list[Operation] = []
+    regions = []
     for recurrence in sorted(recurrences, key=size, reverse=True):
         if recurrence not in grower.taken:
             equations = recurrences[recurrence]
             region = region_of(recurrence, equations, cuts_of(equations, holds_products(recurrence), arrays))
-            region = grower.grown(region) if fuses else region
+            regions.append(grower.grown(region) if fuses else region)
             grower.taken.add(recurrence)
-            inside = set(region.members)
-            wanted = {n for n in region.written if n in external or not inside.issuperset(grower.readers.get(n, ()))}
-            kernels += kernel_of(region, wanted, cheap, arrays)
+    # What a loop inside a region reads may never be stored.
+    outside = (op for op in operations if fuses and isinstance(op, Loop) and op not in grower.taken)
+    cheap: dict[str, Definition] = {}
+    for loop in (loop for loop in outside if not loop.lanes and p.cost(loop.roots) == 0):
+        cheap |= definitions_in(loop, arrays, grower.counts)
+    kernels: list[Operation] = []
+    for region in regions:
+        inside = set(region.members)
+        wanted = {n for n in region.written if n in external or not inside.issuperset(grower.readers.get(n, ()))}
+        kernels += kernel_of(region, wanted, cheap, arrays)
     result = [*(operation for operation in operations if operation not in grower.taken), *kernels]
+    lost = {n for op in result for n in op.inputs if n in grower.writers} - {n for op in result for n in op.outputs}
+    assert not lost, f"nothing stores {sorted(lost)} any more"
     return needed_for(result, external) if fuses else in_order(result)
 
 

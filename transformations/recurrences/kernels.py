@@ -23,14 +23,14 @@ from sdfg_opt.transformations.recurrences.regions import Region
 from sdfg_opt.transformations.recurrences.sweeps import Sweep, sweeps_of
 
 _COSTLY, _MOST_TERMS = 8, 4096
-_LARGEST_HISTORY = 4096
-"""The bytes for each step from which the values between two sweeps are held for a chunk only."""
+_LARGEST_STEP, _LARGEST_HISTORY = 4096, 4 << 20
+"""The bytes for each step, and for all, from which the values between two sweeps are held for a chunk only."""
 
 
 def _chunk_length(history: Sequence[str], steps: Size, arrays: Arrays) -> int:
     """0 for a single chunk."""
     on_cpu = settings.current().device == "cpu"
-    is_large = sum(map(arrays.typical_bytes, history)) // max(typical(steps), 1) >= _LARGEST_HISTORY
+    is_large = sum(map(arrays.typical_bytes, history)) >= min(_LARGEST_STEP * typical(steps), _LARGEST_HISTORY)
     default = (32 if is_large else 0) if on_cpu else 16
     length = settings.choose("recurrence_chunk", default, [0, 32, 128] if on_cpu else [8, 32])
     return 0 if isinstance(steps, int) and steps <= 2 * length else length

@@ -6,7 +6,17 @@ from collections.abc import Collection, Hashable
 
 from sdfg_opt.codegen.cuda.constants import CUDA
 from sdfg_opt.codegen.flat_scopes import FlatScope
-from sdfg_opt.ir import dtypes, expr, indexing
+from sdfg_opt.ir import dtypes, expr, indexing, sizes
+from sdfg_opt.ir.sizes import Size
+
+
+def _joined(walks: list[tuple[Size, Size]]) -> tuple[tuple[Size, Size], ...]:
+    """Nested loops, each an extent and a stride, with those that continue each other as one."""
+    found = walks[:1]
+    for extent, stride in walks[1:]:
+        continues = found[-1][1] == sizes.normal(extent * stride)
+        found.append((sizes.normal(found.pop()[0] * extent) if continues else extent, stride))
+    return tuple(found)
 
 
 def in_registers(flat: FlatScope) -> set[str]:
@@ -18,7 +28,7 @@ def in_registers(flat: FlatScope) -> set[str]:
             for access in (store.target, *reads):
                 split = indexing.terms(access.index[0], loop.extents) if len(access.index) == 1 else None
                 is_own = split and split[0] == 0 and split[1].keys() == loop.extents.keys() <= store.target.symbols
-                way = split and tuple((extent, split[1].get(name)) for name, extent in loop.extents.items())
+                way = split and _joined([(extent, split[1].get(name, 0)) for name, extent in loop.extents.items()])
                 ways[access.array].add(way if is_own and not store.positions else None)
     # The arrays of a state are copied into each other.
     groups = [[name for name in dataclasses.astuple(state) if name] for state in flat.scope.all_states]
@@ -31,9 +41,9 @@ def in_registers(flat: FlatScope) -> set[str]:
 def in_shared_memory(flat: FlatScope, others: Collection[str]) -> set[str]:
     """As many of the remaining arrays as fit, the smallest first."""
     names = (name for name in flat.scope.all_locals if flat.scope.all_states and name not in others)
-    sizes = {name: flat.arrays[name].span * dtypes.itemsize(flat.arrays[name].dtype) for name in names}
+    needs = {name: flat.arrays[name].span * dtypes.itemsize(flat.arrays[name].dtype) for name in names}
     found, room = set(), CUDA.shared_bytes
-    for name in sorted((name for name, size in sizes.items() if isinstance(size, int)), key=sizes.__getitem__):
-        if (room := room - sizes[name]) >= 0:
+    for name in sorted((name for name, size in needs.items() if isinstance(size, int)), key=needs.__getitem__):
+        if (room := room - needs[name]) >= 0:
             found.add(name)
     return found
