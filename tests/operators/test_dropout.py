@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sdfg_opt.runtime.plan import CallStep, KernelStep
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
 
 RATE = 0.3
@@ -40,7 +41,7 @@ def test_masks_are_independent_repeatable_and_never_saved(device):
 
     seeds = [torch.randn_like(x), torch.randn_like(x)]
     assert_close(torch.autograd.grad([first, second], x, seeds)[0], seeds[0] * first + seeds[1] * second)
-    assert all(tensor.numel() <= 2 for tensor in saved_by(lambda: module(x)))
+    assert all(tensor.numel() <= 4 for tensor in saved_by(lambda: module(x)))
 
 
 @pytest.mark.in_ci(emulated=1)
@@ -53,6 +54,19 @@ def test_backward_uses_the_same_mask_through_views_and_broadcasts(dynamic, devic
     result = module(x, y)
     assert_close(torch.autograd.grad(result.sum(), x)[0], result.detach())
     assert 0.2 < (result == 0).float().mean() < 0.4
+
+
+def test_a_call_draws_once_and_equal_layers_share_their_kernels():
+    def layers(x):
+        for _ in range(3):
+            x = F.dropout(x, RATE).sort().values
+        return x
+
+    (module := optimized(layers))(torch.randn(9, 40))
+    steps = module._sdfg_opt.last.compiler.artifacts["forward"].plan.steps
+    assert [step.name for step in steps if isinstance(step, CallStep)].count("aten.randint.low") == 1
+    kernels = [step.kernel for step in steps if isinstance(step, KernelStep) and "Dropout" in step.label]
+    assert len(kernels) == 3 and len(set(kernels)) == 1
 
 
 def test_masks_per_channel_and_per_sample_are_eagers_own():

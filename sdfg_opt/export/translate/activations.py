@@ -1,4 +1,4 @@
-"""Activation functions and dropout."""
+"""Activation functions."""
 
 import math
 from typing import Any
@@ -7,8 +7,6 @@ import torch
 
 from sdfg_opt.export.translate.arithmetic import rounded, scaled, unary
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
-from sdfg_opt.export.translate.opaque import call_torch
-from sdfg_opt.ir.dtypes import TensorType
 
 unary("relu", "Relu")
 unary("sigmoid", "Sigmoid")
@@ -84,11 +82,3 @@ def logit(g: Emitter, self: Ref, eps: float | None) -> Ref:
 def glu(g: Emitter, self: Ref, dim: int) -> Ref:
     x, half = g.convert(self), g.result.shape[dim]
     return x.narrow(dim, 0, half) * g.op("Sigmoid", x.narrow(dim, half, half))
-
-
-@rule("torch.dropout")
-def dropout(g: Emitter, self: Ref, p: float) -> Ref:
-    """Makes the mask from a seed that PyTorch's generator draws, so that `torch.manual_seed` decides it."""
-    arguments = {"low": 0, "high": 2**32, "size": (2,), "dtype": torch.int64, "device": torch.device("cpu")}
-    (seed,) = call_torch(g, "aten.randint.low", arguments, [TensorType("int64", (2,), (1,))], random=True)
-    return g.op("SeededDropout", g.convert(self), seed, shape=self.shape, ratio=number(p))

@@ -6,7 +6,7 @@ from typing import Any
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.model import Model, Node
-from sdfg_opt.export.translate import complex_numbers, data_checks, loops, opaque, pairs, planned, user_bodies
+from sdfg_opt.export.translate import complex_numbers, data_checks, dropout, loops, opaque, pairs, planned, user_bodies
 from sdfg_opt.export.translate.emitter import RULES, DeclinedError, Emitter, Ref, require, takes
 from sdfg_opt.export.translate.pairs import Pair
 from sdfg_opt.ir import dtypes
@@ -200,6 +200,7 @@ def translate(trace: Trace, name: str) -> Model:
         outputs.append(translation.output(value, outputs))
     for body, served in translation.served.items():
         user_bodies.check_unambiguous(body, served)
+    dropout.draw_seeds_at_once(translation.g)
     data_checks.keep_checks(translation.g, _live(translation.g.nodes, outputs), outputs, translation.checked)
     nodes, inputs = _live(translation.g.nodes, outputs), tuple(value.name for value in trace.inputs)
     positions = {value.name: position for position, value in enumerate(trace.outputs)}

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdfg_opt.export.translate.activations import dropout, number
+from sdfg_opt.export.translate.activations import number
 from sdfg_opt.export.translate.arithmetic import scaled
+from sdfg_opt.export.translate.dropout import dropout
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.opaque import call_torch
 from sdfg_opt.ir import dtypes, sizes

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.model import Model, Subgraph
-from sdfg_opt.export.translate.activations import dropout
+from sdfg_opt.export.translate.dropout import dropout
 from sdfg_opt.export.translate.emitter import Emitter, Ref, rule
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
