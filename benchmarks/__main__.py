@@ -13,7 +13,7 @@ import torch
 from benchmarks import catalog, report
 from benchmarks.launcher import Launcher
 from benchmarks.race import Settings
-from benchmarks.results import BUILT_IN, COMPILED, EAGER, OURS, Result, Results
+from benchmarks.results import BUILT_IN, COMPILED, EAGER, INTEL, KEPT, OURS, Result, Results
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         f"(default: {' '.join(catalog.KEPT)}, on the CPU)",
     )
     add("--only-kept", action="store_true", help="do not also race those of --kept with the default allocator")
+    add("--as-intel", action="store_true", help="race all again with memory kept, and MKL's kernels for Intel")
     add(
         "--apart",
         nargs="*",
@@ -87,7 +88,8 @@ def _measure(arguments: argparse.Namespace, results: Results) -> None:
     with tempfile.TemporaryDirectory(prefix="sdfg-opt-benchmarks-", ignore_cleanup_errors=True) as folder:
         peers = (arguments.peer_cache or Path(folder, "peers")).absolute()
         launcher = Launcher(settings, Path(folder), peers, time.monotonic() + deadline, arguments.only_kept)
-        for part in launcher.measure(arguments.names, arguments.apart, arguments.kept, arguments.jobs):
+        again = {KEPT: arguments.kept, INTEL: list(catalog.WORKLOADS) * arguments.as_intel}
+        for part in launcher.measure(arguments.names, arguments.apart, again, arguments.jobs):
             fresh.setdefault(part.name, Result(part.name)).absorb(part)
             row = results.rows[part.name] = Result(part.name)
             row.absorb(fresh[part.name])

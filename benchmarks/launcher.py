@@ -9,16 +9,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import catalog
 from benchmarks.catalog import START_UP
 from benchmarks.race import Settings
-from benchmarks.results import BUILT_IN, COMPILED, EAGER, Result
+from benchmarks.results import BUILT_IN, COMPILED, DEFAULT, EAGER, INTEL, KEPT, Result
+from sdfg_opt.toolchain import cpu
 
 # With these, glibc never gives memory back, which spares the peers their page faults on large tensors.
-KEPT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+KEEPING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+# MKL asks these who made the processor, and then goes by its instruction sets.
+_VENDOR = """extern "C" {
+int mkl_serv_intel_cpu_true() { return 1; }
+int mkl_serv_intel_cpu() { return 1; }
+int mkl_serv_cpuiszen() { return 0; }
+}
+"""
 _SHARED = "shared"
 
 
@@ -36,11 +44,19 @@ class Launcher:
     def __post_init__(self) -> None:
         self._filled = {path.name for path in self.peer_folder.glob("*")}
 
-    def _process(self, task: str, names: Sequence[str], cache: str, kept: bool, who: str) -> tuple[list[Result], str]:
+    def _environment(self, condition: str) -> dict[str, str]:
+        found = {name: value for name, value in os.environ.items() if name not in KEEPING}
+        if condition == INTEL:
+            (library := self.folder / "vendor.so").write_bytes(cpu.compile_library(_VENDOR))
+            found["LD_PRELOAD"] = f"{library} {found.get('LD_PRELOAD', '')}"
+        return found if condition == DEFAULT else found | KEEPING
+
+    def _process(
+        self, task: str, names: Sequence[str], cache: str, condition: str, who: str
+    ) -> tuple[list[Result], str]:
         """The results as far as it came, and why it ended."""
         if time.monotonic() >= self.deadline:
             return [], "the run was cut short"
-        environment = {name: value for name, value in os.environ.items() if name not in KEPT} | (KEPT if kept else {})
         # torch.compile keeps its precompiled headers among the temporary files.
         peers = self.peer_folder / cache
         peers.mkdir(parents=True, exist_ok=True)
@@ -52,7 +68,7 @@ class Launcher:
                 status = subprocess.run(
                     [sys.executable, "-m", "benchmarks.worker", json.dumps(job)],
                     cwd=Path(__file__).parent.parent,
-                    env=environment | {name: str(path) for name, path in caches.items()},
+                    env=self._environment(condition) | {name: str(path) for name, path in caches.items()},
                     stdout=sys.stderr,
                     timeout=None if self.deadline == math.inf else self.deadline - time.monotonic(),
                 ).returncode
@@ -62,32 +78,41 @@ class Launcher:
             return [Result(**json.loads(line)) for line in output], cause
 
     def _run(
-        self, task: str, names: Sequence[str], cache: str = _SHARED, kept: bool = False, who: str = ""
+        self, task: str, names: Sequence[str], cache: str = _SHARED, condition: str = DEFAULT, who: str = ""
     ) -> Iterator[Result]:
         """After a crash, a new process goes on with the next workload."""
         while names:
-            results, cause = self._process(task, names, cache, kept, who)
+            results, cause = self._process(task, names, cache, condition, who)
             results += [Result(name, failure=f"not measured: {cause}") for name in names[len(results) :][:1]]
             names = names[len(results) :]
             for result in results:
                 if cache in self._filled:
                     result.cold_seconds.pop(COMPILED, None)
                     result.build_seconds.pop(COMPILED, None)
-                yield Result(result.name, {}, result.milliseconds, failure=result.failure) if kept else result
+                if condition != DEFAULT:
+                    times, result = result.milliseconds, Result(result.name, failure=result.failure)
+                    result.times(condition).update(times)
+                yield result
 
-    def _apart(self, name: str, kept: bool) -> Iterator[Result]:
+    def _apart(self, name: str, again: Mapping[str, Sequence[str]]) -> Iterator[Result]:
         """Each contender starts in a process of its own, and the race then finds the caches filled."""
         contenders = [who for who in self.settings.contenders if who != BUILT_IN]
         for who in contenders:
             if who != EAGER and not (who == COMPILED and name in self._filled):
                 yield from self._run("starting cold", [name], name, who=who)
             yield from self._run("starting warm", [name], name, who=who)
-        for result in self._run("racing", [name] * (not (kept and self.only_kept)), name):
+        for result in self._run("racing", [name] * (not (name in again[KEPT] and self.only_kept)), name):
             yield dataclasses.replace(result, build_seconds={})
-        yield from self._run("racing", [name] * kept, name, kept=True)
+        for condition, chosen in again.items():
+            yield from self._run("racing", [name] * (name in chosen), name, condition)
 
-    def measure(self, names: Sequence[str], apart: Sequence[str], kept: Sequence[str], jobs: int) -> Iterator[Result]:
-        """Several parts of a result can come for one name. Of two values for the same thing, the first counts."""
+    def measure(
+        self, names: Sequence[str], apart: Sequence[str], again: Mapping[str, Sequence[str]], jobs: int
+    ) -> Iterator[Result]:
+        """`again` has the workloads for each condition besides the default.
+
+        Several parts of a result can come for one name. Of two values for the same thing, the first counts.
+        """
         shared = [name for name in names if name not in apart]
         if jobs > 1:
             # The last workloads are the largest, so they start first.
@@ -95,9 +120,10 @@ class Launcher:
             with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
                 for results in pool.map(lambda name: list(self._run("building", [name])), ahead):
                     yield from results
-        if by_default := [name for name in shared if not (name in kept and self.only_kept)]:
+        if by_default := [name for name in shared if not (name in again[KEPT] and self.only_kept)]:
             yield from self._run("racing", [START_UP, *by_default])
-        yield from self._run("racing", [name for name in shared if name in kept], kept=True)
+        for condition, chosen in again.items():
+            yield from self._run("racing", [name for name in shared if name in chosen], condition=condition)
         for name in names:
             if name in apart:
-                yield from self._apart(name, name in kept)
+                yield from self._apart(name, again)

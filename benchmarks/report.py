@@ -11,8 +11,22 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import catalog
-from benchmarks.launcher import KEPT
-from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLOOR, OURS, RUNTIME, Result, Results, ratio
+from benchmarks.launcher import KEEPING
+from benchmarks.results import (
+    BUILT_IN,
+    COMPILED,
+    DEFAULT,
+    EAGER,
+    FLOOR,
+    INTEL,
+    KEPT,
+    OURS,
+    RUNTIME,
+    TIMES,
+    Result,
+    Results,
+    ratio,
+)
 from benchmarks.workloads import KERNELS, MODELS
 
 _PEERS = (EAGER, BUILT_IN, COMPILED)
@@ -49,37 +63,38 @@ def _mean(speedups: Sequence[float | None]) -> float | None:
 
 
 def _means(results: Results) -> str:
-    def mean(names: Sequence[str], kept: bool) -> float | None:
-        return _mean([results[name].speedup(kept) for name in names])
+    def mean(names: Sequence[str], condition: str) -> float | None:
+        return _mean([results[name].speedup(condition) for name in names])
 
     groups = {"kernels": list(KERNELS), "compositions": catalog.GROUPS["compositions"], "models": list(MODELS)}
     groups |= {group: catalog.GROUPS[group] for group in ("families", "attention", "pairwise", "long")}
     rows = {
-        f"{len(names)} {group}": {"default allocator": mean(names, False), "memory kept": mean(names, True)}
+        f"{len(names)} {group}": {condition: mean(names, condition) for condition in TIMES}
         for group, names in groups.items()
     }
     frozen = [ratio(results[name].milliseconds, RUNTIME, OURS) for name in catalog.AGAINST_RUNTIME]
-    rows[f"{len(frozen)} inference, against {RUNTIME}"] = {"default allocator": _mean(frozen), "memory kept": None}
+    rows[f"{len(frozen)} inference, against {RUNTIME}"] = dict.fromkeys(TIMES) | {DEFAULT: _mean(frozen)}
     legend = "Our speed as a multiple of the peer's: the faster of eager and torch.compile, unless another is named."
     return _table("Geometric means", legend, {name: row for name, row in rows.items() if any(row.values())})
 
 
-def _times(results: Sequence[Result], kept: bool) -> str:
+def _times(results: Sequence[Result], condition: str) -> str:
     rows = {
-        result.name: {"ours, ms": found[OURS], "the peer": result.speedup(kept)}
+        result.name: {"ours, ms": found[OURS], "the peer": result.speedup(condition)}
         | {who: ratio(found, who, OURS) for who in (*_PEERS, RUNTIME, FLOOR)}
         for result in results
-        if (found := result.kept_milliseconds if kept else result.milliseconds)
+        if (found := result.times(condition))
     }
-    if kept:
-        variables = " ".join(f"{name}={value}" for name, value in KEPT.items())
-        return _table("Time, memory kept", f"The same with `{variables}`, which spares the peers page faults.", rows)
-    legend = (
+    variables = " ".join(f"{name}={value}" for name, value in KEEPING.items())
+    legend = {
+        KEPT: f"The same with `{variables}`, which spares the peers page faults.",
+        INTEL: "With that, and with MKL told that the processor is Intel's, so that it runs its best kernels.",
+    }.get(condition) or (
         "Forward plus backward, or inference where the name says so: the median of interleaved rounds. The other "
         "columns are multiples of our time: above 1, we are faster. The floor is a copy that moves as many bytes as "
         "the workload must. Inference has `freeze=True` unless the name says unfrozen."
     )
-    return _table("Time, default allocator", legend, rows)
+    return _table(f"Time, {condition}", legend, rows)
 
 
 def _bandwidth(results: Sequence[Result]) -> str:
@@ -155,8 +170,7 @@ def markdown(results: Results) -> str:
     sections = [
         f"# Benchmarks\n\n{results.hardware}\n",
         _means(results),
-        _times(rows, kept=False),
-        _times(rows, kept=True),
+        *(_times(rows, condition) for condition in TIMES),
         _bandwidth(rows),
         _memory(
             "Bytes saved for backward",

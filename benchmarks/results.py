@@ -6,6 +6,11 @@ from pathlib import Path
 
 EAGER, BUILT_IN, COMPILED, RUNTIME, OURS, FLOOR = "eager", "built-in", "torch.compile", "ONNX Runtime", "ours", "floor"
 
+DEFAULT, KEPT, INTEL = "default allocator", "memory kept", "kept, as on Intel"
+"""The conditions of a race."""
+TIMES = {DEFAULT: "milliseconds", KEPT: "kept_milliseconds", INTEL: "intel_milliseconds"}
+"""The field of a result for each."""
+
 _VERSION = 1
 
 
@@ -17,6 +22,8 @@ class Result:
     milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)
     kept_milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)
     """With an allocator that never gives memory back."""
+    intel_milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    """With that, and with the kernels that MKL has for Intel's processors."""
     device_milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)
     build_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     """The first call in a process that has built other workloads before."""
@@ -44,9 +51,12 @@ class Result:
         build, cold = ({who: table[who]} if who in table else {} for table in tables)
         return Result(self.name, build_seconds=build, cold_seconds=cold)
 
-    def speedup(self, kept: bool = False) -> float | None:
+    def times(self, condition: str) -> dict[str, float]:
+        return getattr(self, TIMES[condition])
+
+    def speedup(self, condition: str = DEFAULT) -> float | None:
         """Over the peer: the faster of eager and torch.compile, if both ran."""
-        times = self.kept_milliseconds if kept else self.milliseconds
+        times = self.times(condition)
         return min(times[EAGER], times[COMPILED]) / times[OURS] if COMPILED in times else None
 
 

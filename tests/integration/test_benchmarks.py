@@ -1,5 +1,8 @@
 """The benchmarks' bookkeeping. No test depends on a time."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -11,7 +14,7 @@ from benchmarks.footprint import peak_bytes
 from benchmarks.launcher import Launcher
 from benchmarks.pairwise import PAIRWISE
 from benchmarks.race import Settings
-from benchmarks.results import COMPILED, EAGER, FLOOR, OURS, RUNTIME, Result, Results
+from benchmarks.results import COMPILED, EAGER, FLOOR, INTEL, OURS, RUNTIME, TIMES, Result, Results
 from benchmarks.step import Step, check, seeds_for
 from tests.support.harness import leaf
 from tests.support.processes import python
@@ -94,19 +97,29 @@ def test_the_report_has_inference_attention_and_the_growth_of_memory(tmp_path, c
         ([], catalog.select(catalog.DEFAULT_GROUPS), workloads.KERNELS),
         (["pairwise", "gpt2"], [*PAIRWISE, "gpt2"], PAIRWISE),
         (["pairwise", "gpt2", "--only-kept"], ["gpt2"], PAIRWISE),
+        (["pairwise", "gpt2", "--as-intel"], [*PAIRWISE, "gpt2"], PAIRWISE),
     ],
 )
 def test_which_races_a_run_holds(words, with_default, with_kept, monkeypatch):
-    raced = {False: set(), True: set()}
+    raced = {condition: set() for condition in TIMES}
 
-    def process(self, task, names, cache, kept, who):
+    def process(self, task, names, cache, condition, who):
         if task == "racing":
-            raced[kept] |= {*names} - {catalog.START_UP}
+            raced[condition] |= {*names} - {catalog.START_UP}
         return [Result(name) for name in names], ""
 
     monkeypatch.setattr(Launcher, "_process", process)
     assert main([*words, "--device", "cpu"]) == 0
-    assert raced == {False: {*with_default}, True: {*with_kept}}
+    as_on_intel = {*with_default, *with_kept} if "--as-intel" in words else set()
+    assert list(raced.values()) == [{*with_default}, {*with_kept}, as_on_intel]
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="PyTorch has no MKL")
+def test_mkl_can_be_given_the_kernels_of_an_intel_processor(tmp_path):
+    environment = Launcher(None, tmp_path, tmp_path)._environment(INTEL) | {"MKL_VERBOSE": "1"}
+    command = [sys.executable, "-c", "import torch; torch.ones(99, 99) @ torch.ones(99, 99)"]
+    assert "AVX" in subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
 
 
 @pytest.mark.parametrize("name", ATTENTION | PAIRWISE)
