@@ -112,3 +112,16 @@ def test_more_elements_than_32_bits_count():
     x = torch.zeros(2**16 + 1, 2**15, dtype=torch.int8)
     result = optimized(torch.add)(x, torch.arange(2**15).to(torch.int8))
     assert torch.equal(result[-1], result[0]) and result[-1, 5] == 5
+
+
+@pytest.mark.parametrize(("depth", "width", "is_swept"), [(531, 1003, True), (53, 103, False)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_matrix_times_a_vector_is_fetched_ahead(depth, width, is_swept, transposed):
+    builds, matrix = [], torch.randn(width, depth).T if transposed else torch.randn(depth, width)
+    assert_matches_eager(
+        lambda x, matrix: (x @ matrix).tanh(),
+        torch.randn(1, depth) / depth,
+        matrix,
+        prepare=lambda module: module.append_post_compile_hook("keep", builds.append),
+    )
+    assert ("fetch_ahead" in builds[0].forward.source) == is_swept

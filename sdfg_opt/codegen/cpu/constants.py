@@ -45,6 +45,11 @@ class CpuConstants:
     # Memory.
     streaming_bytes: int = 12 << 20
     """An output of this size would not stay in the cache for its reader, so it bypasses the cache."""
+    swept_bytes: int = 2 << 20
+    """A matrix of this size that multiplies a vector comes from beyond the second-level cache."""
+    swept_columns: int = 8192
+    swept_tiles: int = 16
+    """Its rows stay whole up to this length, and make so many tiles, so that a thread reads one run of memory."""
     stash_bytes: int = 256 << 10
     """What stays in the second-level cache beside the row itself."""
     stash_from_cost: int = 12

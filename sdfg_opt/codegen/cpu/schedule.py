@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sdfg_opt.codegen.cpu.constants import CPU
 from sdfg_opt.codegen.cpu.stash import Stash
 from sdfg_opt.codegen.cpu.statements import CpuStatements
-from sdfg_opt.codegen.cpu.tiling import scatters_rows
+from sdfg_opt.codegen.cpu.tiling import scatters_rows, swept_matrix
 from sdfg_opt.codegen.nests import Nest, Pass
 from sdfg_opt.codegen.schedule import COLUMN_TILE, ROW_TILE, Code, Kernel, Partial, Schedule
 from sdfg_opt.codegen.statements import THREAD_COUNT, Statements, size_code
@@ -26,6 +26,8 @@ class CpuSchedule(Schedule):
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
         super().__init__(nest, tiling)
         self.stash = Stash.of(nest)
+        is_cut = (tiling.tile_columns or 0) in range(1, typical(self.length))
+        self._swept = None if is_cut else swept_matrix(nest)
         axes = {**{name: name for name in tiling.outer}, ROW_TILE: tiling.tile_axis, COLUMN_TILE: tiling.vector_axis}
         self.parallel = [tile for tile, axis in axes.items() if not nest.scattered or axis in nest.disjoint]
         """The loops over tiles that threads share. A scatter takes the others in order, and so needs no atomics."""
@@ -56,7 +58,9 @@ class CpuSchedule(Schedule):
         if self.stash:
             self.stash.serve(statements, step)
         self.add_stores(statements, step, shared=False)
-        if self.nest.rows and step is self._longest_pass:
+        if self._swept and statements.stride(self._swept) == 1:
+            statements.write(f"so::fetch_ahead({statements.pointer(self._swept)});")
+        elif self.nest.rows and step is self._longest_pass:
             self._fetch_next_row(statements)
         return statements
 

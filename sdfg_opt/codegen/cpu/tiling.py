@@ -10,6 +10,7 @@ from sdfg_opt.codegen.tiling import Axes, Tiling, extent_of, kept_by
 from sdfg_opt.ir import dtypes, expr, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.estimates import typical
+from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.sizes import Size, ceil_div
 from sdfg_opt.settings import choose
 
@@ -59,6 +60,20 @@ def scatters_rows(nest: Nest) -> bool:
     return not _scatters_elements(nest) and typical(nest.columns[-1][1]) >= CPU.shortest_owned_row
 
 
+def swept_matrix(nest: Nest) -> Access | None:
+    """Of a product of a large matrix with a vector, the matrix, if the loops read it from end to end."""
+    steps = [step for step in nest.passes if step.per_element]
+    if len(steps) != 1 or nest.scattered or any((s.combine, s.value.op) != ("add", "mul") for s in steps[0].stores):
+        return None
+    names, extents = list(nest.extents), list(nest.extents.values())
+    whole = [node.detail for node in steps[0].reads if node.detail.symbols.issuperset(names) and not node.args]
+    if len(whole) != 1 or len(names) < 2:
+        return None
+    is_dense = tuple(sizes.slope(whole[0].index[0], name) for name in names) == sizes.dense_strides(extents)
+    size = sizes.product(map(typical, extents)) * dtypes.itemsize(dict(nest.dtypes)[whole[0].array])
+    return whole[0] if is_dense and size >= CPU.swept_bytes else None
+
+
 def tile(nest: Nest, last: bool) -> Tiling:
     axes = Axes.of(nest, last, CPU.long_run, CPU.most_taps)
     if axes.transposed:
@@ -68,6 +83,8 @@ def tile(nest: Nest, last: bool) -> Tiling:
         rows = max(1, CPU.tile_elements // max(min(axes.length, columns) * axes.count(axes.middle), 1))
     if axes.sums_columns and nest.rows is not None:
         rows = min(CPU.short_run, max(1, axes.height // CPU.row_kernel_tiles))
+    elif axes.sums_columns and not axes.middle and axes.length <= CPU.swept_columns and swept_matrix(nest):
+        rows, columns = min(CPU.short_run, ceil_div(axes.height, CPU.swept_tiles)), CPU.swept_columns
     elif axes.sums_columns:
         rows, columns = _for_sums_of_columns(axes, columns)
     elif axes.vector_axis in nest.disjoint and axes.tile_axis not in nest.disjoint and _scatters_elements(nest):

@@ -247,4 +247,13 @@ SO_INLINE void stream_fence() {
 #endif
 }
 
+// For a loop that reads a long run of memory: fetches a line of the next block, from each of its parts in turn. A core
+// keeps more lines in flight, and so reads half as fast again, when they come from several pages.
+SO_INLINE void fetch_ahead(const void* at) {
+    constexpr uintptr_t line = 64, parts = 8, part = 8192, block = parts * part;
+    const uintptr_t address = reinterpret_cast<uintptr_t>(at), turn = address % block / line;
+    const uintptr_t next = address - address % block + block;
+    __builtin_prefetch(reinterpret_cast<const void*>(next + turn % parts * part + turn / parts * line), 0, 3);
+}
+
 }  // namespace so
