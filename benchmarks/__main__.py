@@ -56,7 +56,7 @@ def _resolve(arguments: argparse.Namespace) -> Results:
         raise ValueError("PyTorch sees no GPU.")
     groups = [group for group in catalog.DEFAULT_GROUPS if on_cpu or group != "inference"]
     arguments.names = catalog.select(arguments.names or groups)
-    if not on_cpu and not set(catalog.INFERENCE).isdisjoint(arguments.names):
+    if not on_cpu and not {*catalog.INFERENCE, catalog.GENERATION}.isdisjoint(arguments.names):
         raise ValueError("Inference is raced on the CPU only. Add --device cpu.")
     for option, default in (("kept", catalog.KEPT * on_cpu), ("apart", catalog.APART * (arguments.jobs == 1))):
         given = getattr(arguments, option)

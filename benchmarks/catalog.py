@@ -10,15 +10,16 @@ from benchmarks.attention import ATTENTION
 from benchmarks.compositions import COMPOSITIONS, Expression
 from benchmarks.pairwise import PAIRWISE
 from benchmarks.recurrences import RECURRENCES
+from benchmarks.research import RESEARCH
 from benchmarks.workloads import FAMILIES, KERNELS, LONG, MODELS, Mish, leaf
 
 WITH_FLOOR = KERNELS | COMPOSITIONS | {"mish_64": lambda: (Mish(), (leaf(64),))}
 """Memory bounds these, and arithmetic the others."""
-WORKLOADS = WITH_FLOOR | MODELS | FAMILIES | ATTENTION | PAIRWISE | LONG | RECURRENCES
+WORKLOADS = WITH_FLOOR | MODELS | FAMILIES | ATTENTION | PAIRWISE | LONG | RESEARCH | RECURRENCES
 """Each is timed as forward plus backward."""
 FROZEN = {"mobilenetv3_inference": "mobilenetv3", "resnet18_inference": "resnet18"}
 UNFROZEN = {"mobilenetv3_unfrozen_inference": "mobilenetv3", "resnet18_unfrozen_inference": "resnet18"}
-MINILM = "minilm_inference"
+MINILM, GENERATION = "minilm_inference", "distilgpt2_generation"
 AGAINST_RUNTIME = [*FROZEN, MINILM]
 INFERENCE = [*AGAINST_RUNTIME, *UNFROZEN]
 LAYERS, ELEMENTS, LENGTH = "ten_times_the_layers", "ten_times_the_elements", "ten_times_the_length"
@@ -39,6 +40,7 @@ GROUPS = DEFAULT_GROUPS | {
     "pairwise": list(PAIRWISE),
     "long": list(LONG),
     "recurrences": list(RECURRENCES),
+    "research": [*RESEARCH, GENERATION],
     "memory": [LENGTH],
 }
 NAMES = [name for names in GROUPS.values() for name in names]

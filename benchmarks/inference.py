@@ -7,6 +7,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ Call = Callable[[], Tensor]
 
 _TURNS, _WARM_UPS, _CALLS = 3, 5, 20
 """The fewest turns, and the calls in each."""
+_GENERATOR = "distilbert/distilgpt2"
 
 
 def one_image(name: str) -> tuple[nn.Module, Tensor]:
@@ -115,3 +117,29 @@ def race_unfrozen(name: str, module: nn.Module, x: Tensor, settings: Settings) -
         modules[COMPILED] = compiled(copy.deepcopy(module))
     modules[OURS] = sdfg_opt.optimized_module(copy.deepcopy(module), strict=True)
     return _race(name, {who: functools.partial(each, x) for who, each in modules.items()}, settings.seconds)
+
+
+def generator(model: Any, prompt: Tensor, count: int = 64) -> Call:
+    """Greedy generation of exactly `count` tokens."""
+    options = {"max_new_tokens": count, "min_new_tokens": count, "pad_token_id": model.config.eos_token_id}
+    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **options)
+
+
+def race_generation(name: str, seconds: float) -> Result:
+    """Against eager, with a pretrained model that is downloaded once. The tokens must be the same."""
+    import transformers as hf
+
+    model = hf.AutoModelForCausalLM.from_pretrained(_GENERATOR).eval()
+    tokenizer: Any = hf.AutoTokenizer.from_pretrained(_GENERATOR)
+    prompt = tokenizer("The best way to make a program faster is", return_tensors="pt").input_ids
+    ours = sdfg_opt.optimized_module(copy.deepcopy(model), strict=True)
+    functions = {EAGER: generator(model, prompt), OURS: generator(ours, prompt)}
+    start = time.perf_counter()
+    tokens = functions[OURS]()
+    result = Result(name, build_seconds={OURS: time.perf_counter() - start})
+    if not torch.equal(tokens, functions[EAGER]()):
+        raise AssertionError(f"{OURS} generates other tokens than {EAGER}")
+    rounds = max(_TURNS, round(seconds))
+    times = time_funcs(list(functions.values()), list(functions), warmups=1, num_iters=rounds)
+    result.milliseconds = {who: statistics.median(series) for who, series in zip(functions, times, strict=True)}
+    return result

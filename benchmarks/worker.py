@@ -32,6 +32,8 @@ def _race(name: str, settings: Settings) -> Result:
         return inference.race_unfrozen(name, *inference.one_image(catalog.UNFROZEN[name]), settings)
     if name == catalog.MINILM:
         return inference.race_file(name, *inference.minilm(), settings.seconds)
+    if name == catalog.GENERATION:
+        return inference.race_generation(name, settings.seconds)
     if name in _SCALING:
         return _SCALING[name](name, settings.device)
     return race.race(name, settings)

@@ -4,6 +4,7 @@ Native code cannot be followed. So whatever is not listed here makes the module 
 """
 
 import contextvars
+import copyreg
 import dataclasses
 import datetime
 import decimal
@@ -158,7 +159,7 @@ def is_inert(value: Any) -> bool:
     cls = type(value)
     if issubclass(cls, torch.Tensor | torch.nn.Module | types.ModuleType | type) or cls is torch.Generator:
         return False
-    if issubclass(cls, _INERT) or cls is object or value is sys.modules:
+    if issubclass(cls, _INERT) or cls is object or value is sys.modules or value is copyreg.dispatch_table:
         return True
     if type(cls).__name__ == "pybind11_type" and hasattr(cls, "__members__"):
         return True
