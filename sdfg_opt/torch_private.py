@@ -115,6 +115,8 @@ assert_tensor_metadata = _bind("torch:ops.aten._assert_tensor_metadata.default")
 unfused_attention = _bind("torch:ops.aten._scaled_dot_product_attention_math.default")
 # Raises if a tensor is false, without making the host wait for a GPU.
 assert_async = _bind("torch:ops.aten._assert_async.msg")
+# What `torch._check_tensor_all` and its kin come to. It raises unless a tensor is all true.
+check_tensor_all = _bind("torch:_check_tensor_all_with")
 
 # The modes of a thread, which decide what a call does. No public function reads them, or none in constant time.
 dispatch_modes = _bind("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")

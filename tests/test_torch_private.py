@@ -58,6 +58,9 @@ def names_that_work():
     with pytest.raises(RuntimeError) as raised:
         private.assert_async(torch.tensor(False), "as it was given")
     yield "assert_async", "as it was given" in str(raised.value)
+    with pytest.raises(KeyError) as raised:
+        private.check_tensor_all(KeyError, torch.tensor([True, False]), lambda: "as it was given")
+    yield "check_tensor_all", "as it was given" in str(raised.value)
     yield "DISPATCHING_FILES", private.OpOverload.__call__.__code__.co_filename in private.DISPATCHING_FILES
     yield "DelayedError", private.DelayedError("", 1)(x).grad_fn is not None
     yield "FloorDiv PythonPrinter", private.PythonPrinter().doprint(private.FloorDiv(7, 2)) == "3"

@@ -82,6 +82,8 @@ def passing_value() -> bool | None:
     """If the truth value that the code is asking for decides an assertion, the answer that passes."""
     for frame, _ in state.frames():
         file = frame.f_code.co_filename
+        if frame.f_code is torch_private.check_tensor_all.__code__:
+            return True
         if not (trust.is_ours(file) or file in _DISPATCHING):
             return _passing_value(frame.f_code, frame.f_lasti)
     return None

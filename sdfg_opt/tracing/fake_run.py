@@ -286,7 +286,7 @@ class _Session:
                 fake_inputs.mode,
                 saving,
                 dispatch_mode,
-                FunctionMode(dispatch_mode),
+                FunctionMode(dispatch_mode, tracer.is_in_assertion),
                 tracer.following(),
             ):
                 return call.forward(call.module, *arguments.args, **arguments.kwargs)

@@ -16,7 +16,6 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from sdfg_opt.guards import reads
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
 _ACCESSORS = ("__getattribute__", "__getattr__", "__setattr__", "__delattr__")
 _LOOKUPS = (Effect.ITEM, Effect.WRITE_ITEM, Effect.CONTAINS)
 _WRITES, _NOT_WRITING = (Effect.WRITE_ITEM, Effect.WRITE_GLOBAL, Effect.WRITE_FREE), contextlib.nullcontext()
-_ASSERT = vars(torch)["_assert"]
 _NOTHING = object()
 
 
@@ -276,7 +274,7 @@ class Follower:
         self._callees[call.offset] = callee
         if trust.only_shows(callee) and (call.is_statement or callee is print):
             self._message_ends = self._log_ends = max(call.offset, self._message_ends)
-        elif callee is _ASSERT:
+        elif trust.only_asserts(callee):
             self._message_ends = max(call.offset, self._message_ends)
         elif callee is len and call.has_simple_arguments and call.argument_count == 1:
             self._expect_argument(self._reader.length)

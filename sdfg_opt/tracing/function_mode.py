@@ -1,7 +1,7 @@
 """Steps in above autograd, where PyTorch's functions have not yet been taken apart."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -66,6 +66,7 @@ _CAUSES: dict[str, tuple[Any, ...]] = {
 _REFUSED = {function: cause for cause, functions in _CAUSES.items() for function in functions}
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _ONE_HOT = (F.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
+_AS_TEXT = (Tensor.__repr__, Tensor.__format__)
 _SELF = {"input": "self"}
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 
@@ -73,9 +74,9 @@ _SET_REQUIRES_GRAD = (Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 class FunctionMode(TorchFunctionMode):
     """Swaps real tensors for fake ones, refuses what a trace would get wrong, and decomposes a few functions."""
 
-    def __init__(self, dispatch_mode: DispatchMode) -> None:
+    def __init__(self, dispatch_mode: DispatchMode, is_in_assertion: Callable[[], bool]) -> None:
         super().__init__()
-        self._dispatch_mode = dispatch_mode
+        self._dispatch_mode, self._is_in_assertion = dispatch_mode, is_in_assertion
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         fake_inputs, follow = self._dispatch_mode.fake_inputs, sys.gettrace()
@@ -98,6 +99,9 @@ class FunctionMode(TorchFunctionMode):
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if otherwise := older_torch.replacement(function, args, kwargs):
             return otherwise()
+        if function in _AS_TEXT and self._is_in_assertion():
+            # If the assertion fails, the plain module runs and words its own message.
+            return "a tensor"
         self._check(function, args, kwargs)
         if function is F.batch_norm and isinstance(kwargs.get("momentum"), cumulative_averages.Share):
             return cumulative_averages.batch_norm(*args, **kwargs)
@@ -158,7 +162,7 @@ class FunctionMode(TorchFunctionMode):
     def _check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if function in _REFUSED:
             raise Refusal(_REFUSED[function])
-        if function in (Tensor.__repr__, Tensor.__format__):
+        if function in _AS_TEXT:
             raise Refusal(f"it prints a tensor, so that {refusals.READS_DATA}")
         if keys.is_transformed():
             raise Refusal("it uses forward-mode differentiation or a transform of torch.func")

@@ -62,6 +62,10 @@ class ReadTracer:
         """Whether text that is made now only goes there, or into the message of an assertion."""
         return self.is_logging() or bool(self.followers and self.followers[-1].is_in_message)
 
+    def is_in_assertion(self) -> bool:
+        """Whether it goes into the message of an assertion, which no call shows unless it fails."""
+        return self.is_showing() and not self.is_logging()
+
     def displace(self, dictionary: dict[str, Any], name: str, substitute: Any) -> None:
         """Make the next instruction, and no other, find a substitute."""
         self._displaced = dictionary, name, dictionary.get(name, ABSENT)

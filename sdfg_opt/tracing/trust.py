@@ -121,6 +121,14 @@ def only_shows(value: Any) -> bool:
     return value is print or value is warnings.warn
 
 
+_ASSERTIONS = (("torch", "_assert"), ("transformers.utils.import_utils", "torch_compilable_check"))
+
+
+def only_asserts(value: Any) -> bool:
+    """Whether it is a function that raises unless a condition holds, and has no other use for the text it is given."""
+    return type(value) is types.FunctionType and (value.__module__, value.__name__) in _ASSERTIONS
+
+
 def is_stream(value: Any) -> bool:
     return issubclass(type(value), io.IOBase)
 

@@ -15,7 +15,8 @@ def checked(x):
     """Each check fails for one value of the first element."""
     if (x == 1).any():
         raise ValueError(f"one among {x.tolist()}")
-    torch._assert((x != 2).all(), "two")
+    torch._assert((x != 2).all(), f"two among {x}, whose sum is {x.sum():.1f}")
+    torch._check_tensor_all(x != 7, lambda: f"seven among {x}")
     if not (x[0] != 3).item() or torch.equal(x[:1], x[1:2] + 4):
         raise KeyError("three or four")
     if torch.allclose(x[0], x[1] + 5):
@@ -27,7 +28,7 @@ def checked(x):
 @pytest.mark.in_ci(emulated=0)
 def test_each_kind_raises_eagers_error(device):
     module = optimized(checked)
-    for value in (1, 2, 3, 4, 5, *[6] * (device == "cpu")):
+    for value in (1, 2, 3, 4, 5, 7, *[6] * (device == "cpu")):
         x = torch.tensor([value, 0.0, 0.5], device=device)
         with pytest.raises((ValueError, AssertionError, KeyError, OverflowError, RuntimeError)) as expected:
             checked(x)
