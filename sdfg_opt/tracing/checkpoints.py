@@ -42,6 +42,9 @@ class Regions:
         if number is not None:
             self._numbers.update((value.name, number) for value in values_in(call.results))
 
+    def computes(self, value: Value) -> bool:
+        return value.name in self._numbers
+
     def number_of(self, call: Call) -> int | None:
         return next((self._numbers.get(value.name) for value in values_in(call.results)), None)
 

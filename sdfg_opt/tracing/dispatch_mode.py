@@ -26,7 +26,7 @@ from sdfg_opt.tracing import (
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.functionalization import Alias, View
 from sdfg_opt.tracing.refusals import Refusal
-from sdfg_opt.tracing.trace import Trace, Value
+from sdfg_opt.tracing.trace import WITH_GRADIENT, Trace, Value
 from sdfg_opt.tracing.trace_builder import size_of, type_of
 from sdfg_opt.tracing.value_guards import Branches
 
@@ -419,5 +419,21 @@ class DispatchMode(TorchDispatchMode):
                 stride == 0 and extent not in (0, 1) for extent, stride in zip(kind.shape, kind.strides, strict=True)
             ):
                 raise Refusal("it writes to an expanded tensor", "Clone the tensor first.")
+        before = alias.root.value
         functionalization.write(self.builder, alias, value, recorded)
+        if self.builder.carries_gradient(before) and not self.builder.carries_gradient(alias.root.value):
+            self._keep_history(alias.root, before)
         alias.memory.declared_writes += declared
+
+    def _keep_history(self, root: Alias, before: Value) -> None:
+        """After an edit that autograd has not seen, pass the gradient on to the old contents, as it does.
+
+        That is done for a result of which autograd has made no use yet. Otherwise the gradient's next use is refused.
+        """
+        inputs = self.fake_inputs
+        leaves = (*inputs.leaves, *(entry.alias for entry in inputs.inputs))
+        is_leaf = any(leaf.memory is root.memory for leaf in leaves)
+        # A checkpoint hides what autograd saves in it.
+        may_be_saved = root.memory in inputs.saved_memory() or self.builder.regions.computes(before)
+        if not (is_leaf or may_be_saved or self.builder.is_differentiated(before)):
+            root.value = self.builder.compute(WITH_GRADIENT, {"self": root.value, "other": before}, before.type)

@@ -8,6 +8,9 @@ from sdfg_opt.ir.dtypes import TensorType
 STOP_GRADIENT = "sdfg_opt.stop_gradient"
 """The target of a call that returns `self` and passes no gradient back."""
 
+WITH_GRADIENT = "sdfg_opt.with_gradient"
+"""That of one that returns `self`, and passes its gradient to `other` instead."""
+
 SCAN = "sdfg_opt.scan"
 """That of a loop of so many `steps`, which count down if it is in `reverse`. Its `body` takes the states, which are
 `initial` at first, a step of each of the `sequences`, and what is `captured`. It returns the next states and further

@@ -55,6 +55,12 @@ class TraceBuilder:
         """Whether a gradient for this value could reach an input."""
         return value.name in self._carriers
 
+    def is_differentiated(self, value: Value) -> bool:
+        """Whether a call so far would pass it a gradient."""
+        later = itertools.takewhile(lambda call: value not in call.results, reversed(self.calls))
+        readers = (call for call in later if value in values_in(call.arguments))
+        return any(self.carries_gradient(result) for call in readers for result in values_in(call.results))
+
     def add(
         self,
         target: str,

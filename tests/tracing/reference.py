@@ -18,6 +18,7 @@ from sdfg_opt.tracing.trace import STOP_GRADIENT, Value
 
 FUNCTIONS = {
     STOP_GRADIENT: lambda self: self.detach(),
+    "sdfg_opt.with_gradient": lambda self, other: self + (other - other.detach()),
     "sdfg_opt.checkpoint": lambda self: self.clone(),
     "torch.softsign": lambda self: F.softsign(self),
     "torch.dropout": lambda self, p: F.dropout(self, p),

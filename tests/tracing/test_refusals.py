@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from sdfg_opt.errors import UnsupportedError
 from tests.tracing.reference import leaf, recorded
@@ -15,9 +16,16 @@ from tests.tracing.reference import leaf, recorded
 
 def edited_without_gradients(x):
     y = x * 2
+    z = y + 1
     with torch.no_grad():
         y[0] = 0
-    return y
+    return y, z
+
+
+def edited_after_saving(x):
+    y = x.exp()
+    y.data.round_()
+    return y * y
 
 
 def edited_twice(x):
@@ -55,6 +63,8 @@ CASES = [
     ("made require a gradient", lambda x: x.detach().requires_grad_()),
     ("requires a gradient", lambda x: (x, torch.ones(3, requires_grad=True))),
     ("requires a gradient", edited_without_gradients),
+    ("requires a gradient", edited_after_saving),
+    ("requires a gradient", lambda x: checkpoint(edited_after_saving, x, use_reentrant=False)),
     ("requires a gradient", edited_twice),
     ("requires a gradient", lambda x: (x.data.clamp_(0, 1), x * x)),
     ("through .data", edited_after_use),

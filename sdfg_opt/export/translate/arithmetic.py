@@ -58,6 +58,7 @@ for _op in ("And", "Or", "Xor"):
     _binary(f"logical_{_op.lower()}", _op, _op)
 rule("frac")(lambda g, self: g.convert(self) - g.op("Trunc", g.convert(self)))
 rule("sdfg_opt.stop_gradient")(lambda g, self: g.op("StopGradient", self))
+rule("sdfg_opt.with_gradient")(lambda g, self, other: g.op("WithGradient", g.convert(self), g.convert(other)))
 
 
 def scaled(value: Ref, factor: Any) -> Ref:
