@@ -37,6 +37,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import sdfg_opt
 
 TOLERANCE = 2e-5
+DTYPES = (torch.float32, torch.int64, torch.complex64)
+WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 UNDEFINED_VALUES = re.compile(r"empty|resize")
 OTHER_MASKS = re.compile(r"dropout|attention|transformer|lstm|gru|rnn", re.IGNORECASE)
 """Entries that may contain elementwise dropout, whose masks are not eager's."""
@@ -115,10 +117,12 @@ def entries() -> dict[str, Any]:
     return operators | {entry.name: entry for entry in common_modules.module_db}
 
 
-def operator_samples(entry: Any) -> tuple[list[Sample], list[Sample]]:
-    """The samples and the error samples. The former are in float32, or int64 if the operator takes no floats."""
-    dtype = next((dtype for dtype in (torch.float32, torch.int64) if entry.supports_dtype(dtype, "cpu")), None)
-    good = entry.sample_inputs("cpu", dtype, entry.supports_autograd and dtype.is_floating_point) if dtype else ()
+def operator_samples(entry: Any, dtypes: Sequence[torch.dtype]) -> tuple[list[Sample], list[Sample]]:
+    """The samples, in the first of the types that the operator takes, and the error samples."""
+    dtype = next((dtype for dtype in dtypes if entry.supports_dtype(dtype, "cpu")), None)
+    if dtype is None:
+        return [], []
+    good = entry.sample_inputs("cpu", dtype, entry.supports_autograd and dtype != torch.int64)
     bad = (error.sample_input for error in (entry.error_inputs("cpu") if entry.error_inputs_func else ()))
 
     def listed(kind: str, found: Any) -> list[Sample]:
@@ -158,9 +162,7 @@ def fresh_inputs(samples: Sequence[Sample], double: bool) -> list[Tensor]:
         originals = list(filter(torch.is_tensor, tree_leaves((sample.args, sample.kwargs))))
         copies = copy.deepcopy({id(tensor): tensor.detach() for tensor in originals})
         if double:
-            copies = {
-                key: tensor.double() if tensor.dtype == torch.float32 else tensor for key, tensor in copies.items()
-            }
+            copies = {key: tensor.to(WIDER.get(tensor.dtype, tensor.dtype)) for key, tensor in copies.items()}
         inputs += [copies[id(t)].requires_grad_(sample.differentiable and t.requires_grad) for t in originals]
     return inputs
 
@@ -218,7 +220,7 @@ def difference(name: str, samples: Sequence[Sample], actual: dict[str, Any]) -> 
         want, got = (x.detach().to_dense().to(torch.cfloat if x.dtype == torch.chalf else x.dtype) for x in (want, got))
         inexact = want.is_floating_point() or want.is_complex()
         close = torch.isclose(got, want, TOLERANCE, TOLERANCE, equal_nan=True) if inexact else got == want
-        if not close.all() and want.dtype == torch.float32 and not has_drawn:
+        if not close.all() and want.dtype in WIDER and not has_drawn:
             truth = exact()[key].detach().to_dense()
             eagers = (want - truth).abs().nan_to_num(0, 0).max()
             close |= (got - truth).abs() <= 4 * eagers + TOLERANCE * truth.abs().nan_to_num(0, 0)
@@ -277,14 +279,17 @@ def judge_error(sample: Sample, expected: Exception) -> list[Finding]:
     return [(Verdict.WRONG, f"{sample.name}: a result, where eager raises {_quoted(expected)}")]
 
 
-def check_entry(name: str, count: int, seed: int, timeout: int) -> dict[str, Any]:
+def check_entry(name: str, count: int, seed: int, timeout: int, is_complex: bool) -> dict[str, Any]:
     """Judges `count` of an entry's samples and all its error samples. This runs in a process that may die."""
     faulthandler.dump_traceback_later(timeout, exit=True)
     warnings.simplefilter("ignore")
     torch.set_num_threads(min(torch.get_num_threads(), 2))
     torch.manual_seed(seed)
     entry = entries()[name]
-    good, bad = (module_samples if isinstance(entry, common_modules.ModuleInfo) else operator_samples)(entry)
+    if isinstance(entry, common_modules.ModuleInfo):
+        good, bad = ([], []) if is_complex else module_samples(entry)
+    else:
+        good, bad = operator_samples(entry, [torch.complex64] if is_complex else DTYPES)
     usable, refused = [], []
     for sample in random.Random(f"{seed} {name}").sample(good, min(count, len(good))) + bad:
         if not eager_error(sample):
@@ -310,7 +315,7 @@ class Workers(threading.local):
 
     pool: concurrent.futures.ProcessPoolExecutor | None = None
 
-    def check(self, name: str, *options: int) -> dict[str, Any]:
+    def check(self, name: str, *options: Any) -> dict[str, Any]:
         self.pool = self.pool or concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         start = time.perf_counter()
         try:
@@ -358,6 +363,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="decides which samples are drawn, and their values")
     parser.add_argument("--jobs", type=int, default=1, help="how many entries to run at once")
     parser.add_argument("--timeout", type=int, default=900, help="seconds after which an entry counts as a crash")
+    parser.add_argument("--complex", action="store_true", help="take the operators' samples in complex64")
     options = parser.parse_args()
     if unknown := [pattern for pattern in options.names if not fnmatch.filter(entries(), pattern)]:
         parser.error(f"no entry is named {unknown[0]}")
@@ -368,7 +374,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache, concurrent.futures.ThreadPoolExecutor(options.jobs) as threads:
         os.environ.setdefault("SDFG_OPT_CACHE", cache)
         for row in threads.map(
-            lambda name: workers.check(name, options.samples, options.seed, options.timeout), pending
+            lambda name: workers.check(name, options.samples, options.seed, options.timeout, options.complex), pending
         ):
             rows[row["name"]] = row
             show(row)
@@ -378,7 +384,7 @@ def main() -> int:
     totals = collections.Counter(row["verdict"] for row in rows.values())
     print(f"\n{len(rows)} entries:", ", ".join(f"{totals[v.name]} {v.name.lower().replace('_', ' ')}" for v in Verdict))
     print(*(f"{sum(row[kind] for row in rows.values())} {kind}" for kind in ("samples", "errors")), sep=", ")
-    if rows.keys() == entries().keys():
+    if rows.keys() == entries().keys() and not options.complex:
         PAGE.write_text(TABLE.sub(table(list(rows.values())), PAGE.read_text()))
     failures = list(filter(has_failed, rows.values()))
     for row in failures:

@@ -5,6 +5,7 @@ A decomposition takes the operator's arguments, after its fake kernel has accept
 zeros and ties too, and the others are written here.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -176,3 +177,32 @@ def _multi_margin_loss(x: Tensor, target: Tensor, p: Any, margin: Any, weight: T
     if reduction == 0:
         return losses if x.ndim == 2 else losses.view(target.shape)
     return losses.mean() if reduction == 1 else losses.sum()
+
+
+def _window(
+    shape: Callable[..., Tensor], length: int, periodic: bool = True, *weights: float, device: Any, **_: Any
+) -> Tensor:
+    """`shape` gives the window from positions that run from 0 to 1."""
+    at = torch.arange(length, dtype=torch.float64, device=device)
+    return torch.ones_like(at) if length == 1 else shape(at / (length if periodic else length - 1), *weights)
+
+
+def _hamming(at: Tensor, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
+    return alpha - beta * (2 * math.pi * at).cos()
+
+
+OURS["hamming_window"] = functools.partial(_window, _hamming)
+OURS["hann_window"] = functools.partial(_window, lambda at: _hamming(at, 0.5, 0.5))
+OURS["blackman_window"] = functools.partial(_window, lambda at: _hamming(at, 0.42, 0.5) + _hamming(2 * at, 0, -0.08))
+OURS["bartlett_window"] = functools.partial(_window, lambda at: 1 - (2 * at - 1).abs())
+
+
+@_decomposes("fft_fftfreq")
+def _frequencies(n: int, d: float, *, device: Any, **_: Any) -> Tensor:
+    at = torch.arange(n, dtype=torch.float64, device=device)
+    return torch.where(at < (n + 1) // 2, at, at - n) / (n * d)
+
+
+@_decomposes("fft_rfftfreq")
+def _positive_frequencies(n: int, d: float, *, device: Any, **_: Any) -> Tensor:
+    return torch.arange(n // 2 + 1, dtype=torch.float64, device=device) / (n * d)

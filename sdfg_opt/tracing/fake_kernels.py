@@ -66,6 +66,8 @@ FAKE_KERNELS: dict[str, Callable[..., Any]] = {
     "geqrf": _geqrf,
     "linalg_lstsq": _lstsq,
     "_ctc_loss": _ctc_loss,
+    "_sample_dirichlet": lambda alpha, generator=None: alpha.new_empty(alpha.shape),
+    "_dirichlet_grad": lambda x, alpha, total: x.new_empty(x.shape),
     "_grouped_mm": _grouped_mm,
     "histogram": _histogram,
     "_histogramdd_bin_edges": lambda x, bins, **_: [x.new_empty(count + 1) for count in bins],

@@ -57,8 +57,8 @@ def test_other_sizes_saving_and_verifying(tmp_path):
 
 @pytest.mark.sweep
 def test_an_operator_without_a_complex_rule_falls_back_alone():
-    with pytest.warns(FallbackWarning, match=r"(?s)aten\.sqrt.*complex numbers"):
-        assert_matches_eager(lambda z: ((z * 2).sqrt() ** (1 + 1j)).real.tanh(), complex_leaf(3, 4), strict=False)
+    with pytest.warns(FallbackWarning, match=r"(?s)aten\.asin.*complex numbers"):
+        assert_matches_eager(lambda z: ((z * 2).asin() ** (1 + 1j)).real.tanh(), complex_leaf(3, 4), strict=False)
 
 
 def test_a_conjugated_argument_is_not_taken_for_the_plain_one():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributions import Beta, Dirichlet, Gamma
 from torch.profiler import ProfilerActivity, profile
 
 from sdfg_opt import FallbackWarning
@@ -27,6 +28,13 @@ def draws(x):
 
 def test_draws_are_eagers():
     assert_matches_eager(draws, leaf(3, 5))
+
+
+def test_reparametrized_draws_have_eagers_gradients():
+    def function(x):
+        return Gamma(x.exp(), 2.0).rsample(), Beta(x.exp(), 2.0).rsample(), Dirichlet(x.exp()).rsample()
+
+    assert_matches_eager(function, leaf(3, 5), scale=10)
 
 
 def test_the_backward_pass_runs_no_routine_again():

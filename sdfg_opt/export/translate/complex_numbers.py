@@ -7,11 +7,13 @@ operator here needs a gradient of its own.
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sdfg_opt.export.translate.emitter import RULES, AnyRule, Emitter, Ref, Rule, require, takes
 from sdfg_opt.export.translate.pairs import Pair
+from sdfg_opt.export.translate.reductions import square_root
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.tracing.trace import Call
@@ -22,12 +24,16 @@ _LINEAR = (
     "split_with_sizes unsafe_split_with_sizes cat stack slice_scatter select_scatter diagonal diagonal_scatter flip "
     "roll repeat tril triu unfold as_strided constant_pad_nd clone copy where masked_fill fill zero full full_like "
     "new_full scalar_tensor zeros zeros_like new_zeros empty empty_like new_empty empty_strided index index_select "
-    "gather index_put index_copy index_add scatter scatter_add sum mean cumsum neg add sub rsub stop_gradient"
+    "gather index_put index_copy index_add scatter scatter_add sum mean cumsum neg add sub rsub stop_gradient "
+    "with_gradient index_fill reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
+    "replication_pad3d"
 )
 """Their real rules serve each part by itself."""
 _REAL = "ones ones_like new_ones eye"
 _DATA = ("self", "other", "src", "source", "tensors", "value", "values", "fill_value", "s")
 """The arguments in which those operators are linear."""
+_WHOLE_POWERS = range(-32, 33)
+"""The exponents that are multiplied out."""
 _NO_KERNEL = "there is no kernel for complex numbers"
 
 COMPLEX_RULES: dict[str, Rule] = {}
@@ -125,6 +131,7 @@ _rule("_neg_view")(lambda g, self: self.map(Ref.__neg__))
 _rule("abs")(lambda g, self: _magnitude(g, self))
 _rule("angle")(lambda g, self: g.op("Atan2", self.imag, self.real))
 _rule("isnan")(lambda g, self: g.op("IsNaN", self.real) | g.op("IsNaN", self.imag))
+_rule("isinf")(lambda g, self: g.op("IsInf", self.real) | g.op("IsInf", self.imag))
 
 
 @_rule("_to_copy")
@@ -171,11 +178,25 @@ _rule("mv")(lambda g, self, vec: _product("mv", g, self, vec))
 _rule("dot")(lambda g, self, tensor: _product("mv", g, self, tensor))
 
 
-@_rule("addmm")
-def _addmm(g: Emitter, self: Pair, mat1: Pair, mat2: Pair, beta: Any, alpha: Any) -> Pair:
-    require((beta, alpha) == (1, 1), _NO_KERNEL)
-    product = _product("mm", g, mat1, mat2)
-    return Pair(product.real + self.real, product.imag + self.imag)
+def _scaled_sum(g: Emitter, *terms: tuple[Any, Any]) -> Pair:
+    """The sum of values, each times a number."""
+    scaled = [Pair.of(g, value if factor == 1 else _multiply(g, value, factor)) for value, factor in terms]
+    return functools.reduce(lambda a, b: Pair(a.real + b.real, a.imag + b.imag), scaled)
+
+
+def _added_product(name: str, g: Emitter, self: Pair, beta: Any, alpha: Any, **factors: Pair) -> Pair:
+    """With a `beta` of zero, PyTorch ignores NaN in the addend."""
+    addend = self.map(functools.partial(_instead_of, g, 0)) if beta == 0 else self
+    return _scaled_sum(g, (_product(name, g, *factors.values()), alpha), (addend, beta))
+
+
+def _instead_of(g: Emitter, number: float, part: Ref) -> Ref:
+    """The number, which passes the part a gradient of zero and not none."""
+    return g.where(g.convert(True, "bool"), number, g.convert(part))
+
+
+_rule("addmm baddbmm")(functools.partial(_added_product, "mm"))
+_rule("addmv")(functools.partial(_added_product, "mv"))
 
 
 @_rule("div")
@@ -209,19 +230,145 @@ def _polar(g: Emitter, abs: Ref, angle: Ref) -> Pair:
     return _turned(g, g.op("WithGradient", abs, g.op("Abs", abs)), angle)
 
 
-_rule("exp")(lambda g, self: _turned(g, g.op("Exp", self.real), self.imag))
-_rule("log")(
-    lambda g, self: Pair(g.op("Log", g.op("Hypot", self.real, self.imag)), g.op("Atan2", self.imag, self.real))
-)
+@_rule("addcmul")
+def _addcmul(g: Emitter, self: Any, tensor1: Any, tensor2: Any, value: Any) -> Pair:
+    return _scaled_sum(g, (self, 1), (_multiply(g, tensor1, tensor2), value))
+
+
+@_rule("addcdiv")
+def _addcdiv(g: Emitter, self: Any, tensor1: Any, tensor2: Any, value: Any) -> Pair:
+    return _scaled_sum(g, (self, 1), (_divide(g, tensor1, tensor2), value))
+
+
+def _chosen(g: Emitter, condition: Ref, chosen: Any, other: Any) -> Pair:
+    a, b = Pair.of(g, chosen), Pair.of(g, other)
+    return Pair(g.where(condition, a.real, b.real), g.where(condition, a.imag, b.imag))
+
+
+def _function(name: str) -> Callable[[Callable[[Emitter, Pair], Pair]], Callable[[Emitter, Pair], Pair]]:
+    """Registers a function of one complex number."""
+
+    def register(function: Callable[[Emitter, Pair], Pair]) -> Callable[[Emitter, Pair], Pair]:
+        _rule(name)(lambda g, self: function(g, Pair.of(g, self)))
+        return function
+
+    return register
+
+
+@_function("exp")
+def _exp(g: Emitter, z: Pair) -> Pair:
+    return _turned(g, g.op("Exp", z.real), z.imag)
+
+
+@_function("expm1")
+def _expm1(g: Emitter, z: Pair) -> Pair:
+    half_sine = g.op("Sin", z.imag / 2)
+    return Pair(g.op("Expm1", z.real) * g.op("Cos", z.imag) - 2 * half_sine * half_sine, _exp(g, z).imag)
+
+
+@_function("log")
+def _log(g: Emitter, z: Pair) -> Pair:
+    return Pair(g.op("Log", g.op("Hypot", z.real, z.imag)), g.op("Atan2", z.imag, z.real))
+
+
+@_function("log1p")
+def _log1p(g: Emitter, z: Pair) -> Pair:
+    is_small = (abs(z.real) < 0.5) & (abs(z.imag) < 0.5)
+    small, plain = _chosen(g, is_small, z, 0), _log(g, Pair(z.real + 1, z.imag))
+    excess = small.real * (small.real + 2) + small.imag * small.imag
+    return Pair(g.where(is_small, g.op("Log1p", excess) / 2, plain.real), plain.imag)
+
+
+_function("exp2")(lambda g, z: _exp(g, _multiply(g, z, math.log(2))))
+_function("log2")(lambda g, z: _divide(g, _log(g, z), math.log(2)))
+_function("log10")(lambda g, z: _divide(g, _log(g, z), math.log(10)))
+
+
+@_function("sqrt")
+def _sqrt(g: Emitter, z: Pair) -> Pair:
+    """Finds the larger part first, in which nothing cancels. On the cut, the sign of zero decides the side."""
+    is_left = z.real < 0
+    larger = g.op("Sqrt", g.op("Hypot", z.real, z.imag) / 2 + g.where(is_left, -z.real, z.real) / 2)
+    smaller = z.imag / g.where(larger.equals(0), 1, 2 * larger)
+    side = g.where(g.op("SignBit", z.imag), -1, 1)
+    return _chosen(g, is_left, Pair(side * smaller, side * larger), Pair(larger, smaller))
+
+
+_function("rsqrt")(lambda g, z: _divide(g, 1, _sqrt(g, z)))
+
+
+@_function("sinh")
+def _sinh(g: Emitter, z: Pair) -> Pair:
+    return Pair(g.op("Sinh", z.real) * g.op("Cos", z.imag), g.op("Cosh", z.real) * g.op("Sin", z.imag))
+
+
+@_function("cosh")
+def _cosh(g: Emitter, z: Pair) -> Pair:
+    return Pair(g.op("Cosh", z.real) * g.op("Cos", z.imag), g.op("Sinh", z.real) * g.op("Sin", z.imag))
+
+
+@_function("tanh")
+def _tanh(g: Emitter, z: Pair) -> Pair:
+    """The quotient of the two above, divided through by the square of `cosh(z.real)`, which may overflow."""
+    decay = g.op("Exp", 2 * g.where(z.real < 0, z.real, -z.real))
+    slope, sine, cosine = g.op("Tanh", z.real), g.op("Sin", z.imag), g.op("Cos", z.imag)
+    divisor = cosine * cosine + slope * slope * sine * sine
+    return Pair(slope / divisor, sine * cosine * (4 * decay / ((1 + decay) * (1 + decay))) / divisor)
+
+
+def _times_i(z: Pair) -> Pair:
+    return Pair(-z.imag, z.real)
+
+
+def _over_i(z: Pair) -> Pair:
+    return Pair(z.imag, -z.real)
+
+
+_function("sin")(lambda g, z: _over_i(_sinh(g, _times_i(z))))
+_function("cos")(lambda g, z: _cosh(g, _times_i(z)))
+_function("tan")(lambda g, z: _over_i(_tanh(g, _times_i(z))))
+
+
+@_function("sigmoid")
+def _sigmoid(g: Emitter, z: Pair) -> Pair:
+    is_left = z.real < 0
+    decay = _exp(g, _chosen(g, is_left, z, z.map(Ref.__neg__)))
+    return _divide(g, _chosen(g, is_left, decay, 1), Pair(decay.real + 1, decay.imag))
+
+
+def _whole_power(g: Emitter, z: Pair, exponent: int) -> Pair:
+    if exponent < 0:
+        return _whole_power(g, _divide(g, 1, z), -exponent)
+    if exponent < 2:
+        return z if exponent else Pair(_instead_of(g, 1, z.real), _instead_of(g, 0, z.imag))
+    half = _whole_power(g, z, exponent // 2)
+    square = _multiply(g, half, half)
+    return _multiply(g, square, z) if exponent % 2 else square
 
 
 @_rule("pow")
 def _power(g: Emitter, self: Any, exponent: Any) -> Pair:
-    require(
-        isinstance(exponent, int | float) and exponent in (1, 2, 3),
-        "of complex numbers, there are kernels for squares and cubes",
-    )
-    return functools.reduce(functools.partial(_multiply, g), [self] * int(exponent))
+    z = Pair.of(g, self)
+    if isinstance(exponent, int | float) and exponent in _WHOLE_POWERS:
+        return _whole_power(g, z, int(exponent))
+    w, is_zero = Pair.of(g, exponent), z.real.equals(0) & z.imag.equals(0)
+    is_real = w.imag.equals(0)
+    # The logarithm of zero is avoided only where the power and its derivative are finite.
+    is_flat, is_one = w.real > 1, is_real & w.real.equals(0)
+    is_tame = is_zero & (is_flat | is_one | (is_real & w.real.equals(1)))
+    logarithm = _log(g, _chosen(g, is_tame, 1, z))
+    power = _exp(g, _multiply(g, logarithm, exponent))
+    power = _chosen(g, is_zero & (w.real > 0), power.map(lambda part: g.op("WithGradient", g.convert(0), part)), power)
+    return _chosen(g, is_tame, _chosen(g, is_flat | is_one, g.convert(is_one), z), power)
+
+
+def _spread(name: str, g: Emitter, self: Pair, dim: Any, correction: Any, keepdim: bool) -> Ref:
+    real, imag = (RULES["aten.var"](g, part, dim, correction, keepdim) for part in (self.real, self.imag))
+    return square_root(g, real + imag) if name == "std" else real + imag
+
+
+for _name in ("var", "std"):
+    _rule(_name)(functools.partial(_spread, _name))
 
 
 @_rule("linalg_vector_norm")

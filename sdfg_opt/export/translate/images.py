@@ -132,6 +132,16 @@ def unfold(g: Emitter, self: Ref, dimension: int, size: Size, step: Size) -> Ref
     return _windows(g, self, axis, g.result.shape[axis], size, step)
 
 
+@rule("unfold_backward")
+def overlap_add(g: Emitter, grad_in: Ref, input_sizes: Sequence[Size], dim: int, size: Size, step: Size) -> Ref:
+    """What `istft` joins its frames with."""
+    require(g.dtype in dtypes.FLOATS and isinstance(step, int) and input_sizes)
+    axis = dim % len(input_sizes)
+    count = sizes.floor_div(g.result.shape[axis] - size + step, step)
+    require(grad_in.shape == (*input_sizes[:axis], count, *input_sizes[axis + 1 :], size))
+    return g.op("SumWindows", g.convert(grad_in), shape=g.result.shape, axis=axis, step=step, dilation=1)
+
+
 class _Patches:
     """The geometry that `F.unfold` and `F.fold` share, for the last two dimensions of an image."""
 

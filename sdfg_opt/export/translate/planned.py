@@ -15,7 +15,7 @@ _SELECTIONS = "sort topk kthvalue median nanmedian mode"
 """Along a dimension, each returns some elements and their positions."""
 _SEARCHES = (
     "searchsorted bucketize isin nonzero_static histc histogram _histogramdd_bin_edges _histogramdd_from_bin_cts "
-    "_histogramdd_from_bin_tensors"
+    "_histogramdd_from_bin_tensors repeat_interleave"
 )
 _LAYERS = (
     "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler _cdist_forward _pdist_forward _embedding_bag "
@@ -31,7 +31,7 @@ _TRANSFORMS = "_fft_r2c _fft_c2r _fft_c2c"
 _DRAWS = (
     "bernoulli rand rand_like randn randn_like randint randint_like randperm random uniform normal normal_functional "
     "exponential geometric cauchy log_normal poisson binomial multinomial _standard_gamma _sample_dirichlet "
-    "rrelu_with_noise"
+    "_dirichlet_grad rrelu_with_noise"
 )
 """They use PyTorch's generator, so their numbers are eager's."""
 _CHECKS = "_linalg_check_errors _assert_async"

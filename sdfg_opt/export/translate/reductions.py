@@ -100,7 +100,7 @@ _extreme("max", "Max")
 _extreme("min", "Min")
 
 
-def _root(g: Emitter, square: Ref) -> Ref:
+def square_root(g: Emitter, square: Ref) -> Ref:
     """The square root, with a gradient of zero at zero, as for PyTorch's norms and deviations."""
     return g.where(square.equals(0), 0, g.op("Sqrt", g.where(square.equals(0), 1, square)))
 
@@ -110,7 +110,7 @@ def _spread(name: str, root: bool, with_mean: bool) -> None:
         x, axes = g.convert(self), shapes.axes(dim or None, self.ndim)
         correction = 1.0 if correction is None else number(correction)
         spread = g.op("Variance", x, shape=g.result.shape, axes=axes, correction=correction)
-        spread = _root(g, spread) if root else spread
+        spread = square_root(g, spread) if root else spread
         return (spread, x.reduce("ReduceMean", axes).reshape(g.result.shape)) if with_mean else spread
 
     rule(name)(translate)

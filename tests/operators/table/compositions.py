@@ -62,6 +62,26 @@ def spaced(x):
     return x * torch.linspace(-1, 2, len(x), **options), torch.logspace(-1, 1, 5, 3, **options)
 
 
+def windows(x):
+    n, options = len(x), {"dtype": x.dtype, "device": x.device}
+    shapes = torch.hann_window, torch.hamming_window, torch.blackman_window, torch.bartlett_window
+    tables = [shape(n, periodic, **options) for shape in shapes for periodic in (False, True)]
+    return *tables, torch.hamming_window(n, True, 0.6, 0.4, **options) * x, torch.hann_window(n, **options)
+
+
+def frequencies(x):
+    options = {"dtype": x.dtype, "device": x.device}
+    return x * torch.fft.fftfreq(len(x), 0.3, **options), torch.fft.rfftfreq(len(x), **options)
+
+
+def edited_unseen(x):
+    y, z = x * 2, x + 1
+    y.detach().clamp_(min=0.5)
+    with torch.no_grad():
+        z[0] = 3
+    return y * y, z, z.sin()
+
+
 def unpooled(x, at):
     return F.max_unpool2d(x, at, 2), F.max_unpool3d(x[:, None], at[:, None], (1, 2, 2))
 
@@ -109,6 +129,9 @@ COMPOSITIONS = [
     Row("affine_grid", lambda x: F.affine_grid(x, (len(x), 1, 4, 5), False), normal("a23"), dtypes=WIDE),
     Row("max_unpool", unpooled, normal("a13"), distinct("9", "a13")),
     Row("linspace", spaced, normal("c")),
+    Row("window functions", windows, normal("c"), dtypes=WIDE),
+    Row("frequencies", frequencies, normal("c"), dtypes=WIDE),
+    Row("edits that autograd does not see", edited_unseen, TABLE, dtypes=WIDE),
     Row(
         "triangles",
         lambda x: (x[*torch.tril_indices(4, 7, 1)], torch.triu_indices(4, 3, device=x.device)),

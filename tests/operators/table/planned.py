@@ -34,6 +34,11 @@ PLANNED = [
     Row("median of all", torch.median, TIES, dtypes=NUMBERS),
     Row("searchsorted", lambda x, y: torch.searchsorted(x.sort().values, y), TIES, stepped("b7"), dtypes=NUMBERS),
     Row("bucketize and isin", lambda x, y: (torch.bucketize(x, y.msort()), torch.isin(x, y)), TIES, stepped("4")),
+    Row(
+        "repeats of a known total",
+        lambda x: x.repeat_interleave(torch.arange(4, device=x.device), 0, output_size=6),
+        normal("4c"),
+    ),
     Row("histc", lambda x: x.histc(4, -2, 2), TIES.constant(), dtypes=WIDE),
     Row(
         "grid_sample",
