@@ -96,6 +96,8 @@ def test_every_rule_and_every_implementation_has_a_row():
     assert sorted({f"aten.{name}" for name in COMPLEX_RULES} - targets) == []
     # The tests of autograd's features in `tests/integration` have these.
     targets |= {"sdfg_opt.gradients", "sdfg_opt.checkpoint", "sdfg_opt.custom_gradient", "sdfg_opt.custom_function"}
+    # Those of loops have these.
+    targets |= {"sdfg_opt.scan", "sdfg_opt.positions", "sdfg_opt.reshape"}
     assert sorted(RULES.keys() - targets - {"aten._fused_rms_norm"}) == []
     # No rule emits these. Other operators expand to the library calls, and a hook folds weights for inference.
     assert sorted(BUILT_IN.keys() - operators - LIBRARY.keys() - {"FoldedConv"}) == []

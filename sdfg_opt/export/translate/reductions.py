@@ -158,7 +158,7 @@ def _running(name: str, op: str) -> None:
 
 _running("cumsum", "CumSum")
 _running("cumprod", "RunningProduct")
-_running("logcumsumexp _logcumsumexp", "RunningLogSumExp")
+_running("logcumsumexp", "RunningLogSumExp")
 
 
 def _running_extreme(name: str, op: str) -> None:
