@@ -26,6 +26,8 @@ _DEPTH, _SHALLOW = 256, 128
 """The sizes of blocks that are tried."""
 _THREADS = {2: 1.0, 8: 0.1, 32: 0.02}
 """A shape is judged on these numbers of threads, with these weights."""
+_CARRIED = 0.25
+"""The share of its carried sums that a tile needs in the cache. Each is touched once for a whole block of the depth."""
 _FAR_APART = 1024
 """In bytes. An operand whose steps along the depth are longer is packed, since the prefetcher would not follow them."""
 
@@ -210,7 +212,8 @@ class _Search:
             task += depth / splits * lefts * each.gathers_left * _START_OF_A_ROW / 2
             task += calls * _START_OF_A_TILE + pieces * height * vectors * _TRANSPOSE * self.transposes
             right += depth / splits * rights * (vectors * each.right_cycles + _START_OF_A_ROW / 4 * each.packs_right)
-            held += pieces * height * width * (1 + self.transposes) + at_once * lefts * height * each.packs_left
+            sums = (1 if whole_depth or not each.gathers_left else _CARRIED) + self.transposes
+            held += pieces * height * width * sums + at_once * lefts * height * each.packs_left
             # Of a panel that is read in place, only the part that the tiles are at must stay in the cache.
             needed = at_once * rights * width if each.packs_right else min(at_once, 2 * _DEPTH) * width
             held, panel = held + needed, panel + at_once * rights * width - needed
