@@ -19,9 +19,6 @@ class Backend(Hashable, Protocol):
     def tuned(self, nest: Nest) -> tuple[Nest, Tiling]:
         """The nest's vector width and tiling, as `tune` has chosen them or else by default."""
 
-    def threaded_from(self, work: Size) -> int:
-        """The work from which a kernel uses PyTorch's threads."""
-
     def generate(self, nest: Nest, tiling: Tiling) -> tuple[Kernel, list[Partial]]:
         """The kernel, and the partial results that it leaves for further ones."""
 

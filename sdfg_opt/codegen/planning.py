@@ -22,6 +22,7 @@ from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.calls import CallKind
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
+from sdfg_opt.ir.labels import subject_of
 from sdfg_opt.ir.operations import (
     Alias,
     Arrays,
@@ -38,7 +39,7 @@ from sdfg_opt.ir.operations import (
     store_counts,
 )
 from sdfg_opt.ir.rows import separate
-from sdfg_opt.runtime.plan import THREADED_FROM, CallStep, KernelStep, Plan, Step
+from sdfg_opt.runtime.plan import CallStep, KernelStep, Plan, Step
 from sdfg_opt.transformations.expansion import expanded
 from sdfg_opt.transformations.recurrences.hook import scheduled
 from sdfg_opt.transformations.vectorization import vectorized
@@ -101,11 +102,8 @@ class Planner:
         buffers, starts = tuple(array for array, _ in places), tuple(sizes.to_text(start) for _, start in places)
         work, blocks = sizes.to_text(kernel.work), sizes.to_text(kernel.code.blocks)
         bounds = tuple(map(sizes.to_text, reach))
-        threshold = self.backend.threaded_from(kernel.work) if group else THREADED_FROM
         self.steps.append(
-            KernelStep(
-                name, label, buffers, starts, kernel.symbols, work, blocks, bounds, kernel.block, threshold, group
-            )
+            KernelStep(name, label, buffers, starts, kernel.symbols, work, blocks, bounds, kernel.block, group=group)
         )
 
     def group(self, nest: Nest, label: str, arguments: Arguments, signature: str) -> None:
@@ -186,7 +184,7 @@ class Planner:
         flat = flat_scope(scope, self.arrays)
         kernel, scratch = self.backend.generate_scope(flat)
         more = {name: (self.arrays.declare("scratch", tensor), 0) for name, tensor in scratch.items()}
-        self.launch(kernel, scope.label, flat.arguments | more)
+        self.launch(kernel, scope.label, flat.arguments | more, subject_of(scope.label))
 
     def call(self, call: Call) -> None:
         operator = call.operator

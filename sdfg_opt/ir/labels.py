@@ -13,15 +13,21 @@ class Label(str):
     """
 
     origins: frozenset[Origin] = frozenset()
+    subject: str = ""
+    """Of a tiled scope, the name under which its choices are tuned."""
 
 
 def origins_of(label: str) -> frozenset[Origin]:
     return label.origins if isinstance(label, Label) else frozenset()
 
 
-def labelled(text: str, origins: Iterable[Origin]) -> Label:
+def subject_of(label: str) -> str:
+    return label.subject if isinstance(label, Label) else ""
+
+
+def labelled(text: str, origins: Iterable[Origin], subject: str = "") -> Label:
     label = Label(text)
-    label.origins = frozenset(origins)
+    label.origins, label.subject = frozenset(origins), subject
     return label
 
 

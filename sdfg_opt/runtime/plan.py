@@ -48,6 +48,7 @@ class KernelStep:
     """Bounds on the positions that the kernel computes."""
     block: int = BLOCK
     threaded_from: int = THREADED_FROM
+    """The work from which it uses threads. Modules saved by earlier releases may have tuned it."""
     group: str = ""
     """The signature under which its schedule is tuned."""
 

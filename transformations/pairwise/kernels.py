@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
+from sdfg_opt import settings
 from sdfg_opt.dace_bridge.nested import LOCAL
 from sdfg_opt.ir import indexing, sizes
 from sdfg_opt.ir.estimates import typical
@@ -50,8 +51,10 @@ class _Kernel:
         self.tasks = tile.cut(chain.axes, dict.fromkeys(self.fixed, 1))
         sides = min(max(chain.width // _WIDTH_PER_SIDE, 1), _MOST_SIDES)
         self.blocks = tile.cut(chain.axes, {name: 1 for name in chain.batch if name not in self.fixed})
-        self.blocks |= tile.cut(chain.axes, {row: self._side(row, sides * _SIDE)})
-        tile.cut(chain.axes, {column: self._side(column, _SIDE)})
+        others = [_SIDE // 2, _SIDE * 2] if settings.current().device == "cpu" else []
+        rows, columns = (settings.choose(name, _SIDE, others) for name in ("pair_rows", "pair_columns"))
+        self.blocks |= tile.cut(chain.axes, {row: self._side(row, sides * rows)})
+        tile.cut(chain.axes, {column: self._side(column, columns)})
         for loop in stage.with_sources(stage.sinks):
             features = {name: loop.extents[name] for name in chain.features(loop)}
             tile.cut(features, features)

@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from sdfg_opt import watching
+from sdfg_opt import settings, watching
 from sdfg_opt.ir import expr, indexing, sizes
 from sdfg_opt.ir.contractions import sole_contraction
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access, Expr
-from sdfg_opt.ir.labels import label_of
+from sdfg_opt.ir.labels import label_of, labelled, origins_of
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, Store, by_array, store_counts
 from sdfg_opt.ir.rows import is_reduction
 from sdfg_opt.ir.sizes import Size
@@ -137,6 +137,14 @@ class _Kernel:
         return [self.panel.scope(self.splits | self.outer), *self.beside]
 
 
+def _operations(label: str, shape: Shape, epilogue: Loop, arrays: Arrays) -> list[Operation]:
+    """The kernel of a product, and what runs beside it."""
+    subject = shapes.signature(shape, label)
+    with settings.about(subject):
+        shape = shapes.tuned(shape, epilogue, arrays)
+    return _Kernel(labelled(label, origins_of(label), subject), shape, epilogue, arrays).operations()
+
+
 def _why_no_epilogue(reader: Operation, arrays: Arrays, counts: Mapping[str, int]) -> str:
     if not isinstance(reader, Loop) or reader.lanes:
         return "its reader is not a single scalar map, so a tile of the product is not enough for it"
@@ -220,12 +228,12 @@ def tiled_products(operations: Sequence[Operation], arrays: Arrays, external: se
         shape = shapes.best_shape(fusion.terms, fusion.epilogue, arrays)
         if shapes.is_worth_fusing(shape, [alone[writer][0] for writer in fusion.writers]):
             label = label_of(loop.label for loop in (*fusion.writers, reader))
-            replaced[reader] = _Kernel(label, shape, fusion.epilogue, arrays).operations()
+            replaced[reader] = _operations(label, shape, fusion.epilogue, arrays)
         else:
             for writer in fusion.writers:
                 watching.current().kept_apart(writer, [reader], "the product is faster in tiles of another shape")
                 del replaced[writer]
     for writer in (writer for writer in alone if writer not in replaced):
-        replaced[writer] = _Kernel(writer.label, *alone[writer], arrays).operations()
+        replaced[writer] = _operations(writer.label, *alone[writer], arrays)
     tiled = [new for operation in operations for new in replaced.get(operation, [operation])]
     return frozen.with_folds_joined(tiled, external)

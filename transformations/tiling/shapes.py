@@ -1,6 +1,7 @@
 """Chooses the shape of a product's tiles by an estimate of cycles. It depends on the sizes, never on the threads."""
 
 import dataclasses
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,8 @@ _THREADS = {2: 1.0, 8: 0.1, 32: 0.02}
 """A shape is judged on these numbers of threads, with these weights."""
 _CARRIED = 0.25
 """The share of its carried sums that a tile needs in the cache. Each is touched once for a whole block of the depth."""
+_OTHER_MACHINES = {"larger": (4.0, {2: 1.0}), "smaller": (0.5, {8: 1.0, 32: 1.0})}
+"""For tiles that `tune` tries: the cache, as a multiple of the usual one, and the threads that they would suit."""
 _FAR_APART = 1024
 """In bytes. An operand whose steps along the depth are longer is packed, since the prefetcher would not follow them."""
 
@@ -40,8 +43,7 @@ _BRIEF = 100_000
 
 def cache_bytes() -> int:
     """What a tile may hold: half of the smallest second-level cache that comes with these vectors."""
-    usual = 576 if settings.current().vector_bytes == 64 else 288
-    return settings.choose("tile_kibibytes", usual, [usual // 2, usual * 2]) << 10
+    return (576 if settings.current().vector_bytes == 64 else 288) << 10
 
 
 def cut(names: Sequence[Size], extents: Mapping[Size, Size], wanted: int, unit: int) -> Lengths:
@@ -154,7 +156,7 @@ def _blocks(lengths: Lengths, product: Contraction) -> int:
 class _Search:
     """The shapes for terms whose operands have their roles."""
 
-    def __init__(self, terms: Sequence[Term], epilogue: Loop, arrays: Arrays) -> None:
+    def __init__(self, terms: Sequence[Term], epilogue: Loop, arrays: Arrays, kind: str = "") -> None:
         self.product = product = terms[0].contraction
         self.size = dtypes.itemsize(product.left.dtype)
         self.lanes = settings.current().vector_bytes // self.size
@@ -169,7 +171,8 @@ class _Search:
         self.streams = sum(access.symbols >= epilogue.extents.keys() for access in epilogue.accesses) - len(terms)
         self._depths = [each.term.contraction.count(each.depth) for each in self.operands]
         self._depth_blocks = {n: [depth_blocks(each, n) for each in self.operands] for n in (_DEPTH, _SHALLOW)}
-        self._room = cache_bytes() / self.size
+        share, self._threads = _OTHER_MACHINES.get(kind, (1.0, _THREADS))
+        self._room = share * cache_bytes() / self.size
         self._copies = [
             (each.copies(each.term.contraction.left), each.copies(each.term.contraction.right))
             for each in self.operands
@@ -224,20 +227,46 @@ class _Search:
         tasks = product.count(product.batch) * column_blocks * row_blocks * splits
         stays = whole_depth and held + panel <= max(room, held)
         total = _START_OF_A_KERNEL * (splits > 1) + 0.0
-        for threads, weight in _THREADS.items():
+        for threads, weight in self._threads.items():
             mine = ceil_div(tasks, threads)
             total += weight * threads * (mine * task + right * (ceil_div(mine, row_blocks) if stays else mine))
-        total /= sum(_THREADS.values())
+        total /= sum(self._threads.values())
         if column_blocks > 1 and not product.batch:
             # Threads then share rows, which the kernels before and after this one give to one thread each.
             total += min(lefts_in_all + product.count((*rows, *columns)), 4 * room) / self.lanes * _BETWEEN_CORES
         return total * max(1, held / room)
 
 
+def _shapes(terms: Sequence[Term], epilogue: Loop, arrays: Arrays, may_split: bool, kind: str = "") -> Iterator[Shape]:
+    for each in (terms, [term.swapped() for term in terms]):
+        yield from _Search(each, epilogue, arrays, kind).shapes(may_split)
+
+
 def best_shape(terms: Sequence[Term], epilogue: Loop, arrays: Arrays, may_split: bool = False) -> Shape:
     """The cheapest shape, with either operand on the right. The vectors run along that one's columns."""
-    searches = (_Search(each, epilogue, arrays) for each in (terms, [term.swapped() for term in terms]))
-    return min((shape for search in searches for shape in search.shapes(may_split)), key=lambda shape: shape.cycles)
+    return min(_shapes(terms, epilogue, arrays, may_split), key=lambda shape: shape.cycles)
+
+
+def signature(shape: Shape, label: str) -> str:
+    """The name under which tuning records hold the choices for a product with this default shape."""
+    facts = [(each.term.contraction.extents, each.packs_left, each.packs_right) for each in shape.operands]
+    return "product-" + hashlib.sha256(repr((str(label), facts)).encode()).hexdigest()[:24]
+
+
+def tuned(shape: Shape, epilogue: Loop, arrays: Arrays) -> Shape:
+    """The estimated shape, or the best of another kind if `tune` has found that faster."""
+    kind = settings.choose("tile", "estimated", [*_OTHER_MACHINES, "transposed", "other_depth"])
+    if kind == "estimated":
+        return shape
+    found = _shapes([each.term for each in shape.operands], epilogue, arrays, shape.splits > 1, kind)
+    others = (
+        other
+        for other in found
+        if other.splits == shape.splits
+        and (kind != "transposed" or other.rows.keys() != shape.rows.keys())
+        and (kind != "other_depth" or other.depth != shape.depth)
+    )
+    return min(others, key=lambda other: other.cycles, default=shape)
 
 
 def is_worth_fusing(fused: Shape, alone: Sequence[Shape]) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from sdfg_opt.runtime.plan import THREADED_FROM
 from sdfg_opt.transformations.vectorization import WIDEST
 
 
@@ -55,9 +54,7 @@ class CpuConstants:
     stash_from_cost: int = 12
     """A value that costs this much is kept for a row's later passes."""
 
-    # Threads, and the alternatives that `tune` tries.
-    threaded_from: int = THREADED_FROM
-    threshold_factor: int = 16
+    # The alternatives that `tune` tries.
     tile_factor: int = 4
     unroll_factors: tuple[int, ...] = (2, 4)
 

@@ -115,17 +115,4 @@ def tuned(nest: Nest) -> tuple[Nest, Tiling]:
         tile_rows=_tile_size("tile_rows", tiling.tile_rows, height, 1),
         tile_columns=_tile_size("tile_columns", tiling.tile_columns, length, CPU.widest_vector),
     )
-    # Only the kernel that reads a result could show what it costs to bypass the cache, so that is never added.
-    if tiling.streamed and not choose("bypass_cache", True, [False]):
-        tiling = dataclasses.replace(tiling, streamed=frozenset())
     return nest, choices.with_unrolling(nest, tiling, CPU.unroll_factors)
-
-
-def threaded_from(work: Size) -> int:
-    """Choose the work from which a kernel uses threads. There are alternatives near it, or if the work varies."""
-    default = CPU.threaded_from
-    lower, higher = default // CPU.threshold_factor, default * CPU.threshold_factor
-    others = [lower, higher] if lower <= typical(work) < higher or sizes.symbols_in(work) else []
-    if isinstance(work, int):
-        others = [other for other in others if (work < other) != (work < default)]
-    return choose("thread_threshold", default, others)

@@ -4,6 +4,6 @@ from sdfg_opt.codegen.cuda.regions import generate_region
 from sdfg_opt.codegen.cuda.schedule import generate
 from sdfg_opt.codegen.cuda.sources import entries, source_file
 from sdfg_opt.codegen.cuda.tiles import generate_scope
-from sdfg_opt.codegen.cuda.tiling import threaded_from, tile, tuned
+from sdfg_opt.codegen.cuda.tiling import tile, tuned
 
-__all__ = ["entries", "generate", "generate_region", "generate_scope", "source_file", "threaded_from", "tile", "tuned"]
+__all__ = ["entries", "generate", "generate_region", "generate_scope", "source_file", "tile", "tuned"]

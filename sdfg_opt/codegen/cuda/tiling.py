@@ -8,8 +8,7 @@ from sdfg_opt.codegen.cuda.constants import CUDA
 from sdfg_opt.codegen.nests import Nest
 from sdfg_opt.codegen.tiling import Axes, Tiling
 from sdfg_opt.ir import dtypes
-from sdfg_opt.ir.sizes import Size, ceil_div
-from sdfg_opt.runtime.plan import THREADED_FROM
+from sdfg_opt.ir.sizes import ceil_div
 
 
 def _power_of_two(least: int, lowest: int, highest: int) -> int:
@@ -40,8 +39,3 @@ def tuned(nest: Nest) -> tuple[Nest, Tiling]:
     tiling = tile(nest, False, settings.choose("block_size", CUDA.block, [CUDA.block // 2, CUDA.block * 2]))
     has_loops = bool(nest.reductions) or nest.rows is not None
     return nest, choices.with_unrolling(nest, tiling, CUDA.unroll_factors if has_loops else ())
-
-
-def threaded_from(work: Size) -> int:
-    """The plan's default, which a launch on a GPU ignores."""
-    return THREADED_FROM

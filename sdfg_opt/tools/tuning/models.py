@@ -1,7 +1,7 @@
-"""Tunes one variant: first the choices that shape its graphs, then its kernels, longest first."""
+"""Tunes one variant: the choices that shape its graphs, then the tiles of its products, then its other kernels."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt.errors import BuildError, UnsupportedError
@@ -16,7 +16,7 @@ from sdfg_opt.variants import Variant
 _LEAST_SHARE = 0.005
 """The least share of a step's time for which a group of kernels is tuned. A shorter one cannot repay its builds."""
 _GRAPH_SHARE = 0.5
-"""The share of the time left that goes to candidates which need a build of the whole model."""
+"""The share of the time left for the model's choices, and then for its products. Each candidate is a whole build."""
 
 
 class ModelTuner:
@@ -50,6 +50,9 @@ class ModelTuner:
         self._labels: dict[str, str] = _part(record, "labels", dict)
         same_goal = record.get("goal") == self._goal
         self._tried: list[Any] = _part(record, "tried", list) if same_goal else []
+        found = _part(record, "found", dict) if same_goal else {}
+        self._found: dict[str, Choices] = {subject: _part(found, subject, dict) for subject in found}
+        """The choices that make single kernels faster. They apply only once the whole model is faster with them."""
         self.finished = same_goal and record.get("finished") is True
 
     @property
@@ -71,7 +74,10 @@ class ModelTuner:
             self._compiler.record_name,
             model=self._compiler.model.name,
             choices=self._choices,
-            labels={subject: label for subject, label in self._labels.items() if subject in self._choices},
+            labels={
+                subject: label for subject, label in self._labels.items() if subject in self._choices | self._found
+            },
+            found=self._found,
             goal=self._goal,
             tried=self._tried,
             finished=self.finished,
@@ -83,47 +89,65 @@ class ModelTuner:
     def _graph_alone(self) -> dict[str, Choices]:
         return {subject: choices for subject, choices in self._choices.items() if subject == GRAPH}
 
-    def _untried(self, steps: Steps) -> list[list[Any]]:
-        alternatives = steps.compiler.survey().alternatives.get(GRAPH, {})
-        pairs = ([name, value] for name, values in alternatives.items() for value in values)
-        return [pair for pair in pairs if pair not in self._tried]
+    def _untried(self, steps: Steps, subjects: Sequence[str]) -> list[list[Any]]:
+        offers = (steps.compiler.survey().alternatives.get(subject, {}) for subject in subjects)
+        pairs = dict.fromkeys((name, value) for offer in offers for name, values in offer.items() for value in values)
+        return [list(pair) for pair in pairs if list(pair) not in self._tried]
 
-    def _challenge(self, holder: Steps, choices: Choices) -> Steps:
-        """Build the model with these choices, and return that build if it is right and wins twice, else `holder`."""
-        name = self._compiler.model.name
+    def _checked(self, choices: Mapping[str, Choices], reference: Steps, change: Choices) -> Steps | None:
+        """The model built with these choices, if that is right. A rejection names the `change`."""
         try:
-            challenger = self._steps({GRAPH: choices})
+            built = self._steps(choices)
+            fault = "" if built.agrees_with(reference) else "gives other values"
         except (BuildError, UnsupportedError):
-            self._progress.reject(name, choices, "does not compile")
-            return holder
-        if not challenger.agrees_with(holder):
-            self._progress.reject(name, choices, "gives other values")
-            return holder
+            fault = "does not compile"
+        if fault:
+            self._progress.reject(self._compiler.model.name, change, fault)
+            return None
         self._progress.measured += 1
-        for _ in range(2):
-            held, found = timing.race([holder, challenger])
-            if not found.beats(held):
-                return holder
-        return challenger
+        return built
+
+    def _wins(self, challenger: Steps, holder: Steps) -> bool:
+        """Whether it is faster in two races."""
+        return all(found.beats(held) for held, found in (timing.race([holder, challenger]) for _ in range(2)))
+
+    def _within_budget(self, candidates: Sequence[list[Any]], build_seconds: float) -> Iterator[list[Any]]:
+        """Those that there is time to build the model for. Each is noted as tried when the next is asked for."""
+        deadline = time.monotonic() + _GRAPH_SHARE * self._progress.seconds_left
+        self._progress.expect(len(candidates))
+        for candidate in candidates:
+            if (start := time.monotonic()) + build_seconds > deadline:
+                return
+            self._progress.begin(candidate[0])
+            yield candidate
+            self._tried.append(candidate)
+            self._keep()
+            self._progress.advance()
+            build_seconds = time.monotonic() - start
 
     def _tune_graph(self) -> tuple[Steps, bool]:
         best = self._steps(self._graph_alone())
-        untried = self._untried(best)
-        deadline = time.monotonic() + _GRAPH_SHARE * self._progress.seconds_left
-        cost = best.compiler.build_seconds
-        self._progress.expect(len(untried))
-        for name, value in untried:
-            start = time.monotonic()
-            if start + cost > deadline:
-                return best, False
-            self._progress.begin(name)
-            best = self._challenge(best, {**self._choices.get(GRAPH, {}), name: value})
-            self._choices[GRAPH] = best.compiler.settings.tuned.get(GRAPH, {})
-            self._tried.append([name, value])
-            self._keep()
-            self._progress.advance()
-            cost = time.monotonic() - start
-        return best, True
+        untried = self._untried(best, [GRAPH])
+        for name, value in self._within_budget(untried, best.compiler.build_seconds):
+            choices = {**self._choices.get(GRAPH, {}), name: value}
+            if (challenger := self._checked({GRAPH: choices}, best, choices)) and self._wins(challenger, best):
+                best, self._choices = challenger, {GRAPH: choices}
+        return best, all(pair in self._tried for pair in untried)
+
+    def _tune_products(self, plain: Steps, subjects: Sequence[str]) -> bool:
+        """Give all products the same alternative in one build, and let each keep it if that makes it faster."""
+        untried = self._untried(plain, subjects)
+        speedups = dict.fromkeys(subjects, 1.0)
+        for name, value in self._within_budget(untried, plain.compiler.build_seconds):
+            change = {name: value}
+            if challenger := self._checked(self._graph_alone() | dict.fromkeys(subjects, change), plain, change):
+                races = [timing.race_parts([plain, challenger]) for _ in range(2)]
+                for subject in (each for each in subjects if all(new[each].beats(old[each]) for old, new in races)):
+                    speedup = min(old[subject].mean / new[subject].mean for old, new in races)
+                    if speedup > speedups[subject]:
+                        speedups[subject], self._found[subject] = speedup, change
+                        self._labels[subject] = plain.label_of(subject)
+        return all(pair in self._tried for pair in untried)
 
     def _tune_group(self, steps: Steps, signature: str) -> bool:
         from sdfg_opt.tools.tuning.kernels import GroupTuner
@@ -143,36 +167,31 @@ class ModelTuner:
             ).search()
             if finished:
                 self._write(name, kernel=group.label, choices={signature: choices})
-        self._choices[signature], self._labels[signature] = choices, group.label
-        self._keep()
+        self._found[signature], self._labels[signature] = choices, group.label
         self._progress.advance()
         return finished
 
     def _tune_kernels(self, steps: Steps) -> bool:
-        asked = steps.compiler.survey().alternatives
-        groups = [group for group, share in steps.shares().items() if share >= _LEAST_SHARE and group in asked]
+        survey, shares = steps.compiler.survey(), steps.shares()
+        self._found = {subject: choices for subject, choices in self._found.items() if subject in shares}
+        subjects = [each for each, share in shares.items() if share >= _LEAST_SHARE and each in survey.alternatives]
+        finished = self._tune_products(steps, [subject for subject in subjects if subject not in survey.groups])
+        groups = [subject for subject in subjects if subject in survey.groups]
         self._progress.expect(len(groups))
-        return all([self._tune_group(steps, group) for group in groups])  # noqa: C419
+        return all([self._tune_group(steps, group) for group in groups]) and finished  # noqa: C419
 
     def _confirm(self, plain: Steps) -> None:
-        """Check and time the tuned model as a whole, and drop the kernels' choices if it is wrong or slower.
+        """Let the kernels' choices apply if the whole model is right and faster with them.
 
         In isolation, a kernel finds other data in the cache than it does between its neighbours.
         """
-        if self._choices == self._graph_alone():
-            return
-        tuned, fault = self._steps(self._choices), ""
-        if not tuned.agrees_with(plain):
-            fault = "gives other values"
-        else:
-            self._progress.measured += 1
-            before, after = timing.race([plain, tuned])
-            fault = "is slower" if before.beats(after) else ""
-        if fault:
-            self._progress.reject(self._compiler.model.name, {}, fault)
-            self._choices = self._graph_alone()
-        else:
-            self._compiler = tuned.compiler
+        self._found = {subject: choices for subject, choices in self._found.items() if choices}
+        self._choices, self._compiler = self._graph_alone(), plain.compiler
+        if self._found and (tuned := self._checked(self._choices | self._found, plain, {})):
+            if self._wins(tuned, plain):
+                self._choices, self._compiler = self._choices | self._found, tuned.compiler
+            else:
+                self._progress.reject(self._compiler.model.name, {}, "is not faster")
 
     def run(self) -> None:
         if not self.finished:

@@ -22,7 +22,7 @@ class Tuning:
     measured: int
     """How many candidates this run has timed."""
     rejected: list[str]
-    """The candidates that did not compile, gave other values, or were slower in the whole model."""
+    """The candidates that did not compile, gave other values, or were no faster in the whole model."""
     finished: bool
     """False if the time ran out. Another run goes on from there."""
 

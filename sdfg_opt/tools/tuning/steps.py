@@ -80,26 +80,31 @@ class Steps:
 
         return models_agree(self.results_on(self._samples), other.results_on(self._samples), shaken)
 
-    def shares(self) -> dict[str, float]:
-        """For each group of kernels, longest first, its share of the time of a whole step."""
-        times: dict[tuple[object, ...], list[float]] = collections.defaultdict(list)
+    def times(self) -> dict[str, float]:
+        """The milliseconds of each group of kernels in one step on every sample. All else counts for the group ""."""
+        totals: dict[str, float] = collections.defaultdict(float)
 
-        def run(sample: Sample, number: int, bound: Bound, inputs: list[Tensor]) -> list[Tensor]:
-            outputs = bound.run(inputs)
-            for _ in range(2):
-                launch = functools.partial(next, bound.stepping(inputs))
-                for at, step in enumerate(self._passes[number].plan.steps):
-                    key = (step.group if isinstance(step, KernelStep) else "", sample.values, number, at)
-                    times[key] += time_funcs([launch], warmups=0, num_iters=1)[0]
+        def run(number: int, bound: Bound, inputs: list[Tensor]) -> list[Tensor]:
+            outputs, launch = bound.run(inputs), functools.partial(next, bound.stepping(inputs))
+            for step in self._passes[number].plan.steps:
+                group = step.group if isinstance(step, KernelStep) else ""
+                totals[group] += time_funcs([launch], warmups=0, num_iters=1)[0][0]
             return outputs
 
         for sample in self._samples:
-            self._run(sample, functools.partial(run, sample))
-        totals: dict[str, float] = collections.defaultdict(float)
-        for (group, *_), series in times.items():
-            totals[str(group)] += min(series)
+            self._run(sample, run)
+        return totals
+
+    def shares(self) -> dict[str, float]:
+        """For each group of kernels, longest first, its share of the time of a whole step."""
+        first, second = self.times(), self.times()
+        totals = {group: min(time, second[group]) for group, time in first.items()}
         whole = sum(totals.values())
         return {group: totals[group] / whole for group in sorted(totals, key=lambda g: -totals[g]) if group}
+
+    def label_of(self, group: str) -> str:
+        steps = (step for artifact in self._passes for step in artifact.plan.steps)
+        return next(str(step.label) for step in steps if isinstance(step, KernelStep) and step.group == group)
 
     def snapshots(self, group: str) -> list[Snapshot]:
         """For each sample, the buffers of the group's first kernel just before it runs."""

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from sdfg_opt.profiling import time_funcs
 
@@ -47,3 +48,16 @@ def race(contenders: Sequence[Callable[[], object]]) -> list[Timing]:
     rounds = min(max(int(_RACE_MS / (count * sum(first))), _FEWEST_ROUNDS), _MOST_ROUNDS)
     repeated = [functools.partial(_repeat, contender, count) for contender in contenders]
     return [Timing.of([time / count for time in times]) for times in time_funcs(repeated, warmups=0, num_iters=rounds)]
+
+
+class Parts(Protocol):
+    def times(self) -> Mapping[str, float]:
+        """Run once, and return the milliseconds of each part."""
+
+
+def race_parts(contenders: Sequence[Parts]) -> list[dict[str, Timing]]:
+    """Time the contenders in turns, and each of their parts by itself, between its real neighbours."""
+    first = sum(sum(contender.times().values()) for contender in contenders)
+    rounds = min(max(int(_RACE_MS / max(first, 1e-3)), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    series = zip(*([contender.times() for contender in contenders] for _ in range(rounds)), strict=True)
+    return [{part: Timing.of([run[part] for run in runs]) for part in runs[0]} for runs in series]

@@ -13,7 +13,7 @@ import sdfg_opt
 from sdfg_opt import FormatError
 from sdfg_opt.codegen.cpu import sources
 from sdfg_opt.toolchain import cpu
-from sdfg_opt.tools.tuning import kernels
+from sdfg_opt.tools.tuning import kernels, models
 from sdfg_opt.transformations import Vectorization
 from tests.support.harness import assert_matches_eager, leaf, optimized
 
@@ -95,7 +95,7 @@ def test_a_damaged_record_is_measured_again_and_a_newer_one_is_kept(clock, recor
 
 
 def test_equal_kernels_are_tuned_once_and_the_coarse_choice_first(clock):
-    module, x = optimized(lambda a, b: (a.exp(), b.cumsum(0).exp())), torch.randn(16 * WIDE)
+    module, x = optimized(lambda a, b: (a.exp(), b.sort().values.exp())), torch.randn(16 * WIDE)
     clock.faster = {"vector_width": WIDE, "unroll": 4}
     found = tune(module, [(x, x / 100)])
     assert [choices for _, choices in found.choices] == [clock.faster]
@@ -116,13 +116,14 @@ def test_a_candidate_with_wrong_values_never_wins(clock, monkeypatch):
     assert not found.choices and f"vector_width={WIDE} gives other values" in str(found)
 
 
-def test_kernels_that_win_alone_but_lose_in_the_model_are_dropped(clock):
-    clock.faster, clock.whole_model = {"vector_width": WIDE}, 4
+@pytest.mark.parametrize("in_the_model", [4, 2], ids=["slower", "as fast"])
+def test_kernels_that_win_only_alone_are_dropped(clock, in_the_model):
+    clock.faster, clock.whole_model = {"vector_width": WIDE}, in_the_model
     found = tune(optimized(torch.sigmoid), [torch.randn(WIDE + 3)])
-    assert found.finished and not found.choices and "is slower" in found.rejected[0]
+    assert found.finished and not found.choices and "is not faster" in found.rejected[0]
 
 
-def test_an_interrupted_run_keeps_what_it_found(clock, monkeypatch):
+def test_an_interrupted_run_keeps_what_it_found_but_applies_nothing_unconfirmed(clock, monkeypatch):
     def search_once(tuner):
         if searched:
             raise KeyboardInterrupt
@@ -134,7 +135,7 @@ def test_an_interrupted_run_keeps_what_it_found(clock, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         tune(optimized(torch.tanh), [x])
     build = sdfg_opt.build(optimized(torch.tanh), x, target="cpu")
-    assert sum(f"load<{WIDE}>" in each.source for each in (build.forward, build.backward)) == 1
+    assert sum(f"load<{WIDE}>" in each.source for each in (build.forward, build.backward)) == 0
     searched.clear()
     found = tune(optimized(torch.tanh), [x])
     assert found.finished and len(found.choices) == 2
@@ -155,6 +156,40 @@ def test_choices_for_the_whole_graph(clock):
     assert found.choices == [("Function", clock.faster)] and not found.rejected
     assert_matches_eager(module, kwargs={"x": x, "w": w})
     assert "MatMul" in [node.label for node in module.forward_sdfg.node(0).nodes() if hasattr(node, "operator")]
+
+
+def test_a_product_gets_tiles_of_its_own(clock, monkeypatch):
+    monkeypatch.setattr(models.ModelTuner, "_tune_graph", lambda tuner: (tuner._steps({}), True))
+    module, args = optimized(torch.mm), (torch.randn(50, 300), torch.randn(300, 70))
+    untuned, clock.faster = source_of(module, *args), {"tile": "transposed"}
+    found = tune(module, [args])
+    assert found.choices == [("MatMul", clock.faster)] and found.finished and not found.rejected
+    assert source_of(optimized(torch.mm), *args) != untuned
+    assert_matches_eager(module, *args, scale=10)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_every_tile_and_chunk_is_right(clock, dynamic):
+    def function(x, w):
+        y = torch.tanh(x @ w)
+        return ((y @ y.mT / 9).softmax(-1) @ y).cumsum(1)
+
+    module, args = optimized(function, dynamic=dynamic), (leaf(2, 300, 520) / 9, leaf(520, 72))
+    clock.faster = {"pair_rows": 128, "pair_columns": 32, "tile": "other_depth"}
+    found = tune(module, [[arg.detach().requires_grad_() for arg in args]], time_budget=3000)
+    assert found.finished and not found.rejected
+    assert {name: value for _, choices in found.choices for name, value in choices.items()} == clock.faster
+    assert_matches_eager(module, *(arg.detach().requires_grad_() for arg in args), scale=300)
+
+
+def test_a_record_with_a_choice_that_is_gone_still_opens(clock, records):
+    x, clock.faster = torch.randn(WIDE + 3), {"vector_width": WIDE}
+    tune(optimized(torch.sigmoid), [x])
+    for path in records.glob("*/*.json"):
+        path.write_text(path.read_text().replace('"vector_width"', '"bypass_cache": false, "vector_width"'))
+    assert f"load<{WIDE}>" in source_of(optimized(torch.sigmoid), x)
+    assert tune(optimized(torch.sigmoid), [x]).measured == 0
 
 
 def test_state_and_batches_are_left_alone(clock):
@@ -186,7 +221,7 @@ def test_equal_parts_are_tuned_and_reported_once(clock):
     model, clock.faster = nn.Sequential(optimized(torch.sigmoid), optimized(torch.sigmoid)), {"vector_width": WIDE}
     x = torch.randn(WIDE + 3)
     assert len(tune(model, [x]).choices) == 1
-    assert clock.raced.count({"vector_width": WIDE}) == 3, "alone, once more, and in the model"
+    assert clock.raced.count({"vector_width": WIDE}) == 4, "twice alone, and twice in the model"
     assert all(f"load<{WIDE}>" in part._sdfg_opt.last.stage.artifact.source for part in model)
 
 
@@ -241,7 +276,7 @@ def check_every_candidate(clock, faster, device, dynamic):
 
 @pytest.mark.sweep
 def test_every_candidate_is_right(clock, device):
-    faster = {"vector_width": WIDE, "unroll": 2, "tile_rows": 1, "block_size": 128, "thread_threshold": 5000}
+    faster = {"vector_width": WIDE, "unroll": 2, "tile_rows": 1, "block_size": 128}
     check_every_candidate(clock, faster, device, dynamic=None)
 
 
