@@ -6,6 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 
+class Location(str):
+    """A source line, as a watched trace records it. It compares and serializes as plain text."""
+
+    owners: tuple[int, ...] = ()
+    """The `id` of each object whose `forward` was running, innermost first."""
+
+
 class Watcher:
     """The base class of build observers, whose callbacks do nothing.
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sdfg_opt import torch_private
+from sdfg_opt import torch_private, watching
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.guards.reads import StateGuards
@@ -53,7 +53,14 @@ def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def current_line() -> str:
-    return _innermost(state.frames())
+    """For a tool that watches, the line also says which modules' `forward` it is inside of."""
+    line = _innermost(state.frames())
+    if not watching.is_watched():
+        return line
+    methods = (frame for frame, _ in state.frames() if frame.f_code.co_name == "forward" and frame.f_code.co_argcount)
+    located = watching.Location(line)
+    located.owners = tuple(id(frame.f_locals.get(frame.f_code.co_varnames[0])) for frame in methods)
+    return located
 
 
 def caller() -> tuple[str, int]:

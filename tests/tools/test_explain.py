@@ -60,7 +60,20 @@ def test_bytes_work_and_time(report):
     assert fused.bytes_moved == 4 * (2 * 8 * 24 + 24)
     for kernel in report.forward_kernels + report.backward_kernels:
         assert kernel.seconds > 0 and kernel.launches >= 1
-        assert kernel.floor_share == pytest.approx(kernel.bytes_moved / report.machine.bandwidth / kernel.seconds)
+        floor = max(kernel.bytes_moved / report.machine.bandwidth, kernel.flops / report.machine.peak_flops)
+        assert kernel.floor_share == pytest.approx(floor / kernel.seconds)
+
+
+def test_a_kernel_is_named_by_its_submodules_and_judged_by_what_bounds_it():
+    inner = nn.Sequential(nn.Flatten(0, 1), nn.Linear(768, 768, bias=False))
+    module = optimized(nn.Sequential(inner, nn.Unflatten(0, (2, 384)), nn.ReLU()))
+    module.remove_hook("default_tile")
+    with torch.no_grad():
+        report = explain(module, torch.randn(2, 384, 768))
+    product, activation = report.forward_kernels
+    assert (product.title, product.floor) == ("0.1: MatMul", "arithmetic")
+    assert (activation.title, activation.floor) == ("2: Relu", "memory")
+    assert "F1: 0.1: MatMul" in str(report) and "of the floor (arithmetic)" in str(report)
 
 
 def test_what_is_saved_and_what_is_recomputed(report):

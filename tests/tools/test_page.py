@@ -97,7 +97,9 @@ def deep(report):
     """As of a model with 500 different kernels in each of 4 layers."""
     (kernel,) = report.forward_kernels
     kernels = [
-        dataclasses.replace(kernel, id=f"F{at + 1}", name=f"work{at % 500}.", seconds=1e-3 * (1 + at % 500))
+        dataclasses.replace(
+            kernel, id=f"F{at + 1}", name=f"work{at % 500}.", modules=[f"part{at % 500}"], seconds=1e-3 * (1 + at % 500)
+        )
         for at in range(2000)
     ]
     return dataclasses.replace(report, forward_kernels=kernels)
@@ -106,7 +108,7 @@ def deep(report):
 def test_a_large_report_stays_short_as_text(report):
     text = str(deep(report))
     assert len(text.splitlines()) < 150
-    assert "F500 and 3 like it: work499." in text and "and 1952 faster kernels" in text
+    assert "F500 and 3 like it: part499: Tanh, Mul" in text and "and 1952 faster kernels" in text
 
 
 @needs_browser

@@ -65,7 +65,7 @@ class _Run:
 def _observe_call(cloned: ClonedCall) -> tuple[Observer, list[_Run]]:
     """Call the module under an observer, and record each run of compiled code."""
     subject = cloned.module if cloned.is_optimized else optimized_module(cloned.module)
-    observer, runs = Observer(), []
+    observer, runs = Observer(cloned.module), []
 
     def listen(variant: Variant, values: tuple[int, ...], inputs: Sequence[Tensor]) -> None:
         runs.append(_Run(variant, values, [tensor.detach() for tensor in inputs]))
@@ -99,7 +99,7 @@ def _add_run(report: Report, run: _Run, build: BuildNotes, share: float) -> None
         known = report.forward_kernels if direction == "forward" else report.backward_kernels
         kernels = PassKernels(build, direction, len(known) + 1)
         seconds = timing.step_seconds(bound, inputs, device, share)
-        known += kernels.kernels(bound.layouts, seconds, report.machine.bandwidth)
+        known += kernels.kernels(bound.layouts, seconds, report.machine)
         return kernels
 
     plan, bound = build.artifacts["forward"].plan, run.variant.stage.bind(run.values)
@@ -124,15 +124,16 @@ def _add_counts(report: Report, build: BuildNotes) -> None:
     with settings.using(build.settings):
         for direction, artifact in build.artifacts.items():
             kernels, layouts = PassKernels(build, direction, 1), counting.layouts_of(artifact, sizes)
+            counts = counting.counts_of(artifact, sizes)
             known = report.forward_kernels if direction == "forward" else report.backward_kernels
-            known += kernels.kernels(layouts, collections.defaultdict(float), 0, counting.counts_of(artifact, sizes))
+            known += kernels.kernels(layouts, collections.defaultdict(float), report.machine, counts)
             if direction == "forward" and "backward" in build.artifacts:
                 report.saved.extend(saved_tensors(build, kernels, layouts))
                 report.recomputed.extend(recomputed_work(build))
 
 
 def _observe_build(cloned: ClonedCall, target: str) -> Observer:
-    observer = Observer()
+    observer = Observer(cloned.module)
     with warnings.catch_warnings(action="ignore", category=FallbackWarning), watched_by(observer):
         build_for(cloned.module, *cloned.args, target=target, **cloned.kwargs)
     observer.compiled()

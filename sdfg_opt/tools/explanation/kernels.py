@@ -16,7 +16,7 @@ from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.runtime.plan import CallStep, KernelStep, Step
 from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes
-from sdfg_opt.tools.explanation.records import Boundary, Kernel, LaunchCounts
+from sdfg_opt.tools.explanation.records import Boundary, Kernel, LaunchCounts, Machine
 from sdfg_opt.tools.explanation.tiles import mean_extents, tiles_of
 
 _KERNEL_START = re.compile(r'^(?:namespace |extern "C" __global__ .*? )(\w*kernel_\d+)_(?:code|32|64)\b', re.MULTILINE)
@@ -162,7 +162,7 @@ class PassKernels:
         self,
         layouts: Mapping[str, Layout],
         seconds: Mapping[int, float],
-        bandwidth: float,
+        machine: Machine,
         counts: Mapping[KernelStep, LaunchCounts] | None = None,
     ) -> list[Kernel]:
         code, found = _code_by_kernel(self._artifact.source), []
@@ -171,15 +171,19 @@ class PassKernels:
             moved, taken = _bytes_moved(operation, steps, layouts), sum(seconds[id(step)] for step in steps)
             launches = sum(isinstance(step, KernelStep) or not step.is_frozen for step in steps)
             functions = dict.fromkeys(step.kernel for step in steps if isinstance(step, KernelStep))
+            flops = _flops(operation, arrays)
+            floors = machine.floors(moved, flops) if launches and taken else {"": 0.0}
             kernel = Kernel(
                 id=self._ids[operation],
                 name=str(operation.label),
                 kind=_kind(steps),
                 sources=self._build.sources(operation.label, self._in_backward, " recomputed" * self._in_backward),
                 bytes_moved=moved,
-                flops=_flops(operation, arrays),
+                flops=flops,
                 seconds=taken,
-                floor_share=moved / bandwidth / taken if launches and taken else 0.0,
+                floor_share=max(floors.values()) / (taken or 1),
+                floor=max(floors, key=floors.__getitem__),
+                modules=self._build.modules(operation.label, self._in_backward),
                 launches=launches,
                 unfused=self._boundaries(operation),
                 code="\n\n".join(code.get(name, self._artifact.source) for name in functions),

@@ -7,6 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
 from sdfg_opt import settings
 from sdfg_opt.dace_bridge.graph import Graph
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
@@ -16,8 +18,8 @@ from sdfg_opt.ir.labels import origins_of
 from sdfg_opt.ir.operations import Arrays, Foreign, Operation
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.plan import Plan, Step
-from sdfg_opt.tools.explanation.records import Sources
-from sdfg_opt.watching import Watcher
+from sdfg_opt.tools.explanation.records import MOVERS, Sources
+from sdfg_opt.watching import Location, Watcher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,8 @@ class PassNotes:
 class BuildNotes:
     """What was recorded about one build."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, paths: Mapping[int, str]) -> None:
+        self._paths = paths
         self.model, self.forward, self.backward = model, PassNotes(), PassNotes()
         self.artifacts: Mapping[str, Artifact] = {}
         self.settings = settings.current()
@@ -82,13 +85,25 @@ class BuildNotes:
                 found.setdefault(node.location, []).append(name + (" gradient" if is_gradient else again))
         return found
 
+    def modules(self, label: str, only_behind_gradients: bool) -> list[str]:
+        """The names of the submodules that do the work behind a label."""
+        positions = sorted(
+            {at for at, _ in origins_of(label) if not only_behind_gradients or at in self._behind_gradients}
+        )
+        nodes = [self.model.nodes[at] for at in positions]
+        places = (node.location for node in [node for node in nodes if node.op not in MOVERS] or nodes)
+        owners = (place.owners for place in places if isinstance(place, Location))
+        paths = (next((self._paths[owner] for owner in each if owner in self._paths), "") for each in owners)
+        return list(dict.fromkeys(filter(None, paths)))
+
 
 class Observer(Watcher):
     """The watcher that fills a `BuildNotes` for each build, and times the stages without its own overhead."""
 
     sees_graphs = True
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        self._paths = {id(part): path for path, part in module.named_modules()}
         self.builds: list[BuildNotes] = []
         self.stages: dict[str, float] = collections.defaultdict(float)
         self._backward_sdfg: Any = None
@@ -108,7 +123,7 @@ class Observer(Watcher):
 
     def exported(self, model: Model) -> Model:
         self._lap("tracing and export")
-        self.builds.append(BuildNotes(model))
+        self.builds.append(BuildNotes(model, self._paths))
         return model
 
     def passed(self, stage: str, *sdfgs: Any, hook: Hook | None = None) -> None:

@@ -1,6 +1,5 @@
 const seconds = (kernels) => sum(kernels, (kernel) => kernel.seconds);
 const count = (kernels) => sum(kernels, (kernel) => kernel.ids.length);
-const floorShare = (kernel) => kernel.seconds && (kernel.bytes * kernel.ids.length) / report.bandwidth / kernel.seconds;
 const times = (number) => (number > 1 ? tag("span", {class: "faint"}, ` \u00d7${number}`) : "");
 const sourceLines = (sources) =>
     sources.map(([line, whole, operators]) =>
@@ -12,19 +11,11 @@ const sourceLines = (sources) =>
         ),
     );
 
-function headline(kernel) {
-    if (!kernel.operators) return kernel.name;
-    const isCall =
-        kernel.kind === "library" &&
-        !kernel.operators.startsWith(`${kernel.name} `) &&
-        kernel.operators !== kernel.name;
-    return isCall ? `${kernel.name}, for ${kernel.operators}` : kernel.operators;
-}
-
 function kernelDetails(kernel) {
     const code = report.strings[kernel.code];
     const part = (title, content) => (content.length ? [tag("h3", {}, title), ...content] : []);
     return [
+        ...part("Submodules", kernel.modules.length ? [kernel.modules.join(", ")] : []),
         ...part("Source lines and their operators", sourceLines(kernel.sources)),
         ...part(
             "Why it is not fused with what it reads",
@@ -53,9 +44,9 @@ function kernelTable(kernels, total) {
             cell: (k) => [k.ids[0], times(k.ids.length)],
         },
         {
-            title: "Operators",
+            title: "Work",
             cell: (k) => [
-                tag("span", {class: `clipped ${k.kind}`, title: k.operators}, headline(k)),
+                tag("span", {class: `clipped ${k.kind}`, title: k.operators}, k.title),
                 tag("code", {class: "clipped faint"}, k.sources.map(([line]) => line).join("  |  ")),
             ],
         },
@@ -71,7 +62,12 @@ function kernelTable(kernels, total) {
             (k) => k.seconds,
             (k) => (k.launches ? [time(k.seconds), bar(k.seconds / total, k.kind)] : "once"),
         ),
-        numeric("Of the floor", "90px", floorShare, (k) => (k.launches ? percent(floorShare(k)) : "")),
+        numeric(
+            "Of the floor",
+            "90px",
+            (k) => k.floorShare,
+            (k) => (k.launches ? [percent(k.floorShare), tag("div", {class: "faint"}, k.floor)] : ""),
+        ),
     ];
     if (!report.bandwidth) columns.splice(3);
     const costliest = columns[report.bandwidth ? 3 : 2];
@@ -84,7 +80,8 @@ function kernels() {
 
     function draw() {
         const wanted = filter.value.toLowerCase();
-        const matches = (k) => [k.ids, k.name, k.operators, k.sources].join(" ").toLowerCase().includes(wanted);
+        const matches = (k) =>
+            [k.ids, k.name, k.modules, k.operators, k.sources].join(" ").toLowerCase().includes(wanted);
         tables.replaceChildren(
             ...[
                 ["Forward", report.forward],
@@ -95,13 +92,13 @@ function kernels() {
         );
     }
 
-    const hint = "Filter by kernel, operator or source line";
+    const hint = "Filter by kernel, submodule, operator or source line";
     const filter = tag("input", {type: "search", placeholder: hint, "aria-label": hint, input: draw});
     draw();
     return [
         faint(
             "Select a kernel for its source lines, its code and why it is not fused further. Equal kernels share a row. " +
-                "The floor is the time of copying as many bytes in main memory.",
+                (report.bandwidth ? "The floor is the longer of copying its bytes and of its arithmetic at the peak." : ""),
         ),
         legend({generated: "generated", library: "library call", pytorch: "PyTorch's own"}),
         filter,

@@ -25,6 +25,10 @@ def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[di
         {
             "ids": [each.id for each in group],
             "name": group[0].name,
+            "title": group[0].title,
+            "modules": list(dict.fromkeys(name for each in group for name in each.modules)),
+            "floor": group[0].floor,
+            "floorShare": sum(each.floor_share for each in group) / len(group),
             "kind": group[0].kind,
             "operators": listed(group[0].operators),
             "sources": _sources(group[0].sources),

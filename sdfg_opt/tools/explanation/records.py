@@ -8,6 +8,13 @@ from typing import TypeVar
 Sources = dict[str, list[str]]
 """For each source line, as `file:number: text`, the operators that come from it."""
 
+MOVERS = frozenset(
+    ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Identity", "Cast")
+) | {"Constant", "ConstantOfShape", "Shape"}
+"""The operators that compute nothing."""
+_CONTAINERS = {"Scan", "Loop"}
+_FEW_MODULES = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class Boundary:
@@ -90,7 +97,7 @@ class Kernel:
     """An estimate. A function such as `exp` counts as the instructions that it takes."""
     seconds: float
     floor_share: float
-    """The time that copying as many bytes in main memory takes, over `seconds`."""
+    """The least time that its bytes or its arithmetic take, whichever is longer, over `seconds`."""
     launches: int
     """How often it is launched in a call: several times for a long reduction, 0 if only when the weights change."""
     unfused: list[Boundary]
@@ -99,6 +106,22 @@ class Kernel:
     """For a tiled kernel, a line for each of its nested loops, with its extents and its local arrays."""
     counts: list[LaunchCounts] = dataclasses.field(default_factory=list, repr=False)
     """In a report for a CUDA `target`, the counts for each of its launches."""
+    floor: str = ""
+    """Which of the two that is: `memory` or `arithmetic`. Nothing if it was not timed."""
+    modules: list[str] = dataclasses.field(default_factory=list)
+    """The submodules whose work it does, as `named_modules` calls them."""
+
+    @property
+    def title(self) -> str:
+        """Its submodules and its real work, without the operators that only rearrange or convert."""
+        work = [name for name in self.operators if name.split()[0] not in MOVERS] or self.operators
+        text = ", ".join(counted(work))
+        if not work or {name.split()[0] for name in work} <= _CONTAINERS:
+            text = f"{text} ({self.name})" if work else self.name
+        elif self.kind == "library" and self.name not in (name.split()[0] for name in work):
+            text = f"{self.name}, for {text}"
+        more = f" and {len(self.modules) - _FEW_MODULES} more" if len(self.modules) > _FEW_MODULES else ""
+        return f"{', '.join(self.modules[:_FEW_MODULES])}{more}: {text}" if self.modules else text
 
     @property
     def operators(self) -> list[str]:
@@ -163,6 +186,10 @@ class Machine:
     """In bytes per second, read plus written, of a copy that is too large for the caches."""
     peak_flops: float
     """Per second, of a float32 matrix product."""
+
+    def floors(self, moved: int, flops: int) -> dict[str, float]:
+        """The least seconds for so many bytes, and for so many operations."""
+        return {"memory": moved / self.bandwidth, "arithmetic": flops / self.peak_flops}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

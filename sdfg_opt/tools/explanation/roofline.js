@@ -43,7 +43,7 @@ function roofline() {
         shape(
             "circle",
             {class: `${kernel.kind} ${direction}`, cx: across(x), cy: up(y), r: radius(kernel)},
-            shape("title", {}, `${kernel.ids[0]} ${kernel.name}\n${time(kernel.seconds)}, ${rate(y)}`),
+            shape("title", {}, `${kernel.ids[0]} ${kernel.title}\n${time(kernel.seconds)}, ${rate(y)}`),
         ),
     );
 

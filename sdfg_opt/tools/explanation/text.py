@@ -83,10 +83,11 @@ def _kernel(group: Sequence[Kernel], total: float, is_brief: bool) -> Iterator[s
     kernel, seconds = group[0], sum(each.seconds for each in group)
     facts = [kernel.kind, f"{size_text(kernel.bytes_moved)} moved"]
     if kernel.launches and total:
-        facts += [time_text(seconds / len(group)), f"{sum(k.floor_share for k in group) / len(group):.0%} of the floor"]
+        share = sum(each.floor_share for each in group) / len(group)
+        facts += [time_text(seconds / len(group)), f"{share:.0%} of the floor ({kernel.floor})"]
     facts += {0: ["runs only when the weights change"], 1: []}.get(kernel.launches, [f"{kernel.launches} launches"])
     times = f" and {len(group) - 1} like it" if len(group) > 1 else ""
-    yield f"  {kernel.id}{times}: {kernel.name}"
+    yield _wrapped(f"{kernel.id}{times}: {kernel.title}", 2)
     yield _wrapped(", ".join(facts) + (f"; {seconds / total:.0%} of the pass" if total else ""), 6)
     yield from (_wrapped(line, 6) for launch in kernel.counts for line in counts_text(launch))
     yield from _sources(kernel.sources, is_brief)
@@ -131,7 +132,8 @@ def _saving(facts: ReportData, limit: int | None) -> Iterator[str]:
 def to_text(facts: ReportData, limit: int | None) -> str:
     lines = [f"{facts.name} on {facts.machine.name}"]
     if facts.machine.bandwidth:
-        lines += [f"The memory floor is a copy at {size_text(facts.machine.bandwidth)}/s."]
+        copy, product = size_text(facts.machine.bandwidth), f"{facts.machine.peak_flops / 1e9:.0f} GFLOP"
+        lines += [f"A kernel's floor is the longer of a copy at {copy}/s and its arithmetic at {product}/s."]
     lines += _pass("Forward", facts.forward_kernels, limit)
     if facts.backward_kernels:
         lines += [*_pass("Backward", facts.backward_kernels, limit), *_saving(facts, limit)]
