@@ -71,7 +71,9 @@ class Geometry:
         pointwise = (*weights[2:], *self.strides, self.group).count(1) == 2 * len(self.pads) + 1 and not any(self.pads)
         method = "library"
         if weights[:2] == (self.group, 1) and self.window(weights).is_small:
-            method = settings.choose("depthwise_convolutions", "generated", ["library"])
+            # A GPU's thread would load each element once for every tap, from a padded copy.
+            methods = ["generated", "library"] if settings.current().device == "cpu" else ["library", "generated"]
+            method = settings.choose("depthwise_convolutions", methods[0], methods[1:])
         elif pointwise and is_matrix_by_vector(sizes.product((result.shape[0], *result.shape[2:])), weights[0]):
             method = "sums"
         else:

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from sdfg_opt import settings
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir import sizes
+from sdfg_opt.ir.operations import param
 from sdfg_opt.onnx_impls.language.tensors import Axes, Output, Tensor, apply, where
 from sdfg_opt.onnx_impls.registry import operator
+
+_IRRATIONALS = ((1 + 5**0.5) / 2, 2**0.5, 3**0.5, 7**0.5)
 
 
 def _around(shift: Tensor, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,16 +92,34 @@ def BatchNormalization(
     Y[:] = _affine((X - mean.reshape(shape)) * apply(p.rsqrt, variance.reshape(shape) + epsilon), scale, bias, shape)
 
 
+def _median(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return apply(p.maximum, apply(p.minimum, a, b), apply(p.minimum, apply(p.maximum, a, b), c))
+
+
+def _shift_of_channels(x: Tensor, axes: list[int]) -> Tensor:
+    """A value near each channel's mean. If it is k standard deviations off, the variance has k * k times the error."""
+    extents, fixed = [x.shape[d] for d in axes], apply(p.stop_gradient, x)
+    if settings.current().device == "cuda" and all(isinstance(n, int) for n in extents) and sizes.product(extents):
+        # The median of medians of nine elements needs no pass of its own. To be k deviations off, four of them must
+        # be among the 1 / (k * k) of the channel that can lie so far out. Their places follow no period of the data.
+        def element(number: int) -> Tensor:
+            at = [int(n * (number * _IRRATIONALS[d % len(_IRRATIONALS)] % 1)) for d, n in enumerate(extents)]
+            return fixed.at((1, x.shape[1], *[1] * (x.ndim - 2)), [at[0], param(1), *at[1:]])
+
+        return _median(*(_median(*map(element, range(first, first + 3))) for first in (1, 4, 7)))
+    # With the channels innermost each pass goes to memory, so the first takes an eighth of the batch. The mean of that
+    # lies within three standard deviations of the whole batch's.
+    sample = fixed[: sizes.ceil_div(x.shape[0], 8)] if x.builder.type_of(x).strides[1] == 1 else fixed
+    return (sample * (1 / sample.count(axes))).sum(axes, True)
+
+
 @operator
 def BatchStandardization(
     X: Tensor, scale: Tensor, bias: Tensor, Y: Output, mean: Output, unbiased: Output, *, epsilon: float
 ) -> None:
     """Batch normalization in training. It also gives the statistics that PyTorch's running averages take in."""
     axes, shape = [0, *range(2, X.ndim)], _per_channel(X)
-    # With the channels innermost each pass goes to memory, so the first takes an eighth of the batch. The mean of that
-    # lies within three standard deviations of the whole batch's.
-    sample = X[: sizes.ceil_div(X.shape[0], 8)] if X.builder.type_of(X).strides[1] == 1 else X
-    shift = (apply(p.stop_gradient, sample) * (1 / sample.count(axes))).sum(axes, True).stored()
+    shift = _shift_of_channels(X, axes).stored()
     shifted, rest, variance = _around(shift, X, axes)
     count = X.count(axes).astype(variance.dtype)
     # With one factor and one offset for each channel, the backward pass needs only two sums.

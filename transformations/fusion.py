@@ -37,7 +37,7 @@ def single_pass(fused: Group, pass_on: PassOn) -> Loop:
     return Loop(label_of(loop.label for loop in _members(fused)), fused.extents, tuple(stores))
 
 
-def _row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Scope:
+def row_passes(fused: Group, pass_on: PassOn, needed: Collection[str]) -> Scope:
     """Fuse a group into a row kernel, with each store in the earliest pass that can hold it.
 
     Even steps run once per row, and odd ones over its columns. A pass recomputes what an earlier one did not have to
@@ -88,7 +88,7 @@ def _kernels(parts: list[Operation | Group], arrays: Arrays, external: Collectio
             own = inputs(part)
             written = {name for loop in part.members for name in loop.outputs}
             needed = {name for name in written if name in external or readers[name] > (name in own)}
-            kernels.append(_row_passes(part, pass_on, needed))
+            kernels.append(row_passes(part, pass_on, needed))
     return kernels
 
 

@@ -75,7 +75,7 @@ def why_alone(operation: Operation, arrays: Arrays) -> str:
     return "one of them scatters its results, or combines into an array that it does not fill alone"
 
 
-def _aligned(host: Group, guest: Group, arrays: Arrays) -> tuple[Loop, ...] | None:
+def aligned(host: Group, guest: Group, arrays: Arrays) -> tuple[Loop, ...] | None:
     """The guest's loops renamed to the host's parameters, or None if their extents do not match."""
     theirs: dict[str, Access] = {}
     for access in guest.accesses:
@@ -108,7 +108,7 @@ def merged(first: Group, second: Group, arrays: Arrays, counts: Mapping[str, int
     if sum(loop.node_count for loop in (*first.members, *second.members)) > MOST_NODES:
         return TOO_LONG
     host, guest = (first, second) if len(first.extents) >= len(second.extents) else (second, first)
-    visitors = _aligned(host, guest, arrays)
+    visitors = aligned(host, guest, arrays)
     if visitors is None:
         return "they loop over different ranges"
     members, extents = host.members + visitors, host.extents

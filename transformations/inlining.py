@@ -21,7 +21,7 @@ _CHEAP = 4
 """The cost up to which computing a value again beats loading it."""
 CHEAP_TO_REPEAT = 2
 """The same, for a value that is broadcast, and so loaded from the cache."""
-_COSTLY = 20
+_COSTLY = {"cpu": 20, "cuda": 80}
 """The cost from which storing a value and loading it again beats computing it twice."""
 _OFTEN = 8
 _WIDEST_PANEL = 256
@@ -190,7 +190,8 @@ def _why_stored(definition: Definition | None, volumes: Sequence[int], stored_an
     if stored_anyway:
         return "it must be in memory anyway"
     if sum(volumes) <= size:
-        return "a reduction needs most of its work too" if definition.shared_cost >= _COSTLY else ""
+        is_costly = definition.shared_cost >= _COSTLY[settings.current().device]
+        return "a reduction needs most of its work too" if is_costly else ""
     loaded = sum(
         dtypes.itemsize(arrays[node.detail.array].dtype)
         * sizes.product(typical(extent) for name, extent in definition.extents.items() if name in node.detail.symbols)

@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sdfg_opt import settings, watching
-from sdfg_opt.codegen import choices, regions, scatters, workspace
+from sdfg_opt.codegen import choices, finishers, regions, scatters, workspace
 from sdfg_opt.codegen.backends import BACKENDS, Backend
 from sdfg_opt.codegen.flat_scopes import flat_scope
 from sdfg_opt.codegen.nests import Arguments, Nest, nest_of
+from sdfg_opt.codegen.prologues import with_prologues
 from sdfg_opt.codegen.schedule import Kernel, Partial
 from sdfg_opt.codegen.tiling import Tiling
 from sdfg_opt.dace_bridge import scopes
@@ -91,6 +92,8 @@ class Planner:
         self.entries: dict[str, str] = {}
         self._names: dict[Kernel, str] = {}
         self._filled: set[str] = set()
+        self.unfinished: dict[str, str] | None = None
+        """Unless None, it collects the reductions that the caller must finish, with their partial results."""
 
     def launch(self, kernel: Kernel, label: str, arguments: Arguments, group: str = "") -> None:
         name = self._names.setdefault(kernel, _kernel_name(label, len(self._names)))
@@ -117,12 +120,18 @@ class Planner:
         self, nest: Nest, tiling: Tiling, label: str, arguments: Arguments, level: int = 0, group: str = ""
     ) -> None:
         kernel, partials = _generated(nest, tiling, self.backend)
-        scratch = {}
+        scratch, own = {}, []
         for partial in partials:
-            tensor = TensorType(dict(nest.dtypes)[partial.array], (partial.elements,), (1,))
-            scratch[partial.array] = (self.arrays.declare("partial", tensor), 0)
+            result, is_left = arguments[partial.array][0], self.unfinished is not None and level == 0
+            tensor = finishers.partial_type(partial, nest, self.arrays[result]) if is_left else None
+            flat = TensorType(dict(nest.dtypes)[partial.array], (partial.elements,), (1,))
+            scratch[partial.array] = (self.arrays.declare("partial", tensor or flat), 0)
+            if tensor and self.unfinished is not None:
+                self.unfinished[result] = scratch[partial.array][0]
+            else:
+                own.append(partial)
         self.launch(kernel, label, {**arguments, **scratch}, group)
-        for partial in partials:
+        for partial in own:
             self.nest(
                 partial.finisher,
                 self.backend.tile(partial.finisher, last=_is_last_stage(partial.finisher, level + 1)),
@@ -226,8 +235,13 @@ def plan(
             operations = scheduled(expanded(graph.operations, graph.arrays), graph.arrays, outputs, fuses=False)
         counts = store_counts(operations)
         needed = {name for operation in operations for name in operation.inputs}.union(outputs)
-        for operation in _execution_order(operations):
-            first = len(planner.steps)
+        order = _execution_order(operations)
+        # On a GPU even the smallest kernel takes microseconds.
+        agenda = (
+            None if device == "cpu" else finishers.Agenda(with_prologues(order, graph.arrays, outputs), graph.arrays)
+        )
+        for operation in agenda or order:
+            first, planner.unfinished = len(planner.steps), {} if agenda else None
             if isinstance(operation, Call):
                 planner.call(operation)
             elif isinstance(operation, Scope) and is_tiled(operation):
@@ -236,6 +250,12 @@ def plan(
                 planner.region(regions.extract(sdfg, graph.nodes[operation]), operation.label)
             else:
                 planner.maps(operation, counts, needed)
+            if agenda and planner.unfinished and isinstance(operation, Loop | Scope):
+                for finisher, has_more in agenda.finishers(operation, planner.unfinished):
+                    if has_more:
+                        watching.current().planned(sdfg, operation, planner.steps[first:])
+                        operation, first = finisher, len(planner.steps)
+                    planner.loops(finisher, counts, needed)
             watching.current().planned(sdfg, operation, planner.steps[first:])
     planner.arrays.update(inputs)
     own = dict.fromkeys((*inputs, *outputs, *planner.results_of_calls))

@@ -49,6 +49,7 @@ class Kernel:
     work: Size
     """Roughly the processor's cycles, to tell whether threads pay."""
     block: int = BLOCK
+    is_nest: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Partial:
     array: str
     elements: Size
     finisher: Nest
+    shares: Size
+    """How many partial results each element has."""
+    is_by_element: bool
+    """Whether the shares of an element lie together. Otherwise each share is an array like the result."""
 
 
 class Schedule(abc.ABC):
@@ -82,11 +87,7 @@ class Schedule(abc.ABC):
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
         self.nest, self.tiling = nest, tiling
         self.height, self.length = extent_of(tiling.tile_axis, nest), extent_of(tiling.vector_axis, nest)
-        self.tiles = {
-            **{name: nest.extents[name] for name in tiling.outer},
-            ROW_TILE: tile_count(self.height, tiling.tile_rows),
-            COLUMN_TILE: tile_count(self.length, tiling.tile_columns),
-        }
+        self.tiles = {**{name: nest.extents[name] for name in tiling.outer}, **self.count_tiles()}
         self.partials: list[Partial] = []
         self.targets = {store.array: self._target(store) for store in nest.reductions}
         self.columns = [store for store in nest.reductions if tiling.vector_axis in kept_by(store, nest)]
@@ -113,6 +114,12 @@ class Schedule(abc.ABC):
     def element_statements(self, step: Pass) -> Statements:
         """The statements of a pass for one vector."""
 
+    def count_tiles(self) -> dict[Size, Size]:
+        return {
+            ROW_TILE: tile_count(self.height, self.tiling.tile_rows),
+            COLUMN_TILE: tile_count(self.length, self.tiling.tile_columns),
+        }
+
     @property
     def columns_in_registers(self) -> bool:
         """Whether a thread keeps its totals of columns in registers, not in the partial result."""
@@ -128,8 +135,16 @@ class Schedule(abc.ABC):
         """The condition that the current row is inside the arrays. Nothing if it always is."""
         return ""
 
-    def lanes_of_total(self, store: Store) -> int:
-        return self.nest.width
+    def total_type(self, store: Store) -> str:
+        return f"so::Total<{combiner(store)}, {ctype(store.value.dtype)}, {self.nest.width}, {self.nest.width}>"
+
+    def total(self, store: Store) -> str:
+        """The code for the running total that the current vector goes into."""
+        return f"total_{store.array}"
+
+    def in_partial_result(self, store: Store) -> list[Size]:
+        """The parameters that a reduction keeps, in the order in which its partial results lie."""
+        return [name for name in self.nest.extents if name in kept_by(store, self.nest)]
 
     def row_result(self, store: Store) -> str:
         """The code for a row's finished reduction."""
@@ -152,7 +167,7 @@ class Schedule(abc.ABC):
         share_names, counts = [name for name, n in shares if n != 1], [n for _, n in shares if n != 1]
         if not counts:
             return store.target
-        names = [name for name in self.nest.extents if name in kept]
+        names = self.in_partial_result(store)
         extents = [self.nest.extents[name] for name in names]
         share, reduced = sizes.dot(share_names, sizes.dense_strides(counts)), sizes.symbol("share")
         layout = [(reduced, sizes.product(counts)), *zip(names, extents, strict=True)]
@@ -167,10 +182,11 @@ class Schedule(abc.ABC):
         columns = tuple((numbers[name], n) for name, n in layout)
         passes = (Pass(True, (Store(target, value, store.combine),)),)
         finisher = Nest(None, columns, passes, (("a0", dtype), ("a1", dtype)), self.nest.width)
-        self.partials.append(Partial(store.array, sizes.product(n for _, n in layout), finisher))
+        elements, is_by_element = sizes.product(n for _, n in layout), tiling.vector_axis not in kept
+        self.partials.append(Partial(store.array, elements, finisher, sizes.product(counts), is_by_element))
         return Access(store.array, (sizes.substitute(offset, {reduced: share}),))
 
-    def _span(self, tile: Size, size: int | None, extent: Size) -> tuple[Size, Size]:
+    def span(self, tile: Size, size: int | None, extent: Size) -> tuple[Size, Size]:
         if size is None or self.tiles[tile] == 1:
             return 0, extent
         whole = isinstance(extent, int) and extent % size == 0
@@ -186,7 +202,7 @@ class Schedule(abc.ABC):
 
     @contextlib.contextmanager
     def over_columns(self, middle: Sequence[Size]) -> Iterator[None]:
-        start, stop = self._span(COLUMN_TILE, self.tiling.tile_columns, self.length)
+        start, stop = self.span(COLUMN_TILE, self.tiling.tile_columns, self.length)
         mine = self.place_in_group * self.nest.width
         ranges: dict[Size, Range] = {name: (0, self.nest.extents[name], 1) for name in middle}
         vectors = {self.tiling.vector_axis: (start + mine, stop, self.nest.width * self.tiling.group_size)}
@@ -217,12 +233,10 @@ class Schedule(abc.ABC):
                     target, f"{combiner(store)}::apply({statements.load(target, self.nest.width)}, {value})"
                 )
             else:
-                statements.write(f"total_{store.array}.include({value}, n);")
+                statements.write(f"{self.total(store)}.include({value}, n);")
 
     def start_total(self, store: Store) -> None:
-        lanes = self.lanes_of_total(store)
-        kind = f"so::Total<{combiner(store)}, {ctype(store.value.dtype)}, {self.nest.width}, {lanes}>"
-        self.build.register(f"total_{store.array}", kind)
+        self.build.register(f"total_{store.array}", self.total_type(store))
         self.build.tasklet(f"total_{store.array}.start({neutral(store)});")
 
     def _store_per_row(self, statements: Statements, array: str, target: Access, value: str, condition: str) -> None:
@@ -231,17 +245,24 @@ class Schedule(abc.ABC):
         if array not in self.nest.private:
             statements.store(target, value, " && ".join(filter(None, [self.row_leader, condition])))
 
-    def _element_pass(self, step: Pass) -> None:
+    def sweep(self, step: Pass) -> None:
+        """Run a pass's statements for each of this thread's vectors of a row."""
+        with self.over_columns(self.tiling.middle):
+            self.emit(self.element_statements(step), self.row_exists)
+
+    def finish_row(self, store: Store, result: str) -> None:
+        statements = self.statements()
+        statements.write(f"const auto result = {result};")
+        self._store_per_row(statements, store.array, self.targets[store.array], "result", self.row_exists)
+        self.emit(statements)
+
+    def element_pass(self, step: Pass) -> None:
         totals = [store for store in step.stores if store.array in self.targets and store not in self.columns]
         for store in totals:
             self.start_total(store)
-        with self.over_columns(self.tiling.middle):
-            self.emit(self.element_statements(step), self.row_exists)
+        self.sweep(step)
         for store in totals:
-            statements = self.statements()
-            statements.write(f"const auto result = {self.row_result(store)};")
-            self._store_per_row(statements, store.array, self.targets[store.array], "result", self.row_exists)
-            self.emit(statements)
+            self.finish_row(store, self.row_result(store))
 
     def _row_pass(self, step: Pass) -> None:
         statements = self.statements(registers=self.registers)
@@ -264,13 +285,13 @@ class Schedule(abc.ABC):
         per_tile = [store for store in running if self.tiling.tile_axis not in kept_by(store, self.nest)]
         for store in per_tile:
             self.start_columns(store)
-        with self.over_rows(*self._span(ROW_TILE, self.tiling.tile_rows, self.height)):
+        with self.over_rows(*self.span(ROW_TILE, self.tiling.tile_rows, self.height)):
             for store in running:
                 if store not in per_tile:
                     self.start_columns(store)
             self.declare_row()
             for step in self.nest.passes:
-                (self._element_pass if step.per_element else self._row_pass)(step)
+                (self.element_pass if step.per_element else self._row_pass)(step)
 
     def kernel(self) -> Kernel:
         nest = self.nest
@@ -287,4 +308,5 @@ class Schedule(abc.ABC):
             reach=(size, *(sizes.substitute(position, nest.extents) for position in positions)),
             work=sizes.normal(size * max(1, cost // max(1, nest.width // 2))),
             block=self.tiling.block,
+            is_nest=True,
         )

@@ -36,6 +36,16 @@ class Tiling:
     block: int = BLOCK
     group_size: int = 1
     """On a GPU, the threads of a group, which lie side by side on the vector axis. Each group has its own rows."""
+    interleaved: bool = False
+    """On a GPU, whether neighbouring threads are in different groups, since memory is contiguous across the rows."""
+    batch: int = 1
+    """On a GPU, how many vectors of a row a thread fetches before it works on the first."""
+    holds_rows: bool = False
+    """Whether one batch is a thread's whole part of a row, which then stays in registers for all passes."""
+    skew: Size = 0
+    """On a GPU, how many elements past an aligned address a row starts. Its first vector is shorter by so many."""
+    transposes: bool = False
+    """On a GPU, whether the operands that are contiguous along the tile axis go through shared memory."""
 
 
 def kept_by(store: Store, nest: Nest) -> frozenset[Size]:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sdfg_opt import settings
 from sdfg_opt.transformations import expand_pure
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized
 
@@ -39,9 +40,25 @@ def block(channels=8):
     )
 
 
-def test_a_block_trains_with_a_generated_depthwise_kernel(device):
+def test_a_block_trains_with_generated_convolutions_on_the_cpu_and_the_librarys_on_cuda(device):
     module = assert_matches_eager(block(), leaf(2, 3, 13, 10), device=device, scale=5)
-    assert calls_in(module) == ["Convolution"] * (0 if module._sdfg_opt.last.compiler.target.kind == "cpu" else 2)
+    assert calls_in(module) == ["Convolution"] * (0 if module._sdfg_opt.last.compiler.target.kind == "cpu" else 3)
+
+
+def choose_generated_depthwise(monkeypatch):
+    """As `tune` may on CUDA. The cache does not know, so such tests have their own sizes."""
+    choose = settings.choose
+    monkeypatch.setattr(
+        settings, "choose", lambda name, *rest: "generated" if name == "depthwise_convolutions" else choose(name, *rest)
+    )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("make", [leaf, channels_last])
+def test_a_generated_depthwise_kernel_serves_on_every_target(device, make, monkeypatch):
+    choose_generated_depthwise(monkeypatch)
+    module = assert_matches_eager(block()[2:5], make(2, 8, 23, 18), device=device, scale=5)
+    assert not calls_in(module)
 
 
 @pytest.mark.parametrize("shape", [(2, 48, 9, 8)])

@@ -1,7 +1,7 @@
 """Kernels for CUDA: a block for each tile, or without reductions a thread for each vector."""
 
+from sdfg_opt.codegen.cuda.generation import generate
 from sdfg_opt.codegen.cuda.regions import generate_region
-from sdfg_opt.codegen.cuda.schedule import generate
 from sdfg_opt.codegen.cuda.sources import entries, source_file
 from sdfg_opt.codegen.cuda.tiles import generate_scope
 from sdfg_opt.codegen.cuda.tiling import tile, tuned

@@ -1,24 +1,24 @@
-"""A nest as CUDA threads.
+"""What all schedules of a nest as CUDA threads share.
 
 With reductions a block takes a tile. Its threads form groups: `y` is a thread's group, which works on one row at a
-time, and `x` its place in that group along the vector axis. Without reductions the grid is flat.
+time, and `x` its place in that group along the vector axis.
 """
 
 import contextlib
 from collections.abc import Iterator, Mapping
 
 from sdfg_opt.codegen.cuda.statements import CudaStatements
-from sdfg_opt.codegen.nests import Nest, Pass
-from sdfg_opt.codegen.schedule import Code, Kernel, Partial, Schedule
-from sdfg_opt.codegen.statements import Statements, combiner, size_code, vector_type
-from sdfg_opt.codegen.tiling import Tiling
+from sdfg_opt.codegen.nests import Pass
+from sdfg_opt.codegen.schedule import Code, Schedule
+from sdfg_opt.codegen.statements import Statements, combiner, ctype, size_code
 from sdfg_opt.dace_bridge.generated_code import cuda_body
-from sdfg_opt.ir import sizes
+from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.operations import Store
 from sdfg_opt.ir.sizes import Size
 
 BLOCK_INDEX, THREAD_INDEX = map(sizes.symbol, ("block", "thread"))
-_X, _Y, _TURN = map(sizes.symbol, ("x", "y", "turn"))
+X, Y, TURN, SKEW = map(sizes.symbol, ("x", "y", "turn", "skew"))
 
 
 def digits(number: Size, radices: Mapping[Size, Size]) -> dict[Size, Size]:
@@ -30,21 +30,24 @@ def digits(number: Size, radices: Mapping[Size, Size]) -> dict[Size, Size]:
     return dict(reversed(values.items()))
 
 
+def all_of(*conditions: str) -> str:
+    return " && ".join(filter(None, conditions))
+
+
 class CudaSchedule(Schedule):
     statements, storage = CudaStatements, "GPU_Global"
-    place_in_group, row_leader = _X, "x == 0"
+    place_in_group, row_leader = X, "x == 0"
+    given: Mapping[Expr, str] = {}
+    """Code for the values that the thread has in registers or shared memory by now."""
 
     @property
     def groups(self) -> int:
         return self.tiling.block // self.tiling.group_size
 
     @property
-    def columns_in_registers(self) -> bool:
-        return self.nest.rows is None
-
-    @property
-    def column_shares(self) -> list[tuple[Size, Size]]:
-        return [] if self.columns_in_registers else [(_Y, self.groups)]
+    def turns(self) -> Size:
+        """How many rows of a tile each group takes."""
+        return sizes.ceil_div(self.tiling.tile_rows or self.height, self.groups)
 
     @property
     def row_exists(self) -> str:
@@ -53,83 +56,79 @@ class CudaSchedule(Schedule):
         return "" if exact else f"{self.tiling.tile_axis} < {size_code(self.height)}"
 
     @contextlib.contextmanager
-    def over_rows(self, start: Size, stop: Size) -> Iterator[None]:
-        turns = sizes.ceil_div(self.tiling.tile_rows or self.height, self.groups)
-        row = start + _TURN * self.groups + _Y
-        with self.build.scope({_TURN: (0, turns, 1)}), self.build.scope({self.tiling.tile_axis: (row, row + 1, 1)}):
+    def where(self, values: Mapping[Size, Size]) -> Iterator[None]:
+        """Open scopes in which each name has a value, which may use the names before it."""
+        with contextlib.ExitStack() as stack:
+            for name, at in values.items():
+                stack.enter_context(self.build.scope({name: (at, at + 1, 1)}))
             yield
 
-    def element_statements(self, step: Pass) -> Statements:
+    @contextlib.contextmanager
+    def over_rows(self, start: Size, stop: Size) -> Iterator[None]:
+        row = start + TURN * self.groups + Y
+        with self.build.scope({TURN: (0, self.turns, 1)}), self.where({self.tiling.tile_axis: row}):
+            yield
+
+    def vectors(self) -> CudaStatements:
+        statements = CudaStatements(self.tiling.vector_axis, self.nest.width, self.registers)
+        statements.given.update(self.given)
+        return statements
+
+    def element_statements(self, step: Pass) -> CudaStatements:
         statements = self.vectors()
         self.add_stores(statements, step, shared=True)
         return statements
 
-    def lanes_of_total(self, store: Store) -> int:
-        """Each lane is a register, so the total of a row has one."""
-        return self.nest.width if store in self.columns else 1
+    def emit_counted(self, statements: Statements, count: str, condition: str) -> None:
+        assert isinstance(statements, CudaStatements)
+        code = statements.counted(count)
+        self.build.tasklet(f"if ({condition}) {{\n{code}\n}}" if condition else code, statements.pointers)
 
-    def _across(self, store: Store) -> str:
-        return f"<{combiner(store)}, {self.tiling.group_size}, {self.groups}>"
+    def in_partial_result(self, store: Store) -> list[Size]:
+        """The order of the result itself, if that has no gaps. A finisher can then index both alike."""
+        runs = indexing.box(store.target, self.nest.extents)
+        return list(runs[0].params[::-1]) if runs else super().in_partial_result(store)
+
+    def total_type(self, store: Store) -> str:
+        """Each lane is a register, so the total of a row has one."""
+        lanes = self.nest.width if store in self.columns else 1
+        return f"so::Total<{combiner(store)}, {ctype(store.value.dtype)}, {self.nest.width}, {lanes}>"
+
+    def short_total_type(self, store: Store) -> str:
+        return f"so::ShortTotal<{combiner(store)}, {ctype(store.value.dtype)}, {self.nest.width}>"
+
+    def across_row(self, store: Store, value: str) -> str:
+        function = "across_interleaved_row" if self.tiling.interleaved else "across_row"
+        return f"so::{function}<{combiner(store)}, {self.tiling.group_size}, {self.groups}>({value})"
+
+    def across_column(self, store: Store) -> str:
+        """The code that combines the groups' totals of their columns, for the first group."""
+        kind = f"<{combiner(store)}, {self.tiling.group_size}, {self.groups}>"
+        return f"so::across_column{kind}({self.total(store)}.lanewise())"
 
     def row_result(self, store: Store) -> str:
-        return f"so::across_row{self._across(store)}({super().row_result(store)})"
-
-    def start_columns(self, store: Store) -> None:
-        (self.start_total if self.columns_in_registers else super().start_columns)(store)
-
-    def _finish_columns(self, store: Store) -> None:
-        """Combine the groups' totals of their columns, which the first group stores."""
-        name = f"column_{store.array}"
-        self.build.register(name, vector_type(store.value.dtype, self.nest.width))
-        self.build.tasklet(f"{name} = so::across_column{self._across(store)}(total_{store.array}.lanewise());")
-        statements = self.vectors()
-        statements.store(self.targets[store.array], name)
-        with self.over_columns([]):
-            self.emit(statements, "y == 0")
+        return self.across_row(store, super().row_result(store))
 
     @contextlib.contextmanager
-    def _grid(self, blocks: Size, places: Mapping[Size, Size], threads: Size | None = None) -> Iterator[None]:
+    def grid(self, blocks: Size, places: Mapping[Size, Size], threads: Size | None = None) -> Iterator[None]:
         """Open the grid, with each name in `places` set to its value for the thread.
 
         Threads from number `threads` on return at once, since a loop that may be empty would cost all registers.
         """
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.build.scope({BLOCK_INDEX: (0, blocks, 1)}, "GPU_Device"))
-            stack.enter_context(self.build.scope({THREAD_INDEX: (0, self.tiling.block, 1)}, "GPU_ThreadBlock"))
+        with (
+            self.build.scope({BLOCK_INDEX: (0, blocks, 1)}, "GPU_Device"),
+            self.build.scope({THREAD_INDEX: (0, self.tiling.block, 1)}, "GPU_ThreadBlock"),
+        ):
             if threads is not None and threads != blocks * self.tiling.block:
                 self.build.tasklet(f"if ({self.tiling.block} * block + thread >= {size_code(threads)}) return;")
-            for name, at in places.items():
-                stack.enter_context(self.build.scope({name: (at, at + 1, 1)}))
-            yield
-
-    def _block_per_tile(self) -> Size:
-        """Build the kernel with a block for each tile, and return the number of blocks."""
-        blocks = sizes.product(self.tiles.values())
-        coordinates = digits(THREAD_INDEX, {_Y: self.groups, _X: self.tiling.group_size})
-        # Every thread and block has a place, and must reach the barriers.
-        with self._grid(blocks, digits(BLOCK_INDEX, self.tiles) | coordinates):
-            self.tile()
-            for store in self.running_columns if self.columns_in_registers else ():
-                self._finish_columns(store)
-        return blocks
-
-    def _thread_per_vector(self) -> Size:
-        """Build the kernel with a thread for each vector, and return the number of blocks."""
-        axis, vector = self.tiling.vector_axis, sizes.symbol("vector")
-        radices = {name: extent for name, extent in self.nest.extents.items() if name != axis}
-        radices[vector] = sizes.ceil_div(self.length, self.nest.width)
-        block, threads = self.tiling.block, sizes.product(radices.values())
-        blocks, places = sizes.ceil_div(threads, block), digits(BLOCK_INDEX * block + THREAD_INDEX, radices)
-        with self._grid(blocks, places | {axis: vector * self.nest.width}, threads):
-            self.emit(self.element_statements(self.nest.passes[0]))
-        return blocks
+            with self.where(places):
+                yield
 
     def code(self) -> Code:
-        tiled = self.nest.reductions or self.nest.rows is not None
-        blocks = self._block_per_tile() if tiled else self._thread_per_vector()
+        """Build the kernel with a block for each tile."""
+        blocks, radices = sizes.product(self.tiles.values()), [(Y, self.groups), (X, self.tiling.group_size)]
+        coordinates = digits(THREAD_INDEX, dict(reversed(radices) if self.tiling.interleaved else radices))
+        # Every thread and block has a place, and must reach the barriers.
+        with self.grid(blocks, digits(BLOCK_INDEX, self.tiles) | coordinates):
+            self.tile()
         return Code(cuda_body(self.build.sdfg), blocks=blocks)
-
-
-def generate(nest: Nest, tiling: Tiling) -> tuple[Kernel, list[Partial]]:
-    schedule = CudaSchedule(nest, tiling)
-    return schedule.kernel(), schedule.partials

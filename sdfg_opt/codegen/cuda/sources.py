@@ -18,10 +18,12 @@ _LOADS = re.compile("so::(?:load|gather|Total)<")
 def _entry(kernel: Kernel, name: str, index_bits: int) -> str:
     """The kernel as a function that counts in so many bits.
 
-    Its launch bounds give a least number of blocks, without which ptxas spills registers to fit in one more.
+    Its launch bounds give a least number of blocks, without which ptxas spills registers to fit in one more. For a
+    nest that number leaves each thread `most_registers`.
     """
     is_large = len(_LOADS.findall(kernel.code.text)) > CUDA.many_loads or 2 * kernel.block > MAX_THREADS
-    bounds = f"{kernel.block}, {1 if is_large else 2}"
+    fitting = max(1, CUDA.registers // CUDA.most_registers // kernel.block)
+    bounds = f"{kernel.block}, {fitting if kernel.is_nest else 1 if is_large else 2}"
     index, qualifier = "int" if index_bits == 32 else "int64_t", " __restrict__" if kernel.restrict else ""
     parameters = [
         f"{'' if array in kernel.written else 'const '}{ctype(dtype)}*{qualifier} {array}"

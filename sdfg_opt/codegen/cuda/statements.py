@@ -19,3 +19,7 @@ class CudaStatements(Statements):
     def is_plain(self, remaining: Size | None) -> bool:
         """Only a single lane is: a whole vector still needs its alignment checked."""
         return self.width == 1
+
+    def counted(self, count: str) -> str:
+        """All lines, for so many lanes. Each access checks its own alignment, so there is only one variant of them."""
+        return "\n".join([f"[[maybe_unused]] const so::UpTo n{{int({count})}};", *self._reads, *self._writes])

@@ -11,6 +11,10 @@ template <class S, int N> constexpr int access_bytes = N * sizeof(S) < 16 ? N * 
 SO_INLINE bool is_active(int, Full) { return true; }
 SO_INLINE bool is_active(int lane, int count) { return lane < count; }
 
+template <int N, class S> SO_INLINE bool is_wide(const S* address, UpTo n) {
+    return N > 1 && n == N && (uint32_t(uint64_t(address)) & (access_bytes<S, N> - 1)) == 0;
+}
+
 // Memory as 32-bit words. Going through CUDA's own vector types is what keeps an access in one piece.
 template <int Bytes> struct Words {
     uint32_t word[(Bytes + 3) / 4] = {};
@@ -129,6 +133,15 @@ template <int N, class S, class Count> SO_INLINE Vec<S, N> load(const S* address
 template <class S, int N, class Count> SO_INLINE void store(S* address, Vec<S, N> value, Count n) {
     if constexpr (N == 1 || !detail::is_same<Count, Full>) scatter(address, 1, value, n);
     else detail::write_words(address, detail::pack<S, N>(value));
+}
+
+template <int N, class S> SO_INLINE Vec<S, N> load(const S* address, UpTo n) {
+    return detail::is_wide<N>(address, n) ? load<N>(address, Full{}) : gather<N>(address, 1, n);
+}
+
+template <class S, int N> SO_INLINE void store(S* address, Vec<S, N> value, UpTo n) {
+    if (detail::is_wide<N>(address, n)) store(address, value, Full{});
+    else scatter(address, 1, value, n);
 }
 
 }  // namespace so

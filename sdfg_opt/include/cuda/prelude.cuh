@@ -8,6 +8,8 @@
 #include "indices.cuh"
 #include "memory.cuh"
 #include "reductions.cuh"
+#include "rows.cuh"
+#include "transposition.cuh"
 #include "types.cuh"
 
 #include "../common/accumulation.h"

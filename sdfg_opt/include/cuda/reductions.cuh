@@ -36,10 +36,12 @@ template <class Op, class T, int N> SO_INLINE Lanes<T, 1> fold_lanes(Lanes<T, N>
 
 template <class Op, class T> SO_INLINE void combine_atomically(T* address, Vec<T, 1> single) {
     static_assert(sizeof(T) >= 4, "atomics take 32 or 64 bits");
-    if constexpr (is_sum<Op> && detail::is_float<T>) {
-        atomicAdd(address, single.lane[0]);
+    using Word = detail::choose<sizeof(T) == 4, unsigned, unsigned long long>;
+    if constexpr (is_sum<Op>) {
+        // Integers wrap, so their sign does not matter.
+        using Term = detail::choose<detail::is_float<T>, T, Word>;
+        atomicAdd(reinterpret_cast<Term*>(address), Term(single.lane[0]));
     } else {
-        using Word = detail::choose<sizeof(T) == 4, unsigned, unsigned long long>;
         Word* word = reinterpret_cast<Word*>(address);
         for (Word seen = *word;;) {
             T old;
@@ -72,6 +74,21 @@ template <class Op, int X, int Y, class T> SO_INLINE Lanes<T, 1> across_row(Lane
         SO_UNROLLED(later, X / warp_threads - 1) value = Op::apply(value, splat<T, 1>(mine[1 + later]));
         __syncthreads();
     }
+    return value;
+}
+
+// The same for rows that are interleaved: y = threadIdx.x % Y and x = threadIdx.x / Y.
+template <class Op, int X, int Y, class T> SO_INLINE Lanes<T, 1> across_interleaved_row(Lanes<T, 1> value) {
+    using namespace detail;
+    static_assert(X * Y % warp_threads == 0 && Y <= warp_threads, "a block has whole warps, each with all rows");
+    constexpr int warps = X * Y / warp_threads;
+    value = across_warp<Op, Y, warp_threads>(value);
+    __shared__ T partial[warps][Y];
+    if (threadIdx.x % warp_threads < Y) partial[threadIdx.x / warp_threads][threadIdx.x % Y] = value.lane[0];
+    __syncthreads();
+    value = splat<T, 1>(partial[0][threadIdx.x % Y]);
+    SO_UNROLLED(later, warps - 1) value = Op::apply(value, splat<T, 1>(partial[1 + later][threadIdx.x % Y]));
+    __syncthreads();
     return value;
 }
 

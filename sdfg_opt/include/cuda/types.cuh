@@ -34,6 +34,12 @@ struct bfloat {
 // The lane count of a whole, aligned vector. Any other count is an int.
 struct Full {};
 
+// A lane count with which each load and store checks for itself whether it can be wide.
+struct UpTo {
+    int count;
+    SO_INLINE operator int() const { return count; }
+};
+
 namespace detail {
 
 template <class A, class B> constexpr bool is_same = false;
