@@ -95,6 +95,23 @@ def test_axes_that_arrive_as_inputs_are_specialized_on():
     assert len(builds) == 2
 
 
+def test_a_loop_over_a_sequence_stays_a_loop():
+    text = """g (float[n, 3] x) => (float[n, 3] y) {
+        shape = Shape (x)  trips = Gather (shape, zero)
+        last, y = Loop (trips, "", w) <body = b (int64 i, bool go, float[3] h) => (bool again, float[3] next, float[3] row) {
+            again = Identity (go)  e = Gather (x, i)  sum = Add (h, e)  next = Tanh (sum)  row = Identity (next)
+        }>
+    }"""  # noqa: E501
+    module = from_onnx(model(text, zero=0, w=(3,)), strict=True, dynamic=True)
+    builds = builds_of(module)
+    # Unrolled, the second would be beyond the limit on nodes.
+    for length in (9, 2500):
+        x, w = torch.randn(length, 3, requires_grad=True), module.initializers["w"]
+        results = module(x), sdfg_opt.scan(lambda h, e: ((h + e).tanh(),) * 2, w, x)[1]
+        assert_same(*([y, *torch.autograd.grad(y.sum(), (x, w))] for y in results))
+    assert len(builds) == 1
+
+
 def test_a_loop_with_a_branch_is_unrolled_with_its_gradient():
     text = """g (float[3] x) => (float[3] y, float[n, 3] history) {
         y, history = Loop (trips, "", x) <body = body (int64 i, bool go, float[3] h) => (bool again, float[3] next, float[3] row) {

@@ -60,7 +60,7 @@ def _is_steered_by(body: Any, names: Iterable[str]) -> bool:
             entry = node.operator
             if (
                 entry is None
-                or entry.raw
+                or (entry.raw and node.op != "Identity")
                 or varying.intersection(node.inputs[at] for at in entry.by_value if at < len(node.inputs))
             ):
                 return True
