@@ -61,6 +61,8 @@ class Settings:
     """Whether contractions will be tiled after autodiff, so that they need no library."""
     fuses_pairs: bool = False
     """Whether chains over a pair of long axes will be tiled, so that what is inside them need not be saved."""
+    pairs_must_be_fast: bool = False
+    """Whether a GPU tiles only the chains that suit its tensor cores, and not also those that merely save memory."""
     multiplies_bfloat16: bool = False
     """Whether the processor has instructions for that, which only the libraries use."""
     lasting: frozenset[str] = frozenset()

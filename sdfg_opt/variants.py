@@ -104,8 +104,8 @@ class Compiler:
             examples,
             freeze=options.freeze,
             tiles=target.kind == "cpu" and TILE in hooks,
-            # On a GPU those kernels save memory, but are far slower than cuBLAS.
-            fuses_pairs=FUSE_PAIRWISE in hooks and (target.kind == "cpu" or options.memory_budget == 0),
+            fuses_pairs=FUSE_PAIRWISE in hooks and (target.has_fast_tiles or options.memory_budget == 0),
+            pairs_must_be_fast=target.kind == "cuda" and options.memory_budget > 0,
             multiplies_bfloat16=cpu.multiplies_bfloat16(),
             tuned=dict(choices),
         )

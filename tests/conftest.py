@@ -83,7 +83,8 @@ def restored_registry():
 @pytest.fixture
 def short_axes_count_as_long(monkeypatch):
     """Chains over pairs are then fused at a few tiles. The cache does not know, so such tests have their own sizes."""
-    from sdfg_opt.transformations.pairwise import finding, hook
+    from sdfg_opt.transformations.pairwise import costs, finding, hook
 
     monkeypatch.setattr(finding, "SHORTEST", 60)
     monkeypatch.setattr(hook, "FEWEST_PAIRS", 1)
+    monkeypatch.setattr(costs, "FEWEST_ROWS", 1)

@@ -23,6 +23,8 @@ class FlatScope:
     arguments: Arguments
     whole: frozenset[str]
     """The local arrays whose readers read only what a loop over the same ranges has written."""
+    local_types: Mapping[str, TensorType]
+    """The local arrays with their dimensions."""
 
     @functools.cached_property
     def extents(self) -> dict[Size, Size]:
@@ -82,8 +84,9 @@ def _is_read_as_written(name: str, scope: Scope) -> bool:
     return all(len(found) == 1 and None not in found for found in ranges.values())
 
 
-def flat_scope(scope: Scope, arrays: Arrays) -> FlatScope:
-    flat = map_loops(scope, lambda loop: _coalesced(flattened(loop, arrays)))
+def flat_scope(scope: Scope, arrays: Arrays, coalesces: bool = True) -> FlatScope:
+    flat = map_loops(scope, lambda loop: flattened(loop, arrays))
+    flat = map_loops(flat, _coalesced) if coalesces else flat
     assert isinstance(flat, Scope)
     starts: dict[str, list[Size]] = {}
     for around, loop in flat.placed:
@@ -115,4 +118,5 @@ def flat_scope(scope: Scope, arrays: Arrays) -> FlatScope:
     types = Arrays({short[name]: TensorType(arrays[name].dtype, (arrays[name].span,), (1,)) for name in short})
     arguments = {short[name]: (name, shift[name]) for name in short if name not in own}
     whole = frozenset(short[name] for name in own if _is_read_as_written(name, scope))
-    return FlatScope(_with_locals_renamed(flat, short), types, arguments, whole)
+    shapes = {short[name]: arrays[name] for name in scope.all_locals}
+    return FlatScope(_with_locals_renamed(flat, short), types, arguments, whole, shapes)

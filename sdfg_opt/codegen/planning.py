@@ -190,7 +190,8 @@ class Planner:
             self.sharing.in_place.append((len(self.steps), store.array, alike))
 
     def tiled(self, scope: Scope) -> None:
-        flat = flat_scope(scope, self.arrays)
+        # Warps deal out the rows and the columns of a tile, which must therefore stay apart.
+        flat = flat_scope(scope, self.arrays, coalesces=self.backend is BACKENDS["cpu"] or bool(scope.all_states))
         kernel, scratch = self.backend.generate_scope(flat)
         more = {name: (self.arrays.declare("scratch", tensor), 0) for name, tensor in scratch.items()}
         self.launch(kernel, scope.label, flat.arguments | more, subject_of(scope.label))

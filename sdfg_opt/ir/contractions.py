@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 
-from sdfg_opt.ir import expr, indexing, sizes
+from sdfg_opt.ir import dtypes, expr, indexing, sizes
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, Store
@@ -66,6 +66,15 @@ def contraction_of(store: Store, extents: Mapping[Size, Size], arrays: Arrays) -
     found = Contraction.of(value.args[0], value.args[1], extents, store.target.symbols)
     is_whole = found.rows and found.columns and found.depth and indexing.covers(store.target, extents, result.shape)
     return found if is_whole else None
+
+
+def half_type_of(value: Expr, arrays: Arrays) -> str | None:
+    """The half-precision type that holds the value exactly, if it is loaded from one or rounded to one."""
+    if value.op == "where":
+        found = {half_type_of(branch, arrays) for branch in value.args[1:] if not branch.is_constant(0)}
+        return found.pop() if len(found) == 1 else None
+    dtype = arrays[value.detail.array].dtype if value.op == "read" else value.op.removeprefix("round_")
+    return dtype if dtype in dtypes.HALVES else None
 
 
 def sole_contraction(operation: Operation, arrays: Arrays) -> Contraction | None:

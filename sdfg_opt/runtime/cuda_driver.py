@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -46,6 +46,11 @@ class CudaModule:
         self._functions: dict[str, Any] = {}
         self._current_stream = torch_private.stream_getter()
 
+    @classmethod
+    def of(cls, files: Mapping[str, bytes], device: torch.device) -> "CudaModule":
+        """Loads what `CudaTarget.compile` has made."""
+        return cls(files.get("cubin") or files["ptx"] + b"\0", device)
+
     def stream(self) -> int:
         """PyTorch's current stream. Its 0 is the legacy stream, but a setting of the bindings can make 0 another."""
         return self._current_stream(self._index) or _STREAM_LEGACY
@@ -66,7 +71,7 @@ class CudaModule:
     def function(self, kernel: str) -> Any:
         """The driver's handle of a kernel."""
         if kernel not in self._functions:
-            with self.entered(), _outside_capture():
+            with self.entered(), outside_capture():
                 found = self._driver.cuModuleGetFunction(self._module, kernel.encode())
                 (self._functions[kernel],) = _check(found, f"Loading {kernel}")
         return self._functions[kernel]
@@ -127,7 +132,7 @@ def _primary_context(index: int) -> Any:
 @functools.cache
 def _load(image: bytes, index: int) -> Any:
     """Loads an image once and for good: a CUDA graph may outlive any object of ours and still run its kernels."""
-    with _made_current(_primary_context(index)), _outside_capture():
+    with _made_current(_primary_context(index)), outside_capture():
         (module,) = _check(_driver().cuModuleLoadData(image), f"Loading kernels on cuda:{index}")
     return module
 
@@ -143,7 +148,7 @@ def _made_current(context: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _outside_capture() -> Iterator[None]:
+def outside_capture() -> Iterator[None]:
     """Relax this thread's graph capture for a while. Loading code allocates, which a capture otherwise forbids."""
     exchange = _driver().cuThreadExchangeStreamCaptureMode
     relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

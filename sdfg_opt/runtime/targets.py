@@ -9,7 +9,9 @@ from typing import Protocol
 
 import torch
 
+from sdfg_opt import cache
 from sdfg_opt.errors import DeviceError
+from sdfg_opt.runtime import tile_check
 from sdfg_opt.runtime.cuda_driver import CudaModule
 from sdfg_opt.runtime.cuda_launch import Launch
 from sdfg_opt.runtime.cuda_stretch import CudaStep
@@ -50,6 +52,10 @@ class Target(Protocol):
     @property
     def vector_bytes(self) -> int: ...
 
+    @property
+    def has_fast_tiles(self) -> bool:
+        """Whether our own products can keep up with the libraries'."""
+
     def identity(self) -> str:
         """All that machine code depends on besides its source."""
 
@@ -62,6 +68,7 @@ class Target(Protocol):
 class CpuTarget:
     kind = "cpu"
     device = torch.device("cpu")
+    has_fast_tiles = True
 
     @property
     def vector_bytes(self) -> int:
@@ -88,17 +95,35 @@ class CudaTarget:
     kind = "cuda"
     vector_bytes = 16
 
+    @property
+    def has_fast_tiles(self) -> bool:
+        return int(self.architecture.strip("sm_af")) >= 80
+
     def identity(self) -> str:
         return f"{self.architecture} {cuda.identity()}"
 
     def compile(self, source: str) -> Files:
         binary = cuda.compile_cuda(source, self.architecture)
         texts = {"ptx": binary.ptx.encode(), "report": binary.report.encode()}
+        if "mma.sync" in binary.ptx:
+            texts["source"] = source.encode()
         return {"cubin": binary.cubin, **texts} if binary.cubin else texts
 
     def load(self, files: Files) -> Callable[[Grid], Launcher]:
-        module = CudaModule(files.get("cubin") or files["ptx"] + b"\0", self.device)
+        """Kernels that use tensor cores keep their source, for a device that fails the check of the tile."""
+        if "source" in files and not _passes_tile_check(self):
+            files = _built(tile_check.PLAIN_TILE + files["source"].decode(), self)
+        module = CudaModule.of(files, self.device)
         return lambda grid: CudaStep(module, cuda_launch(grid))
+
+
+def _built(source: str, target: CudaTarget) -> Files:
+    return cache.cached(cache.key(source, target.identity()), lambda: target.compile(source))
+
+
+@functools.cache
+def _passes_tile_check(target: CudaTarget) -> bool:
+    return tile_check.passes(CudaModule.of(_built(tile_check.source(), target), target.device), target.device)
 
 
 def cuda_launch(grid: Grid) -> Launch:

@@ -31,9 +31,14 @@ class CudaBinary:
     report: str
 
 
-@functools.cache
 def prelude() -> str:
-    """The headers as one text with no includes. A kernel source is this followed by the kernels."""
+    """A kernel source is this followed by the kernels."""
+    return expanded("prelude.cuh")
+
+
+@functools.cache
+def expanded(header: str) -> str:
+    """A header as one text with no includes."""
     seen = set()
 
     def expand(path: Path) -> str:
@@ -43,7 +48,7 @@ def prelude() -> str:
         text = path.read_text(encoding="utf-8").replace("#pragma once\n", "")
         return re.sub(r'^#include "(.+)"\n', lambda name: expand(path.parent / name[1]), text, flags=re.MULTILINE)
 
-    return expand(_HEADERS / "prelude.cuh")
+    return expand(_HEADERS / header)
 
 
 def compile_cuda(source: str, architecture: str) -> CudaBinary:

@@ -36,6 +36,7 @@ class EmulatedTarget:
     kind = "cuda"
     device = torch.device("cpu")
     vector_bytes = 16
+    has_fast_tiles = True
 
     def identity(self):
         return "emulated"

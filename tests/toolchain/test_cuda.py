@@ -116,7 +116,7 @@ def test_unknown_architecture(architecture):
 def test_a_gpu_that_is_newer_than_the_compiler_gets_the_nearest_older_code(architecture, nearest, image, monkeypatch):
     loaded = []
     monkeypatch.setattr(cuda._compiler(), "architectures", ["sm_80", "sm_86", "sm_87", "sm_90"])
-    monkeypatch.setattr(targets, "CudaModule", lambda image, device: loaded.append(image))
+    monkeypatch.setattr(targets.CudaModule, "__init__", lambda self, image, device: loaded.append(image))
     target = targets.target_named(f"cuda:{architecture}")
     files = target.compile(kernel("k", "", ""))
     target.load(files)

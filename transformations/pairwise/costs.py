@@ -3,8 +3,9 @@
 from sdfg_opt import settings
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir import sizes
-from sdfg_opt.ir.contractions import contraction_of
+from sdfg_opt.ir.contractions import contraction_of, half_type_of
 from sdfg_opt.ir.operations import Arrays
+from sdfg_opt.ir.rows import is_reduction
 from sdfg_opt.transformations.pairwise.chains import Chain
 
 _NARROW = 128
@@ -12,6 +13,8 @@ _TOO_MANY_PAIRS = 1 << 26
 """In float32, 256 MiB for each array."""
 _MOST_KERNELS = 8
 _REMEDY = "a `memory_budget` below 1 tiles it all the same"
+FEWEST_ROWS = 128 * 64
+"""With the batch. A GPU needs about a block of rows for each of its multiprocessors."""
 
 
 def _pays(chain: Chain, arrays: Arrays) -> bool:
@@ -33,6 +36,22 @@ def _pays(chain: Chain, arrays: Arrays) -> bool:
     return is_head or min(times_the_width.values()) >= (4 if chain.width <= _NARROW else 8)
 
 
+def _why_slow_on_a_gpu(chain: Chain, arrays: Arrays) -> str:
+    """The reason why the libraries and plain kernels would be faster than tiles, or ""."""
+    products = {loop: contraction_of(loop.stores[0], loop.extents, arrays) for loop in chain.loops}
+    operands = ((found.left, found.right) for found in products.values() if found)
+    types = ({half_type_of(operand, arrays) for operand in both} for both in operands)
+    if not all(products[loop] for loop in chain.sources.values()) or any(None in t or len(t) > 1 for t in types):
+        return "only products of float16 or of bfloat16 run on a GPU's tensor cores"
+    if chain.width > _NARROW:
+        return "its operands are too wide for a GPU's registers"
+    if any(s.combine and not is_reduction(s, loop.extents, arrays) for loop in chain.loops for s in loop.stores):
+        return "it scatters, which one thread of each block would have to do"
+    if sizes.product(chain.lengths.values()) // max(chain.lengths[name] for name in chain.pair) < FEWEST_ROWS:
+        return "it has too few rows to fill a GPU"
+    return ""
+
+
 def why_not(chain: Chain, arrays: Arrays, in_training: bool) -> str:
     """The reason to leave a chain as it is, or "". In training, the minimum cut has decided by what it saves."""
     context, sinks = settings.current(), chain.sinks.values()
@@ -40,6 +59,8 @@ def why_not(chain: Chain, arrays: Arrays, in_training: bool) -> str:
     reads = (node.detail for loop in chain.loops for node in loop.reads if node.detail.array not in given)
     if any(read.symbols >= chain.axes.keys() for read in reads):
         return "it also reads an array of that size, which is in memory anyway"
+    if context.pairs_must_be_fast and (reason := _why_slow_on_a_gpu(chain, arrays)):
+        return f"{reason}; `memory_budget=0` tiles it all the same"
     if context.memory_budget < 1 or _pays(chain, arrays):
         return ""
     stores_pairs = any(chain.spans(sink.stores[0].target) for sink in sinks)

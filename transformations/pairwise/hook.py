@@ -6,7 +6,8 @@ from typing import Any
 
 from sdfg_opt import settings, watching
 from sdfg_opt.dace_bridge.graph import Graph, editing, plain_loops
-from sdfg_opt.ir import indexing, sizes
+from sdfg_opt.ir import dtypes, indexing, sizes
+from sdfg_opt.ir.expr import Access
 from sdfg_opt.ir.operations import (
     Arrays,
     Call,
@@ -29,7 +30,7 @@ from sdfg_opt.transformations.pairwise.costs import why_not, why_not_in_kernels
 from sdfg_opt.transformations.pairwise.finding import Members
 from sdfg_opt.transformations.pairwise.kernels import kernel_for
 from sdfg_opt.transformations.pairwise.narrowing import narrowed
-from sdfg_opt.transformations.pairwise.stages import Stage, stages_of
+from sdfg_opt.transformations.pairwise.stages import Stage, stages_of, with_columns_apart
 
 FEWEST_PAIRS = 1 << 19
 """Fewer stay in the cache anyway."""
@@ -105,9 +106,11 @@ class _Fuser:
         stages = min(each, key=price)
         if reason := why_not_in_kernels(chain, len(stages)):
             raise RefusalError(reason)
+        if settings.current().device == "cuda":
+            return [part for stage in stages for part in with_columns_apart(stage, self.arrays)]
         return stages
 
-    def _through_views(self, sink: Loop, gone: set[Operation]) -> Loop:
+    def _through_views(self, sink: Loop, gone: set[Operation], may_round: bool = False) -> Loop:
         """A sink that writes straight to where its result would only be copied. The copies are added to `gone`."""
         (store,) = sink.stores
         match self.readers.get(store.array):
@@ -116,7 +119,14 @@ class _Fuser:
             case _:
                 return sink
         tensor = self.arrays[store.array]
-        if not (view and source.op == "read" and self.arrays[view.store.array].dtype == tensor.dtype):
+        if may_round and any(copy in parts and not gone.isdisjoint(parts) for parts in self.parts.values()):
+            # The conversion with which a product of the chain ends.
+            view = definitions_in(copy, self.arrays, self.counts).get(copy.outputs[0])
+        if not view:
+            return sink
+        dtype = self.arrays[view.store.array].dtype
+        source = source.args[0] if source.op == f"round_{dtype}" else source
+        if source.op != "read" or tensor.dtype not in (dtype, dtypes.computed_in(dtype) if may_round else dtype):
             return sink
         is_whole = self.counts[store.array] == 1 and indexing.covers(store.target, sink.extents, tensor.shape)
         if not (is_whole and source.detail.symbols >= copy.extents.keys()):
@@ -127,7 +137,19 @@ class _Fuser:
             return sink
         gone.add(copy)
         moved = dataclasses.replace(store, target=view.store.target.substitute(iteration))
-        return self._through_views(sink.with_stores([moved]), gone)
+        return self._through_views(sink.with_stores([moved]), gone, may_round)
+
+    def _with_rounded_results(self, stage: Stage, later: Sequence[Stage], gone: set[Operation]) -> Stage:
+        """The stage with the last results of its rows stored as the halves that they would be converted to."""
+        read = {name for other in later for loop in other.with_sources(other.sinks) for name in loop.inputs}
+        rounded: dict[str, Access] = {}
+        for sink in stage.sweeps[-1]:
+            (store,) = sink.stores
+            is_of_rows = store.target.symbols & stage.chain.axes.keys() == {*stage.chain.batch, stage.row}
+            if is_of_rows and store.array not in read:
+                (moved,) = self._through_views(sink, gone, may_round=True).stores
+                rounded |= {store.array: moved.target} if moved.array != store.array else {}
+        return dataclasses.replace(stage, rounded=rounded)
 
     def replace(self, members: Members, chain: Chain) -> None:
         gone: set[Operation] = set(members.loops)
@@ -136,6 +158,8 @@ class _Fuser:
         *earlier, last = stages[-1].sweeps
         last = tuple(self._through_views(sink, gone) for sink in last)
         stages[-1] = dataclasses.replace(stages[-1], sweeps=(*earlier, last))
+        if settings.current().device == "cuda":
+            stages = [self._with_rounded_results(stage, stages[at + 1 :], gone) for at, stage in enumerate(stages)]
         rest = [statement for statement in self.statements if statement not in gone]
         needed = {name for statement in rest for name in statement.inputs}.union(self.external)
         for stage in reversed(stages):
@@ -201,6 +225,6 @@ def fuse_pairwise(sdfg: Any) -> None:
     """Run chains over a pair of long axes tile by tile, on any device. It belongs after autodiff, and before `fuse`."""
     if not settings.current().differentiated:
         raise ValueError("fuse_pairwise keeps values but not gradients. Call it in a post-autodiff hook.")
-    with settings.using(dataclasses.replace(settings.current(), fuses_pairs=True)):
+    with settings.using(dataclasses.replace(settings.current(), fuses_pairs=True, pairs_must_be_fast=False)):
         for step in (expand_default, clean, fuse_chains):
             step(sdfg)

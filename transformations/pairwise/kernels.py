@@ -21,7 +21,7 @@ from sdfg_opt.transformations.tiling.blocks import Body, Tile, with_partial_resu
 _SIDE = 64
 """The rows and the columns of a tile. Wide operands take more rows, since each block of rows reads them whole."""
 _WIDTH_PER_SIDE, _MOST_SIDES = 128, 4
-_TASKS = 16
+_TASKS, _TASKS_ON_A_GPU = 16, 1024
 """Work that threads sum over is cut into at least so many tasks, whatever the number of threads."""
 _SMALL, _PARTIAL_BYTES = 64 << 10, 64 << 20
 """In bytes: an array of which each tile may have a copy, and the partial results from which there are fewer tasks."""
@@ -49,19 +49,22 @@ class _Kernel:
         kept = frozenset().union(*(sink.stores[0].target.symbols for sink in carried))
         self.fixed = [name for name in chain.batch if size <= _SMALL or name in kept]
         self.tasks = tile.cut(chain.axes, dict.fromkeys(self.fixed, 1))
-        sides = min(max(chain.width // _WIDTH_PER_SIDE, 1), _MOST_SIDES)
+        sides = 1 if tile.on_a_gpu else min(max(chain.width // _WIDTH_PER_SIDE, 1), _MOST_SIDES)
+        # A GPU's registers hold a whole tile of one source, or half a tile of several.
+        sources = len(stage.with_sources(stage.sinks)) - len(stage.sinks)
+        is_halved = tile.on_a_gpu and (sources > 1 or _SIDE < chain.width <= _WIDTH_PER_SIDE)
         self.blocks = tile.cut(chain.axes, {name: 1 for name in chain.batch if name not in self.fixed})
-        others = [_SIDE // 2, _SIDE * 2] if settings.current().device == "cpu" else []
+        others = [] if tile.on_a_gpu else [_SIDE // 2, _SIDE * 2]
         rows, columns = (settings.choose(name, _SIDE, others) for name in ("pair_rows", "pair_columns"))
         self.blocks |= tile.cut(chain.axes, {row: self._side(row, sides * rows)})
-        tile.cut(chain.axes, {column: self._side(column, columns)})
+        tile.cut(chain.axes, {column: self._side(column, columns // 2 if is_halved else columns)})
         for loop in stage.with_sources(stage.sinks):
             features = {name: loop.extents[name] for name in chain.features(loop)}
             tile.cut(features, features)
         self.beside: list[Operation] = []
         self.wanted = None
-        if mask := masks.mask_of(stage):
-            noting, self.wanted = masks.summary(stage, mask, tile)
+        if mask := masks.mask_of(stage.upright):
+            noting, self.wanted = masks.summary(stage.upright, mask, tile)
             self.beside.append(noting)
         self.shares = self._shared_rows(size) if carried else {}
         self.task, self.last = Body(tile), Body(tile)
@@ -79,7 +82,8 @@ class _Kernel:
     def _shared_rows(self, size: int) -> dict[Size, Size]:
         """Deal the blocks of rows out to shares in turn, which balances a triangular mask. Returns their extent."""
         tile, block = self.tile, self.tile.blocks[self.stage.row]
-        wanted = sizes.ceil_div(_TASKS, max(typical(sizes.product(self.tasks.values())), 1))
+        tasks = _TASKS_ON_A_GPU if tile.on_a_gpu else _TASKS
+        wanted = sizes.ceil_div(tasks, max(typical(sizes.product(self.tasks.values())), 1))
         blocks = sizes.ceil_div(self.stage.chain.lengths[self.stage.row], block.size)
         count = min(wanted, blocks, max(_PARTIAL_BYTES // max(size, 1), 2))
         if count == 1:
@@ -99,6 +103,7 @@ class _Kernel:
         kept = {name: extent for name, extent in sink.extents.items() if name in store.target.symbols}
         if store.combine and not shares and self.counts[store.array] > 1:
             shares = {tile.new_number(): 1}
+        store = dataclasses.replace(store, target=self.stage.rounded.get(store.array, store.target))
         target, finishers = with_partial_results(tile, store, shares, kept)
         self.beside += finishers
         flush = Store(target.substitute({name: 0 for name, count in shares.items() if count == 1}), tile.load(local))
@@ -155,7 +160,7 @@ class _Kernel:
                 self._add_through_tile(sink, local, features)
             else:
                 block.reduce(sink, local)
-            if store.array in self.needed:
+            if store.array in self.needed or store.array in self.stage.rounded:
                 self.flushes.append(self._flush(sink, local, self._missing(sink, chain.batch)))
             return sink, local
         elif column in symbols:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
 from sdfg_opt.ir import indexing
-from sdfg_opt.ir.expr import Expr
+from sdfg_opt.ir.expr import Access, Expr
 from sdfg_opt.ir.operations import Arrays, Loop, Operation, postorder
 from sdfg_opt.ir.rows import is_reduction
 from sdfg_opt.ir.sizes import Size
@@ -25,6 +25,15 @@ class Stage:
     sources: Mapping[str, Loop]
     sweeps: tuple[tuple[Loop, ...], ...]
     """A sweep may read what earlier ones have reduced along the columns."""
+    is_turned: bool = False
+    """Whether its rows are the columns of the stage that it was split from."""
+    rounded: Mapping[str, Access] = dataclasses.field(default_factory=dict)
+    """By a sink's array, the element of half precision that gets the finished sum in its place."""
+
+    @property
+    def upright(self) -> "Stage":
+        """The stage with the axes as they were before any split, which is how its statistics lie."""
+        return dataclasses.replace(self, row=self.column, column=self.row, is_turned=False) if self.is_turned else self
 
     @property
     def sinks(self) -> list[Loop]:
@@ -105,3 +114,21 @@ def stages_of(
         Stage(chain, row, column, order.sources, tuple(sweeps[time] for time in times if time[0] == kernel))
         for kernel in dict.fromkeys(kernel for kernel, _ in times)
     ]
+
+
+def with_columns_apart(stage: Stage, arrays: Arrays) -> list[Stage]:
+    """Move the results of the columns to a further kernel, in which the axes have changed places.
+
+    It computes the sources again. But a GPU runs too many blocks of rows at once for each to have its own partial sums.
+    """
+
+    def is_of_columns(sink: Loop) -> bool:
+        (store,) = sink.stores
+        kept = store.target.symbols
+        return stage.column in kept and stage.row not in kept and is_reduction(store, sink.extents, arrays)
+
+    staying = (tuple(sink for sink in sweep if not is_of_columns(sink)) for sweep in stage.sweeps)
+    moved = tuple(filter(is_of_columns, stage.sinks))
+    first = dataclasses.replace(stage, sweeps=tuple(filter(None, staying)))
+    second = dataclasses.replace(stage, row=stage.column, column=stage.row, sweeps=(moved,), is_turned=True)
+    return [each for each in (first, second) if each.sinks]

@@ -1,6 +1,8 @@
 """Computes the values of a chain for one block of rows, a tile at a time. The vectors run along the rows.
 
 So what belongs to a row is a vector, and reducing along the columns needs no horizontal sums.
+
+A GPU holds a tile in registers and has no cache to spare. So it keeps nothing between sweeps and packs no operands.
 """
 
 import collections
@@ -99,6 +101,8 @@ class RowBlock:
     def _of_columns(self, value: Expr, loop: Loop) -> Expr:
         """A load of an operand that is the same for all rows. It is packed unless it is dense as it lies."""
         tile, plain, features = self.tile, self._plain(value, loop), self.features(value, loop)
+        if tile.on_a_gpu:
+            return plain
         used, size = expr.symbols_used([value])[value], sizes.product(loop.extents[name] for name in features)
         if value.op == "read" and not value.args and tile.arrays[value.detail.array].dtype == value.dtype:
             offset = tile.arrays.offset(value.detail)
@@ -116,6 +120,16 @@ class RowBlock:
             self.task.nest(tile.numbers([self.column]), step)
             self._copies[value, None] = tile.load(whole)
         return self._copies[value, None]
+
+    def _for_all_rows(self, value: Expr, loop: Loop) -> Expr:
+        """A value that no row has a part in. A GPU's threads each have a few rows, and so share that of a column."""
+        used = expr.symbols_used([value])[value]
+        is_of_a_column = self.column in used and not self.features(value, loop) and value.dtype in dtypes.FLOATS
+        if not (self.tile.on_a_gpu and is_of_a_column):
+            return self._plain(value, loop)
+        if value not in self._sweep.values:
+            self._sweep.values[value] = self._sweep.body.packed(self._plain(value, loop), [], [self.column])
+        return self._sweep.values[value]
 
     def _in_tile(self, value: Expr, loop: Loop) -> Expr:
         """The load of a value of pairs, which a loop before those of its level stores in the tile."""
@@ -166,10 +180,10 @@ class RowBlock:
         def shortcut(node: Expr) -> Expr | None:
             is_read, is_plain = node.op == "read", used[node].isdisjoint(own_features)
             if self.row not in used[node]:
-                return self._plain(node, loop)
+                return self._for_all_rows(node, loop)
             if self.column not in used[node]:
                 return self._plain(node, loop) if node.op == "index" else self.of_rows(node, loop)
-            earlier = self._computed.get(node)
+            earlier = None if self.tile.on_a_gpu else self._computed.get(node)
             if (
                 earlier
                 and earlier.sweep is not self._sweep
@@ -178,7 +192,8 @@ class RowBlock:
                 return self._kept(node)
             if is_read and node.detail.array in self.stage.sources:
                 return self._source(node, loop)
-            if is_read and not node.args and sizes.slope(self.tile.arrays.offset(node.detail), self.row) != 1:
+            is_dense = is_read and not node.args and not self.tile.on_a_gpu
+            if is_dense and sizes.slope(self.tile.arrays.offset(node.detail), self.row) != 1:
                 return self._transposed(node, loop)
             return self._in_tile(node, loop) if features and is_plain and node.args else None
 

@@ -14,6 +14,7 @@ from sdfg_opt.ir.sizes import Size
 
 _CACHE_LINE, _CONFLICTING = 64, 512
 """In bytes. Rows that lie a multiple of the second apart compete for a few sets of the cache."""
+_BANKS, _BANKS_PER_QUAD = 32, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Tile:
     def __init__(self, label: str, arrays: Arrays) -> None:
         self.label, self.arrays = label, arrays
         self.blocks: dict[Size, Block] = {}
+        self.on_a_gpu = settings.current().device == "cuda"
         self._numbers = 0
 
     def new_number(self) -> Size:
@@ -87,7 +89,10 @@ class Tile:
         """A type with the `outer` extents, around rows that are contiguous and start on a vector."""
         size, length = dtypes.itemsize(dtype), sizes.product(row)
         pitch = length
-        if isinstance(length, int) and length * size > _CACHE_LINE:
+        if self.on_a_gpu:
+            # A quad's threads are two rows apart, and so meet in no bank of shared memory.
+            pitch += _BANKS_PER_QUAD * (isinstance(length, int) and length % _BANKS == 0)
+        elif isinstance(length, int) and length * size > _CACHE_LINE:
             unit = settings.current().vector_bytes // size
             pitch = sizes.ceil_div(length, unit) * unit
             pitch += _CACHE_LINE // size * (pitch * size % _CONFLICTING == 0)
@@ -129,11 +134,11 @@ class Body:
     def pack_into(self, target: Access, value: Expr, order: Sequence[Size], label: str = "pack") -> None:
         """Store a value in loops of this order.
 
-        A value that lies the other way round in memory is computed along its own rows first, and then transposed.
+        On the CPU, a value that lies the other way round is computed along its own rows first, and then transposed.
         """
         order = self.tile.moving(order)
         natural = self.tile.order_for(order, (), [value])
-        if value.op != "read" and natural[-1:] != order[-1:]:
+        if value.op != "read" and natural[-1:] != order[-1:] and not self.tile.on_a_gpu:
             value = self.packed(value, natural[:-1], natural[-1:], label)
         self.parts.append(self.tile.loop(order, [Store(target, value)], label))
 

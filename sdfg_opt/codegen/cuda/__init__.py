@@ -3,7 +3,7 @@
 from sdfg_opt.codegen.cuda.generation import generate
 from sdfg_opt.codegen.cuda.regions import generate_region
 from sdfg_opt.codegen.cuda.sources import entries, source_file
-from sdfg_opt.codegen.cuda.tiles import generate_scope
 from sdfg_opt.codegen.cuda.tiling import tile, tuned
+from sdfg_opt.codegen.cuda.warps import generate_scope
 
 __all__ = ["entries", "generate", "generate_region", "generate_scope", "source_file", "tile", "tuned"]

@@ -70,5 +70,14 @@ class CudaConstants:
     shared_bytes: int = 24 << 10
     """How much shared memory the local arrays of a recurrence may take."""
 
+    # Tiles in the registers of four warps.
+    widest_fragment: int = 128
+    piece_of_wide_operands: int = 64
+    registers_for_fragments: int = 192
+    """Of a thread's 255."""
+    panel_bytes: int = 36 << 10
+    static_shared_bytes: int = 47 << 10
+    """A kernel may declare 48 KiB, of which its reductions need a little."""
+
 
 CUDA = CudaConstants()

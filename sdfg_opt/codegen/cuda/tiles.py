@@ -1,10 +1,11 @@
 """A tiled scope as CUDA threads: a block takes a task, and its threads share the results of each innermost loop.
 
-The local arrays are in global memory, with an instance for each block, but for the small ones of a recurrence.
+Local arrays that do not fit on the chip are in global memory, with an instance for each block.
 """
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import sympy
 
@@ -26,7 +27,7 @@ from sdfg_opt.runtime.plan import BLOCK
 _ELEMENT, _TASK = map(sizes.symbol, ("element", "task"))
 
 
-def _collides(store: Store, extents: Mapping[Size, Size]) -> bool:
+def collides(store: Store, extents: Mapping[Size, Size]) -> bool:
     """Whether two values of the parameters that a flat store keeps may reach one element."""
     split = None if store.positions else indexing.terms(store.target.index[0], extents)
     if split is None:
@@ -36,8 +37,9 @@ def _collides(store: Store, extents: Mapping[Size, Size]) -> bool:
     return not all(sizes.at_most(step * count, above) for (step, count), (above, _) in itertools.pairwise(walks))
 
 
-class _Printer(ScopePrinter):
+class TilePrinter(ScopePrinter):
     index_type = "Index"
+    threads: ClassVar[int] = BLOCK
 
     def __init__(self, flat: FlatScope) -> None:
         super().__init__(flat)
@@ -58,7 +60,7 @@ class _Printer(ScopePrinter):
             if name in self.in_registers:
                 self.write(f"{name}[0] = {value.format(0)};")
                 continue
-            with self.counting(_ELEMENT, self.arrays[name].span, BLOCK, "threadIdx.x"):
+            with self.counting(_ELEMENT, self.arrays[name].span, self.threads, "threadIdx.x"):
                 self.write(f"{name}[{_ELEMENT}] = {value.format(_ELEMENT)};")
         self._wait_for(values)
 
@@ -76,12 +78,12 @@ class _Printer(ScopePrinter):
         for store in stores:
             if not store.combine:
                 statements.store(store.target, statements.value(store.value))
-            elif _collides(store, extents):
+            elif collides(store, extents):
                 statements.combine_anywhere(store, shared=False)
             else:
                 totals[name := f"total{len(totals)}"] = store
                 statements.write(f"{name} = {combiner(store)}::apply({name}, {statements.value(store.value)});")
-        with self.counting(_ELEMENT, sizes.product(parallel.values()), BLOCK, "threadIdx.x"):
+        with self.counting(_ELEMENT, sizes.product(parallel.values()), self.threads, "threadIdx.x"):
             self.digits(_ELEMENT.name, parallel)
             for name, store in totals.items():
                 self.write(f"auto {name} = so::broadcast<1>({self.address(store.target)});")
@@ -94,31 +96,37 @@ class _Printer(ScopePrinter):
         alike: dict[tuple[Size, ...], list[Store]] = {}
         for store in loop.stores:
             # One thread scatters, so that the sums are the same in every run.
-            kept = () if store.combine and _collides(store, loop.extents) else store.target.symbols
+            kept = () if store.combine and collides(store, loop.extents) else store.target.symbols
             alike.setdefault(tuple(name for name in loop.extents if name in kept), []).append(store)
         for shared, stores in alike.items():
             self._stores(stores, loop.extents, shared)
         self._wait_for((*loop.inputs, *loop.outputs))
 
+    def declare(self, name: str) -> None:
+        kind, span = ctype(self.arrays[name].dtype), size_code(self.arrays[name].span)
+        if name in self.in_registers:
+            self.write(f"{kind} {name}[1] = {{}};")
+        elif name in self.in_shared_memory:
+            self.write(f"alignas(16) __shared__ {kind} {name}[{span}];")
+        else:
+            self.write(f"{kind}* const {name} = all_{name} + Index(blockIdx.x) * ({span});")
+
+    def declare_locals(self) -> None:
+        for name in self.flat.scope.all_locals:
+            self.declare(name)
+
     def print_tasks(self, blocks: Size) -> None:
         scope = self.flat.scope
-        for name in scope.all_locals:
-            kind, span = ctype(self.arrays[name].dtype), size_code(self.arrays[name].span)
-            if name in self.in_registers:
-                self.write(f"{kind} {name}[1] = {{}};")
-            elif name in self.in_shared_memory:
-                self.write(f"__shared__ {kind} {name}[{span}];")
-            else:
-                self.write(f"{kind}* const {name} = all_{name} + Index(blockIdx.x) * ({span});")
+        self.declare_locals()
         with self.counting(_TASK, sizes.product(scope.extents.values()), blocks, "blockIdx.x"):
             self.digits(_TASK.name, scope.extents)
             self.body(scope, scope.body)
 
 
-def generate_scope(flat: FlatScope) -> tuple[Kernel, dict[str, TensorType]]:
-    printer, tasks = _Printer(flat), sizes.product(flat.scope.extents.values())
+def kernel_of(printer: TilePrinter) -> tuple[Kernel, dict[str, TensorType]]:
+    flat, tasks = printer.flat, sizes.product(printer.flat.scope.extents.values())
     on_chip = printer.in_registers | printer.in_shared_memory
-    local = {name: flat.arrays[name] for name in flat.scope.all_locals if name not in on_chip}
+    local = {name: printer.arrays[name] for name in flat.scope.all_locals if name not in on_chip}
     blocks = sizes.minimum(tasks, CUDA.blocks_with_locals) if local else tasks
     printer.print_tasks(blocks)
     scratch = {f"all_{name}": TensorType(t.dtype, (sizes.normal(blocks * t.span),), (1,)) for name, t in local.items()}
@@ -127,5 +135,12 @@ def generate_scope(flat: FlatScope) -> tuple[Kernel, dict[str, TensorType]]:
     ]
     written = frozenset((*flat.scope.outputs, *scratch))
     return Kernel(
-        Code(printer.text, blocks=blocks), tuple(types), written, flat.symbols, False, (tasks,), flat.work
+        Code(printer.text, blocks=blocks),
+        tuple(types),
+        written,
+        flat.symbols,
+        False,
+        (tasks,),
+        flat.work,
+        printer.threads,
     ), scratch

@@ -7,6 +7,7 @@
 #include "functions.cuh"
 #include "indices.cuh"
 #include "memory.cuh"
+#include "products.cuh"
 #include "reductions.cuh"
 #include "rows.cuh"
 #include "transposition.cuh"

@@ -17,6 +17,10 @@ struct Kernel {
 void barrier();
 // Gives `value` to the warp, and returns the one that lane `source` gave.
 unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned source);
+// ldmatrix.sync.aligned.m8n8.x4{.trans}.shared.b16, given the 16 bytes at this thread's address.
+void ldmatrix(unsigned* registers, const unsigned* row, bool transposed);
+// mma.sync.aligned.m16n8k16.row.col.f32.{f16,bf16}.{f16,bf16}.f32, with the same registers as C and D.
+void mma(float* d, const unsigned* a, const unsigned* b, bool is_bfloat);
 void note_atomic(const void* address);
 
 }  // namespace emulator

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "matrix_instructions.h"
+
 emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
@@ -32,6 +34,8 @@ struct Thread {
     uintptr_t place = 0;
     unsigned source = 0;
     unsigned long long given = 0, received = 0;
+    WarpInstruction instruction = nullptr;
+    void* operands = nullptr;
 };
 
 Registers scheduler;
@@ -116,9 +120,12 @@ void run_warp(unsigned begin, unsigned end, bool falling) {
         for (unsigned step = 0; step < end - begin; ++step) resume(falling ? end - 1 - step : begin + step);
         if (!all_wait(begin, end, State::at_shuffle, "divergent shuffle: its warp waits elsewhere")) return;
         if (end - begin < warp_threads) fail("a shuffle's mask names threads that the block does not have");
+        void* operands[warp_threads];
         for (unsigned number = begin; number < end; ++number) {
             threads[number].received = threads[begin + threads[number].source].given;
+            operands[number - begin] = threads[number].operands;
         }
+        if (threads[begin].instruction) threads[begin].instruction(operands);
     }
 }
 
@@ -133,6 +140,13 @@ unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned sou
     thread.source = source % warp_threads;
     wait(State::at_shuffle);
     return thread.received;
+}
+
+void as_a_warp(WarpInstruction instruction, void* operands) {
+    Thread& thread = threads[threadIdx.x];
+    thread.instruction = instruction, thread.operands = operands;
+    wait(State::at_shuffle);
+    thread.instruction = nullptr;
 }
 
 void run_block(const Kernel& kernel, const char* arguments, bool falling) {
