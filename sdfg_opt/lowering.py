@@ -15,6 +15,7 @@ from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.labels import labelled
 from sdfg_opt.ir.operations import Arrays, Call, Loop, Operation, Operator, Scope, dense_like
 from sdfg_opt.ir.subgraphs import Subgraph
+from sdfg_opt.onnx_impls import fused_attention
 from sdfg_opt.onnx_impls.registry import KINDS, REGISTERED, OnnxOperator
 from sdfg_opt.onnx_impls.torch_operator import TorchOperator
 
@@ -97,7 +98,8 @@ def _lower(graph: onnx.GraphProto, captured: Mapping[str, tuple[TensorType, bool
             names[name] = arrays.declare(node.op_type, dense_like(alike[0] if alike else tensor, tensor.dtype))
         operator: Operator
         if node.domain == TORCH_DOMAIN:
-            operator = TorchOperator(labelled(attributes["target"], [(at, False)]), attributes["call"])
+            kind = fused_attention.FusedAttention if attributes["target"] == fused_attention.TARGET else TorchOperator
+            operator = kind(labelled(attributes["target"], [(at, False)]), attributes["call"])
         else:
             label = labelled(node.op_type, [(at, False)])
             operator = KINDS.get(node.op_type, OnnxOperator).for_node(label, attributes, operands, node.output, known)

@@ -43,7 +43,7 @@ class _Aliaser:
             elif operator and operator.needs_strides:
                 self.fixed.update(operation.outputs)
                 self.particular.update(operation.inputs)
-                self.exact.update(operation.inputs)
+                self.exact.update(() if operator.reads_any_strides else operation.inputs)
             for loop in loops_in(operation):
                 self.particular.update(name for name in loop.inputs if is_reused(name, loop, self.arrays))
                 self.particular.update(store.array for store in loop.stores if store.combine)

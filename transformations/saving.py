@@ -5,6 +5,7 @@ computed again to what the backward pass reads.
 """
 
 import bisect
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import networkx as nx
 from sdfg_opt import settings
 from sdfg_opt.dace_bridge.graph import to_optimize
 from sdfg_opt.dace_bridge.scopes import without_locals
-from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import dtypes, indexing, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
@@ -32,6 +33,7 @@ from sdfg_opt.ir.operations import (
 )
 from sdfg_opt.ir.recurrences import Equations, from_states, restacked
 from sdfg_opt.ir.rows import memory_order
+from sdfg_opt.transformations.inlining import rearranges
 from sdfg_opt.transformations.pairwise.hook import arrays_in_tiles
 from sdfg_opt.transformations.recomputation import packed, recomputing, stored_type, value_keys
 from sdfg_opt.transformations.recurrences.products import holds_products
@@ -56,6 +58,19 @@ def _stored_anyway(forward: Sequence[Operation]) -> set[str]:
         stored.update(name for name in operation.inputs if calls_before.get(name, 0) < level)
         calls_before.update(dict.fromkeys(operation.outputs, level))
     return stored
+
+
+def _is_view(store: Store, loop: Loop, arrays: Arrays) -> bool:
+    """Whether the readers of an array need no copy: tiles read through anything, and libraries take strides."""
+    if store.combine or p.cost(store.roots):
+        return False
+    if settings.current().tiles:
+        return True
+    value, tensor = store.value, arrays[store.array]
+    if value.op != "read" or value.args or arrays[value.detail.array].dtype != tensor.dtype:
+        return False
+    strides = indexing.strides_for(store.target, arrays.offset(value.detail), loop.extents, tensor.strides)
+    return strides is not None and not rearranges(tensor, dataclasses.replace(tensor, strides=strides))
 
 
 class _Network:
@@ -102,7 +117,7 @@ class _Network:
             for store in operation.stores:
                 self.sources.setdefault(store.array, []).extend(keys[root] for root in store.roots)
                 self.price[store.array] = _REDUCTION if store.combine else 0
-                if settings.current().tiles and not store.combine and p.cost(store.roots) == 0:
+                if _is_view(store, operation, self.arrays):
                     self.views[store.array] = [node.detail.array for node in walk(store.roots) if node.op == "read"]
         else:
             price = operation.operator.recomputation(operation, self.arrays) if isinstance(operation, Call) else None
@@ -135,7 +150,7 @@ class _Network:
         if node in settings.current().outputs:
             # The caller may edit a result in place, so a copy of it is better. A library call needs the result itself.
             return 4 * _EXTRA * size if barrier else None
-        # Tiles read through any view, so a tie goes to the array that is viewed.
+        # A tie goes to the array that is viewed.
         return size * (_STORED if barrier or node in self.stored else _EXTRA) + (node in self.views)
 
     def cut(self, affordable: float) -> tuple[int, list[Any]]:

@@ -339,6 +339,11 @@ class Operator:
         return self.runs_as not in (CallKind.LIBRARY, CallKind.KERNELS)
 
     @property
+    def reads_any_strides(self) -> bool:
+        """Whether, despite `needs_strides`, an operand need keep only its contiguous dimension."""
+        return False
+
+    @property
     def is_random(self) -> bool:
         return False
 

@@ -33,3 +33,12 @@ def assert_same_step(ours, plain, *args):
         torch.manual_seed(1)
         found.append([*step(module, *args), *module.buffers()])
     assert_same(*found)
+
+
+def assert_as_accurate(found, expected, exact):
+    """Half precision is rounded less often than in eager, so both are measured against float32."""
+    for at, (mine, theirs, wide) in enumerate(zip(found, expected, exact, strict=True)):
+        assert (mine is None) == (theirs is None), at
+        if mine is not None:
+            assert (mine.dtype, mine.device) == (theirs.dtype, theirs.device), at
+            assert (mine - wide).norm() <= 2 * (theirs - wide).norm() + 4e-3 * wide.norm() + 1e-6, at

@@ -1,12 +1,9 @@
 """PyTorch takes a call apart in other ways for CUDA tensors than for the CPU's."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import sdfg_opt
@@ -14,30 +11,13 @@ from sdfg_opt.export.size_assumptions import assumptions
 from sdfg_opt.export.translate import translate
 from sdfg_opt.tracing.fake_run import Invocation
 from sdfg_opt.tracing.generalization import trace_call
-from tests.gpu.common import assert_same_step, pair, step
+from tests.gpu.common import assert_as_accurate, assert_same_step, pair, step
 from tests.integration.test_workloads import language_model
 from tests.operators.runner import Case, arguments
 from tests.operators.table import FAMILIES
 from tests.support.harness import HALVES, ON_A_GPU, Function, assert_matches_eager, leaf, optimized
 
 pytestmark = ON_A_GPU
-
-BACKENDS = {
-    "default": None,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "math": SDPBackend.MATH,
-}
-
-
-def assert_as_accurate(found, expected, exact):
-    """Half precision is rounded less often than in eager, so both are measured against float32."""
-    for at, (mine, theirs, wide) in enumerate(zip(found, expected, exact, strict=True)):
-        assert (mine is None) == (theirs is None), at
-        if mine is not None:
-            assert (mine.dtype, mine.device) == (theirs.dtype, theirs.device), at
-            assert (mine - wide).norm() <= 2 * (theirs - wide).norm() + 4e-3 * wide.norm() + 1e-6, at
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -55,90 +35,6 @@ def test_the_table_needs_no_fallback_and_keeps_symbols(family, dtype):
         assert not found.fallbacks, row.name
         if dtype == torch.float32 and not (torch.__version__ < "2.13" and "attention" in row.name):
             assert found.symbols or not model(row, "cpu").symbols, row.name
-
-
-@pytest.mark.parametrize(
-    ("backend", "form"),
-    [
-        *(("default", form) for form in ("causal", "mask", "bias", "grouped", "odd width", "cross")),
-        *(("flash", form) for form in ("causal", "grouped", "odd width")),
-        *(("efficient", form) for form in ("mask", "bias", "cross")),
-        *(("cudnn", form) for form in ("causal", "mask")),
-        ("math", "mask"),
-    ],
-)
-def test_attention(backend, form):
-    width, keys, heads = 12 if form == "odd width" else 16, 11 if form == "cross" else 7, 2 if form == "grouped" else 4
-    args = [leaf(2, 4, 7, width), leaf(2, heads, keys, width), leaf(2, heads, keys, width)]
-    args += {"mask": [torch.ones(7, 7).tril().bool()], "bias": [leaf(4, 7, 7)]}.get(form, [])
-    options = {"is_causal": form in ("causal", "cross"), "enable_gqa": form == "grouped"}
-    ours, plain = pair(Function(lambda *given: F.scaled_dot_product_attention(*given, **options)))
-    halves = [arg.to("cuda", torch.float16 if arg.is_floating_point() else None) for arg in args]
-    exact = step(plain, *[arg.float() if arg.is_floating_point() else arg for arg in halves])
-    with sdpa_kernel(BACKENDS[backend]) if BACKENDS[backend] else contextlib.nullcontext():
-        assert_as_accurate(step(ours, *halves), step(plain, *halves), exact)
-
-
-def test_attention_in_halves_is_pytorchs_own_unless_the_math_backend_is_chosen():
-    heads = [leaf(2, 4, 7, 16, dtype=torch.bfloat16).cuda() for _ in range(3)]
-    for backend, calls in ((SDPBackend.FLASH_ATTENTION, 1), (SDPBackend.MATH, 0)):
-        with sdpa_kernel(backend):
-            built = sdfg_opt.build(optimized(F.scaled_dot_product_attention), *heads)
-        names = [getattr(step, "name", "") for step in built.forward._artifact.plan.steps]
-        assert sum("attention" in name for name in names) == calls and ("MatMul" in names) == (not calls)
-
-
-def test_flash_attention_aligns_a_causal_mask_with_the_last_key():
-    def attend(query, keys):
-        return torch.ops.aten._scaled_dot_product_flash_attention(query, keys, keys, is_causal=True)[0]
-
-    def reference(query, keys):
-        return F.scaled_dot_product_attention(query, keys, keys, torch.ones(3, 7, device="cuda").tril(4).bool())
-
-    args = [leaf(2, 4, length, 16, dtype=torch.float16).cuda() for length in (3, 7)]
-    found = step(optimized(attend), *args)
-    assert_as_accurate(found, step(Function(attend), *args), step(Function(reference), *[x.float() for x in args]))
-
-
-@pytest.mark.parametrize("keys", [32, 30])
-def test_a_padding_mask_is_not_written_out_for_all_heads(keys):
-    ours, plain = pair(Function(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)))
-    x, mask = leaf(2, 4, keys, 8, dtype=torch.float16).cuda(), leaf(2, 1, 1, keys, dtype=torch.float16).cuda()
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        assert_as_accurate(step(ours, x, mask), step(plain, x, mask), step(plain, x.float(), mask.float()))
-    for sdfg in (ours.forward_sdfg, ours.backward_sdfg):
-        assert all(sdfg.arrays[node.data].total_size <= x.numel() for node in sdfg.data_nodes())
-
-
-def test_attention_in_halves_has_a_second_derivative():
-    def penalty(function, x):
-        (gradient,) = torch.autograd.grad(function(x, x, x).float().square().sum(), x, create_graph=True)
-        return torch.autograd.grad(gradient.float().square().sum(), x)
-
-    x, attention = leaf(1, 2, 5, 16, dtype=torch.float16).cuda().mul(0.5), F.scaled_dot_product_attention
-    found = penalty(optimized(attention), x)
-    with sdpa_kernel(SDPBackend.MATH):
-        assert_as_accurate(found, penalty(attention, x), penalty(attention, x.float()))
-
-
-def test_attention_in_halves_drops_the_same_weights_each_way():
-    module = optimized(lambda keys, values: F.scaled_dot_product_attention(keys, keys, values, dropout_p=0.5))
-    values = torch.eye(16, dtype=torch.float16, device="cuda").view(1, 1, 16, 16).requires_grad_()
-    weights = module(torch.zeros_like(values), values)
-    (gradient,) = torch.autograd.grad(weights, values, values.detach())
-    assert torch.equal(gradient, weights.mT) and 0 < weights.count_nonzero() < 256
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_masked_attention_needs_at_most_two_dynamic_builds(dtype):
-    """PyTorch pads a mask unless its rows are aligned."""
-    ours, plain = pair(Function(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)), dynamic=True)
-    builds = []
-    ours.append_post_compile_hook("count", builds.append)
-    for length in (6, 16, 7, 32, 21, 48):
-        x, mask = leaf(2, 3, length, 16, dtype=dtype).cuda(), torch.ones(length, length).tril().bool().cuda()
-        assert_as_accurate(step(ours, x, mask), step(plain, x, mask), step(plain, x.float(), mask))
-    assert len(builds) <= 2
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

@@ -13,8 +13,9 @@ from sdfg_opt.export.translate.arithmetic import scaled
 from sdfg_opt.export.translate.dropout import dropout
 from sdfg_opt.export.translate.emitter import Emitter, Ref, require, rule
 from sdfg_opt.export.translate.opaque import call_torch
-from sdfg_opt.ir import dtypes, sizes
+from sdfg_opt.ir import sizes
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls import fused_attention
 from sdfg_opt.tracing.operand_checks import checks, checks_function, expands
 
 
@@ -144,25 +145,36 @@ def flash_attention(g: Emitter, **arguments: Any) -> Ref | list[Ref | None]:
     return attention_on_a_gpu(g, **arguments)
 
 
-@rule("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+@rule("_scaled_dot_product_efficient_attention")
+def efficient_attention(g: Emitter, **arguments: Any) -> Ref | list[Ref | None]:
+    """Its gradients have the heads inside the positions, and ours lie as the operands are declared."""
+    for name in ("query", "key", "value"):
+        operand = arguments[name] = g.op("Identity", g.stored(given := arguments[name]))
+        g.types[operand.name].strides = sizes.dense_strides(operand.shape, [0, 2, 1, 3])
+        g.with_gradient.update([operand] * (given in g.with_gradient))
+    return attention_on_a_gpu(g, **arguments)
+
+
+@rule("_scaled_dot_product_cudnn_attention")
 def attention_on_a_gpu(
     g: Emitter,
+    query: Ref,
+    key: Ref,
+    value: Ref,
     attn_bias: Ref | None = None,
     compute_log_sumexp: bool = False,
     return_debug_mask: bool = False,
-    **arguments: Any,
+    **options: Any,
 ) -> Ref | list[Ref | None]:
-    """Calls PyTorch's fused attention for halves, as products in float32 would leave the tensor cores idle.
-
-    The call is to the public operator, which picks a kernel for the layouts that it gets. Its gradient runs it again,
-    and so could not repeat a dropout.
-    """
-    is_masked_twice = attn_bias is not None and arguments["is_causal"]
-    if g.result.dtype not in dtypes.HALVES or arguments["dropout_p"] or is_masked_twice:
-        return attention(g, attn_mask=attn_bias, **arguments)
-    grouped = arguments["query"].shape[1] != arguments["key"].shape[1]
-    arguments |= {"attn_mask": attn_bias and _unexpanded(g, attn_bias), "enable_gqa": grouped}
-    return call_torch(g, "aten.scaled_dot_product_attention.default", arguments, [g.result])
+    """Calls PyTorch's fused attention. The call is to the public operator, which picks a kernel for what it gets."""
+    if attn_bias is not None and options["is_causal"]:
+        return attention(g, query, key, value, attn_mask=attn_bias, **options)
+    mask = attn_bias and _unexpanded(g, attn_bias)
+    g.with_gradient.update([mask] * (attn_bias in g.with_gradient))
+    operands = {"query": query, "key": key, "value": value, "attn_mask": mask}
+    is_pinned = bool(options["dropout_p"]) or not g.with_gradient.isdisjoint(operands.values())
+    options["enable_gqa"] = query.shape[1] != key.shape[1]
+    return call_torch(g, fused_attention.TARGET, operands | options, [g.result], random=is_pinned)
 
 
 def _unexpanded(g: Emitter, mask: Ref) -> Ref:

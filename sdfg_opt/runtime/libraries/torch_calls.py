@@ -26,12 +26,12 @@ import torch
 from torch import Tensor
 
 from sdfg_opt import torch_private
+from sdfg_opt.errors import SdfgOptError
 from sdfg_opt.ir import sizes
-from sdfg_opt.runtime.libraries import tapes
+from sdfg_opt.runtime.libraries import attention, tapes
 from sdfg_opt.runtime.libraries.tapes import Tape
 
 Function = Callable[[Sequence[Tensor]], list[Any]]
-ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
 def _as_complex(pairs: Tensor) -> Tensor:
@@ -90,8 +90,12 @@ class _Supplying(torch_private.TorchDispatchMode):
 def _call(name: str, attributes: Mapping[str, Any], symbols: Mapping[str, int], device: torch.device) -> Function:
     """The operator itself, as a function of the step's inputs."""
     operator: Any = functools.reduce(getattr, name.split("."), torch.ops)
-    if name == ATTENTION and len(attributes.get("reversals", ())) > 1:
-        # The fused kernels have no second derivative.
+    if name == attention.NAME and len(attributes.get("reversals", ())) > 1:
+        if attributes["arguments"]["dropout_p"]:
+            raise SdfgOptError(
+                "PyTorch's fused attention has no second derivative, and its dropout cannot be repeated without it. "
+                "Call scaled_dot_product_attention under `sdpa_kernel(SDPBackend.MATH)`."
+            )
         operator = torch_private.unfused_attention
     schema = torch_private.schema_of(operator)
     declared = (formal.name for formal in schema.arguments if formal.alias_info and formal.alias_info.is_write)
@@ -150,6 +154,16 @@ def _gradient(call: Function, attributes: Mapping[str, Any], device: torch.devic
     return function
 
 
+def _attention(call: Function, attributes: Mapping[str, Any], device: torch.device) -> Function:
+    """Fused attention or a gradient of it. Its tape is of its own kind."""
+    if "tape" not in attributes:
+        call = attention.forward(call, 3 + bool(attributes["arguments"]["attn_mask"]))
+        return _gradient(call, attributes, device) if "reversals" in attributes else call
+    if "reversals" in attributes:
+        return attention.gradient(attributes["reversals"][0][2])
+    return attention.recording(call, attributes["tape"]["inputs"])
+
+
 def _or_none(call: Function, conditions: Sequence[tuple[int, int]]) -> Function:
     """The call, or None if each token notes that its position had no gradient."""
 
@@ -162,7 +176,7 @@ def _or_none(call: Function, conditions: Sequence[tuple[int, int]]) -> Function:
 
 def held_inputs(name: str, attributes: Mapping[str, Any], count: int) -> range:
     """The inputs that a step may hold on to. A tape does so, and so may a user's operator or backward formula."""
-    if name.startswith("aten.") and "tape" not in attributes:
+    if name == attention.NAME or (name.startswith("aten.") and "tape" not in attributes):
         return range(0)
     return range(attributes["reversals"][0][0] if "reversals" in attributes else 0, count)
 
@@ -172,7 +186,9 @@ def function_for(
 ) -> Function:
     """The step as a function from its inputs to its outputs."""
     function = _call(name, attributes, symbols, device)
-    if "reversals" in attributes:
+    if name == attention.NAME:
+        function = _attention(function, attributes, device)
+    elif "reversals" in attributes:
         function = _gradient(function, attributes, device)
     elif "tape" in attributes:
         function = _recording(function, attributes["tape"]["inputs"], device)

@@ -38,8 +38,17 @@ def _attention_weights(query, key, bias, causal, scale, dropout, seed):
 def _attention(query, key, value, bias, dropout, causal, scale):
     seed = torch.randint(2**62, ())
     weights, kept, _ = _attention_weights(query, key, bias, causal, scale, dropout, seed)
-    result = ((weights * kept) @ _each_head(value, query)).to(query.dtype)
-    return result.transpose(1, 2).contiguous().transpose(1, 2), seed
+    return ((weights * kept) @ _each_head(value, query)).to(query.dtype), seed
+
+
+def _heads_inside(tensor):
+    """The layout of all that the efficient kernels return, by PyTorch's fake kernels."""
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _laid_out_as(tensor, operand):
+    """The layout of what the other kernels return."""
+    return torch.empty_like(operand).copy_(tensor) if tensor.shape == operand.shape else tensor
 
 
 def _attention_backward(gradient, query, key, value, bias, dropout, causal, scale, seed):
@@ -58,24 +67,25 @@ def _unused(count):
 @replaces(aten._scaled_dot_product_efficient_attention.default)
 def _efficient(query, key, value, bias, _, dropout=0.0, causal=False, scale=None):
     result, seed = _attention(query, key, value, bias, dropout, causal, scale)
-    return result, *_unused(1), seed, *_unused(1)
+    return _heads_inside(result), *_unused(1), seed, *_unused(1)
 
 
 @replaces(aten._scaled_dot_product_efficient_attention_backward.default)
 def _efficient_backward(gradient, query, key, value, bias, _, __, seed, ___, dropout, wanted, causal=False, scale=None):
     found = _attention_backward(gradient, query, key, value, bias, dropout, causal, scale, seed)
-    return *found[:3], found[3] if wanted[3] else None
+    return *map(_heads_inside, found[:3]), found[3] if wanted[3] else None
 
 
 @replaces(aten._scaled_dot_product_cudnn_attention.default)
 def _cudnn(query, key, value, bias, _, dropout=0.0, causal=False, __=False, scale=None):
     result, seed = _attention(query, key, value, bias, dropout, causal, scale)
-    return result, *_unused(3), query.shape[2], key.shape[2], seed, *_unused(2)
+    return _laid_out_as(result, query), *_unused(3), query.shape[2], key.shape[2], seed, *_unused(2)
 
 
 @replaces(aten._scaled_dot_product_cudnn_attention_backward.default)
 def _cudnn_backward(gradient, query, key, value, _, __, seed, ___, bias, *rest, scale=None):
-    return tuple(_attention_backward(gradient, query, key, value, bias, *rest[-2:], scale, seed)[:3])
+    found = _attention_backward(gradient, query, key, value, bias, *rest[-2:], scale, seed)
+    return tuple(map(_laid_out_as, found, (query, key, value)))
 
 
 def _flash_bias(query, key, causal):
@@ -92,7 +102,8 @@ def _flash(query, key, value, dropout=0.0, causal=False, _=False, scale=None):
 def _flash_backward(gradient, query, key, value, *rest, scale=None):
     dropout, causal, seed, _ = rest[-4:]
     bias = _flash_bias(query, key, causal)
-    return tuple(_attention_backward(gradient, query, key, value, bias, dropout, False, scale, seed)[:3])
+    found = _attention_backward(gradient, query, key, value, bias, dropout, False, scale, seed)
+    return tuple(map(_laid_out_as, found, (query, key, value)))
 
 
 @replaces(aten._fused_rms_norm.default)
