@@ -64,7 +64,7 @@ wheels: venv
 		--requirement scripts/offline-requirements.txt
 	du -sh wheels
 
-# Uses the machine's own Python and PyTorch, and no network.
+# Uses the machine's own Python and PyTorch, and no network. It takes GPU_MINUTES, and writes into GPU_RESULTS.
 gpu:
 	$(PYTHON) scripts/run_on_gpu.py $(ARGS)
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks import catalog, report
 from benchmarks.launcher import Launcher
 from benchmarks.race import Settings
-from benchmarks.results import BUILT_IN, COMPILED, EAGER, INTEL, KEPT, OURS, Result, Results
+from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLEX, INTEL, KEPT, OURS, TIMES, Result, Results
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--results", type=Path, metavar="FILE", help="keep the results as JSON; a later run replaces its own rows")
     add("--no-run", action="store_true", help="only report what --results holds")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--no-compile", action="store_true", help="leave torch.compile out")
+    add("--no-compile", action="store_true", help="leave torch.compile and FlexAttention out")
     add("--seconds", type=float, default=3, help="how long to time each workload (default: 3, and 5 rounds at least)")
     add(
         "--kept",
@@ -81,7 +81,9 @@ def _resolve(arguments: argparse.Namespace) -> Results:
 
 
 def _measure(arguments: argparse.Namespace, results: Results) -> None:
-    contenders = [EAGER, BUILT_IN, *[COMPILED] * (not arguments.no_compile), OURS]
+    # FlexAttention has no backward pass on the CPU.
+    compilers = [] if arguments.no_compile else [COMPILED, *[FLEX] * (arguments.device == "cuda")]
+    contenders = [EAGER, BUILT_IN, *compilers, OURS]
     settings, deadline = Settings(arguments.device, contenders, arguments.seconds), arguments.time_limit
     earlier = Results(results.hardware, dict(results.rows))
     fresh: dict[str, Result] = {}
@@ -95,7 +97,7 @@ def _measure(arguments: argparse.Namespace, results: Results) -> None:
             row.absorb(fresh[part.name])
             if arguments.peer_cache:
                 row.absorb(earlier[part.name].builds_of(COMPILED))
-            if row == Result(row.name, failure=row.failure) and row.failure.endswith("cut short"):
+            if row.failure.endswith("cut short") and not any(map(row.times, TIMES)):
                 results.rows[row.name] = earlier.rows.get(row.name, row)
             if arguments.results:
                 results.save(arguments.results)

@@ -8,6 +8,7 @@ from torch import nn
 
 from benchmarks.attention import ATTENTION
 from benchmarks.compositions import COMPOSITIONS, Expression
+from benchmarks.flex import IN_BFLOAT16
 from benchmarks.pairwise import PAIRWISE
 from benchmarks.recurrences import RECURRENCES
 from benchmarks.research import RESEARCH
@@ -15,7 +16,7 @@ from benchmarks.workloads import FAMILIES, KERNELS, LONG, MODELS, Mish, leaf
 
 WITH_FLOOR = KERNELS | COMPOSITIONS | {"mish_64": lambda: (Mish(), (leaf(64),))}
 """Memory bounds these, and arithmetic the others."""
-WORKLOADS = WITH_FLOOR | MODELS | FAMILIES | ATTENTION | PAIRWISE | LONG | RESEARCH | RECURRENCES
+WORKLOADS = WITH_FLOOR | MODELS | FAMILIES | ATTENTION | IN_BFLOAT16 | PAIRWISE | LONG | RESEARCH | RECURRENCES
 """Each is timed as forward plus backward."""
 FROZEN = {"mobilenetv3_inference": "mobilenetv3", "resnet18_inference": "resnet18"}
 UNFROZEN = {"mobilenetv3_unfrozen_inference": "mobilenetv3", "resnet18_unfrozen_inference": "resnet18"}
@@ -37,6 +38,7 @@ DEFAULT_GROUPS = {
 GROUPS = DEFAULT_GROUPS | {
     "families": list(FAMILIES),
     "attention": list(ATTENTION),
+    "attention_bf16": list(IN_BFLOAT16),
     "pairwise": list(PAIRWISE),
     "long": list(LONG),
     "recurrences": list(RECURRENCES),
@@ -44,6 +46,9 @@ GROUPS = DEFAULT_GROUPS | {
     "memory": [LENGTH],
 }
 NAMES = [name for names in GROUPS.values() for name in names]
+_GPU_GROUPS = "kernels attention_bf16 pairwise attention compositions overhead models vision recurrences"
+ON_A_GPU = [name for group in _GPU_GROUPS.split() for name in GROUPS[group]]
+"""Those that `make gpu` races against torch.compile."""
 KEPT = ["kernels", "attention", "pairwise", "long", "recurrences"]
 """Those that are by default raced with an allocator that keeps its memory, too."""
 APART = ["mish", "bert", "efficientnet_b0", "linear_cross_entropy"]

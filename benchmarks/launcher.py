@@ -1,6 +1,7 @@
 """Decides which processes a run needs, and starts them."""
 
 import concurrent.futures
+import copy
 import dataclasses
 import json
 import math
@@ -15,7 +16,7 @@ from pathlib import Path
 from benchmarks import catalog
 from benchmarks.catalog import START_UP
 from benchmarks.race import Settings
-from benchmarks.results import BUILT_IN, COMPILED, DEFAULT, EAGER, INTEL, KEPT, Result
+from benchmarks.results import BUILT_IN, COMPILED, DEFAULT, EAGER, FLEX, INTEL, KEPT, Result
 from sdfg_opt.toolchain import cpu
 
 # With these, glibc never gives memory back, which spares the peers their page faults on large tensors.
@@ -28,6 +29,8 @@ int mkl_serv_cpuiszen() { return 0; }
 }
 """
 _SHARED = "shared"
+_BUILDING_SHARE = 0.7
+"""Of a time limit. One slow build must leave time to race the others."""
 
 
 @dataclasses.dataclass
@@ -96,7 +99,7 @@ class Launcher:
 
     def _apart(self, name: str, again: Mapping[str, Sequence[str]]) -> Iterator[Result]:
         """Each contender starts in a process of its own, and the race then finds the caches filled."""
-        contenders = [who for who in self.settings.contenders if who != BUILT_IN]
+        contenders = [who for who in self.settings.contenders if who not in (BUILT_IN, FLEX)]
         for who in contenders:
             if who != EAGER and not (who == COMPILED and name in self._filled):
                 yield from self._run("starting cold", [name], name, who=who)
@@ -117,9 +120,12 @@ class Launcher:
         if jobs > 1:
             # The last workloads are the largest, so they start first.
             ahead = [name for name in shared[::-1] if name in catalog.WORKLOADS]
+            now, builder = time.monotonic(), copy.copy(self)
+            builder.deadline = now + _BUILDING_SHARE * (self.deadline - now)
             with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-                for results in pool.map(lambda name: list(self._run("building", [name])), ahead):
-                    yield from results
+                for (result,) in pool.map(lambda name: list(builder._run("building", [name])), ahead):
+                    shared = [name for name in shared if not (name == result.name and result.failure)]
+                    yield result
         if by_default := [name for name in shared if not (name in again[KEPT] and self.only_kept)]:
             yield from self._run("racing", [START_UP, *by_default])
         for condition, chosen in again.items():

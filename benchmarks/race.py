@@ -13,7 +13,8 @@ from torch import nn
 
 import sdfg_opt
 from benchmarks.catalog import BUILT_INS, WITH_FLOOR, WORKLOADS
-from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLOOR, OURS, Result
+from benchmarks.flex import AS_FLEX, IN_BFLOAT16
+from benchmarks.results import BUILT_IN, COMPILED, EAGER, FLEX, FLOOR, OURS, Result
 from benchmarks.step import Step, check, seeds_for
 from benchmarks.workloads import Workload
 from sdfg_opt.profiling import time_funcs
@@ -38,9 +39,11 @@ def contenders(name: str, workload: Workload, settings: Settings) -> dict[str, S
         modules[BUILT_IN] = BUILT_INS[name](copy.deepcopy(module))
     if COMPILED in settings.contenders:
         modules[COMPILED] = copy.deepcopy(module)
+    args = [tensor.detach().to(settings.device).requires_grad_(tensor.requires_grad) for tensor in examples]
+    if FLEX in settings.contenders and name in AS_FLEX:
+        modules[FLEX] = AS_FLEX[name](copy.deepcopy(module), args)
     if OURS in settings.contenders:
         modules[OURS] = copy.deepcopy(module)
-    args = [tensor.detach().to(settings.device).requires_grad_(tensor.requires_grad) for tensor in examples]
     seeds = seeds_for(copy.deepcopy(module).to(settings.device), args)
     return {who: Step(module.to(settings.device), args, seeds) for who, module in modules.items()}
 
@@ -55,6 +58,7 @@ def first_calls(steps: dict[str, Step]) -> dict[str, float]:
     """Hands the modules to their compilers. The seconds include that, and whatever the compilers then import."""
     compilers: dict[str, Callable[[nn.Module], nn.Module]] = {
         COMPILED: compiled,
+        FLEX: lambda module: cast(nn.Module, torch.compile(module, dynamic=False, fullgraph=True)),
         OURS: lambda module: sdfg_opt.optimized_module(module, strict=True),
     }
     seconds = {}
@@ -72,8 +76,9 @@ def check_against_eager(steps: dict[str, Step]) -> None:
     for step in steps.values():
         step.module.train(not random)
     expected = steps[EAGER]()
-    for who in filter(steps.__contains__, (BUILT_IN, OURS)):
-        check(steps[who](), expected, who, steps[EAGER].in_float64)
+    exact = steps[EAGER].in_float32 if expected[0].dtype == torch.bfloat16 else steps[EAGER].in_float64
+    for who in filter(steps.__contains__, (BUILT_IN, FLEX, OURS)):
+        check(steps[who](), expected, who, exact)
     for step in steps.values():
         step.module.train()
 
@@ -116,7 +121,7 @@ def race(name: str, settings: Settings) -> Result:
     rounds = min(max(round(settings.seconds / one_round), _FEWEST_ROUNDS), _MOST_ROUNDS)
     times = timed(warmups=rounds // 10, num_iters=rounds)
     result.milliseconds = {who: statistics.median(series) for who, series in zip(functions, times, strict=True)}
-    if settings.device == "cuda" and FLOOR in functions:
+    if settings.device == "cuda" and (FLOOR in functions or name in IN_BFLOAT16):
         result.device_milliseconds = {who: _device_milliseconds(function) for who, function in functions.items()}
     result.saved_bytes = {who: step.saved_bytes() for who, step in steps.items()}
     return result

@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from benchmarks import catalog
+from benchmarks import catalog, gpu_targets
 from benchmarks.launcher import KEEPING
 from benchmarks.results import (
     BUILT_IN,
     COMPILED,
     DEFAULT,
     EAGER,
+    FLEX,
     FLOOR,
     INTEL,
     KEPT,
@@ -29,7 +30,7 @@ from benchmarks.results import (
 )
 from benchmarks.workloads import KERNELS, MODELS
 
-_PEERS = (EAGER, BUILT_IN, COMPILED)
+_PEERS = (EAGER, BUILT_IN, COMPILED, FLEX)
 _VARIABLES = ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "OPENBLAS_CORETYPE", "MKL_ENABLE_INSTRUCTIONS", "LD_PRELOAD")
 
 
@@ -101,10 +102,19 @@ def _bandwidth(results: Sequence[Result]) -> str:
     rows = {
         result.name: {"ours, us": 1e3 * found[OURS]} | {who: ratio(found, FLOOR, who) for who in (OURS, *_PEERS)}
         for result in results
-        if (found := result.device_milliseconds)
+        if FLOOR in (found := result.device_milliseconds)
     }
     legend = "The floor's time on the GPU over each contender's, without the host's time to launch the kernels."
     return _table("Share of copy bandwidth", legend, rows)
+
+
+def _on_the_device(results: Sequence[Result]) -> str:
+    rows = {
+        result.name: {"ours, us": 1e3 * found[OURS]} | {who: ratio(found, who, OURS) for who in _PEERS}
+        for result in results
+        if (found := result.device_milliseconds) and FLOOR not in found
+    }
+    return _table("Time on the GPU alone", "Without the host's time. The other columns are multiples of ours.", rows)
 
 
 def _memory(title: str, legend: str, tables: Mapping[str, dict[str, float]]) -> str:
@@ -169,9 +179,11 @@ def markdown(results: Results) -> str:
     failures = "".join(f"- `{row.name}`: {row.failure}\n" for row in rows if row.failure)
     sections = [
         f"# Benchmarks\n\n{results.hardware}\n",
+        gpu_targets.markdown(results),
         _means(results),
         *(_times(rows, condition) for condition in TIMES),
         _bandwidth(rows),
+        _on_the_device(rows),
         _memory(
             "Bytes saved for backward",
             "Distinct storages, without the parameters.",

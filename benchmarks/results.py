@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 EAGER, BUILT_IN, COMPILED, RUNTIME, OURS, FLOOR = "eager", "built-in", "torch.compile", "ONNX Runtime", "ours", "floor"
+FLEX = "FlexAttention"
 
 DEFAULT, KEPT, INTEL = "default allocator", "memory kept", "kept, as on Intel"
 """The conditions of a race."""

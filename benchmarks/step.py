@@ -32,6 +32,11 @@ class Step:
         outputs = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
         return [*outputs, *torch.autograd.grad(outputs, self.leaves, self.seeds)]
 
+    def in_float32(self) -> list[Tensor]:
+        """The exact results of a workload in half precision."""
+        args = [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in self.args]
+        return Step(copy.deepcopy(self.module).float(), args, [seed.float() for seed in self.seeds])()
+
     def in_float64(self) -> list[Tensor]:
         """With the parameters moved by a few of float32's roundings, which shows how much those can matter."""
         module, generator = copy.deepcopy(self.module).double(), torch.Generator().manual_seed(0)
