@@ -125,10 +125,12 @@ class Dispatcher:
         self._first_calls = first_calls.FirstCalls()
         self._floats: frozenset[str] = frozenset()
         """The labels of the floats that have changed, and are run-time arguments of further builds."""
+        self._integers: frozenset[str] = frozenset()
+        """Likewise of the integers among the arguments, which become symbols."""
         self._split_at: Hashable = None
         self._families: dict[Hashable, Family] = {}
         self._known: dict[Hashable, tuple[tuple[Variant, tuple[int, ...]], ...]] = {}
-        """By a call's argument key and layouts, the variants that have served such calls, with their symbols."""
+        """By a call's argument key, layouts and integers, the variants that have served it, with their symbols."""
         self._previous: Hashable = None
         self._fast_path: _FastPath | None = None
 
@@ -156,7 +158,7 @@ class Dispatcher:
                 return fast_path.entry(*given)[0]
             return variant(given, fast_path.values, module, ())
         self._fast_path, arguments = None, ArgumentKey(args, kwargs)
-        for known in self._known.get((forward, arguments.key, arguments.layouts), ()):
+        for known in self._known.get((forward, arguments.key, arguments.layouts, *arguments.integers), ()):
             variant, values = known
             traced = variant.traced
             tensors = traced.cache.check_quickly(module, arguments)
@@ -207,7 +209,7 @@ class Dispatcher:
         return call.run()
 
     def _remember(self, call: Invocation, arguments: ArgumentKey, match: Match) -> None:
-        self.last, key = match.variant, (call.forward, arguments.key, arguments.layouts)
+        self.last, key = match.variant, (call.forward, arguments.key, arguments.layouts, *arguments.integers)
         match.variant.traced.remember(call, arguments, match.tensors)
         if len(self._known) >= _REMEMBERED_CALLS:
             self._known.clear()
@@ -283,6 +285,8 @@ class Dispatcher:
         labels = [difference.label for difference in differences]
         family.traces_for.update(set(labels))
         self._floats |= {difference.label for difference in differences if difference.is_float}
+        integers = {difference.label for difference in differences if difference.is_integer}
+        self._integers |= integers
         restless = [each for each in differences if family.traces_for[each.label] >= MOST_REBUILDS]
         if restless and self._gives_up_on(call, f"`{restless[0].label}`", restless[0].line):
             family.refuse(guards.loosened([each.label for each in restless]), None)
@@ -290,7 +294,8 @@ class Dispatcher:
         why = recompiles.summary(differences) or "it could not be traced at other sizes"
         had_repeats, self._previous = self._previous is not None, None
         compilers = [variant.compiler for variant in family.variants]
-        outcome = self._add(call, arguments, family, arguments.layouts, why)
+        earlier = family.variants[0].traced.layouts if integers and family.variants else arguments.layouts
+        outcome = self._add(call, arguments, family, earlier, why)
         if had_repeats and isinstance(outcome, Match) and outcome.variant.compiler in compilers:
             # A change that makes no difference, as in a library's registry, may happen now and then.
             family.traces_for.subtract(set(labels))
@@ -324,7 +329,8 @@ class Dispatcher:
         with self._eager_if_unbuildable(refuse), progress.building(name, "tracing"):
             platforms.require_support()
             try:
-                traced = trace_call(call, axes, assumptions, self._floats)
+                traced = trace_call(call, axes, assumptions, self._floats, self._integers)
+                self._integers |= traced.run.cache_integers
                 guards = traced.cache.guards.loosened()
                 if (tensors := traced.cache.check(call.module, arguments)) is None:
                     raise UnsupportedError("Another thread has changed what it reads while it was traced.")

@@ -36,7 +36,18 @@ class FloatInput:
     compute: Callable[[Sequence[float]], float]
 
 
-Source = int | Tensor | FloatInput | None
+@dataclasses.dataclass(frozen=True)
+class IntegerInput:
+    """A tensor whose length is one of the key's integers. That makes the integer a size like any other."""
+
+    number: int
+
+
+def with_length(length: int) -> Tensor:
+    return torch.empty_strided((length,), (0,), device="cpu")
+
+
+Source = int | Tensor | FloatInput | IntegerInput | None
 """Where a tensor of a call comes from: the read with this number, or itself. None if the trace never meets it."""
 
 
@@ -154,7 +165,8 @@ class GuardCache:
         self.replays = 0
         """Goes up whenever something that was read has been replaced, even by its equal."""
         self._float_inputs = [(at - len(after), s.compute) for at, s in enumerate(after) if isinstance(s, FloatInput)]
-        self.has_floats = bool(guards.state_floats or guards.conditions or self._float_inputs)
+        self._integer_inputs = [(i - len(after), s.number) for i, s in enumerate(after) if isinstance(s, IntegerInput)]
+        self.has_numbers = bool(guards.state_floats or guards.conditions or self._float_inputs or self._integer_inputs)
         self._kept: tuple[_Snapshot, list[Any], list[Any]] | None = None
 
     def check_quickly(self, module: nn.Module, arguments: keys.ArgumentKey) -> list[Any] | None:
@@ -164,9 +176,10 @@ class GuardCache:
             return None
         snapshot, before, after = kept
         tensors = before + arguments.tensors + after
-        if not self.has_floats:
+        if not self.has_numbers:
             return tensors
-        return self._with_floats(tensors, [*arguments.floats, *(get(module) for get in snapshot.float_getters)])
+        floats = [*arguments.floats, *(get(module) for get in snapshot.float_getters)]
+        return self._with_numbers(tensors, floats, arguments.integers)
 
     def check(self, module: nn.Module, arguments: keys.ArgumentKey) -> list[Any] | None:
         """The call's tensors, or None if the guards do not hold."""
@@ -185,19 +198,21 @@ class GuardCache:
             return None
         before, after = self._state_tensors(replay)
         floats = [*arguments.floats, *(replay.values[at] for at in self.guards.state_floats)]
-        return self._with_floats(before + arguments.tensors + after, floats)
+        return self._with_numbers(before + arguments.tensors + after, floats, arguments.integers)
 
     def _state_tensors(self, replay: Replay) -> tuple[list[Any], list[Any]]:
         before, after = ([replay.values[s] if type(s) is int else s for s in sources] for sources in self._sources)
         return before, after
 
-    def _with_floats(self, tensors: list[Any], floats: Sequence[Any]) -> list[Any] | None:
+    def _with_numbers(self, tensors: list[Any], floats: Sequence[Any], integers: Sequence[int]) -> list[Any] | None:
         if any(type(value) is not float for value in floats):
             return None
         if not all(condition.holds(floats) for condition in self.guards.conditions):
             return None
         for position, compute in self._float_inputs:
             tensors[position] = torch.scalar_tensor(compute(floats), dtype=torch.float64, device="cpu")
+        for position, number in self._integer_inputs:
+            tensors[position] = with_length(integers[number])
         return tensors
 
     def release_if_stale(self, module: nn.Module) -> None:
@@ -208,7 +223,7 @@ class GuardCache:
     def repeats(self, module: nn.Module, args: tuple[Any, ...]) -> Repeats | None:
         """For the call just checked, if it takes only distinct, plain tensors: a cheaper test for calls like it."""
         kept, count = self._kept, len(args)
-        if kept is None or self.has_floats or self.guards.shared or keys.is_transformed():
+        if kept is None or self.has_numbers or self.guards.shared or keys.is_transformed():
             return None
         if not args or any(type(arg) is not Tensor for arg in args):
             return None

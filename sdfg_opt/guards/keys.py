@@ -1,6 +1,6 @@
 """Guard keys: hashable summaries of a call's arguments and modes, equal where one trace can serve both calls."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
 }
 _COMMON_VALUES = frozenset({type(None), bool, int, str})
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
-_REPEATED = object()
+_REPEATED, _INTEGER = object(), object()
 
 
 class Identity:
@@ -78,6 +78,9 @@ class GuardKey:
         self.tokens.append(tuple(values))
         for value in values.values():
             self.add(value)
+
+    def add_attributes(self, owner: Any) -> None:
+        self.add_named(structure.attributes(owner))
 
     def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.add(tuple(args))
@@ -145,7 +148,7 @@ class GuardKey:
             tokens += cls, len(items), structure.settings(value)
             for item in items:
                 self.add(item)
-            self.add_named(structure.attributes(value))
+            self.add_attributes(value)
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
@@ -229,13 +232,19 @@ Layouts = tuple[Any, ...]
 
 
 class ArgumentKey(GuardKey):
-    """The key of a call's arguments and modes. It leaves out sizes and floats, which each trace guards for itself."""
+    """The key of a call's arguments and modes.
 
-    __slots__ = ("floats", "key", "layouts")
+    It leaves out what each trace guards for itself: sizes, floats, and the integers that are arguments or attributes.
+    """
+
+    __slots__ = ("floats", "integer_places", "integers", "key", "layouts")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
         self.floats: list[float] = []
+        self.integers: list[int] = []
+        self.integer_places: list[tuple[Any, Any]] = []
+        """Of each, the object and the attribute. For an argument itself, None and its position or keyword."""
         try:
             self.add_arguments(args, kwargs)
         except RecursionError:
@@ -247,6 +256,25 @@ class ArgumentKey(GuardKey):
     def add_float(self, value: float) -> None:
         self.tokens.append(float)
         self.floats.append(value)
+
+    def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tokens += len(args), tuple(kwargs)
+        self._add_members(None, enumerate(args))
+        self._add_members(None, kwargs.items())
+
+    def add_attributes(self, owner: Any) -> None:
+        attributes = structure.attributes(owner)
+        self.tokens.append(tuple(attributes))
+        self._add_members(owner, attributes.items())
+
+    def _add_members(self, owner: Any, members: Iterable[tuple[Any, Any]]) -> None:
+        for name, value in members:
+            if type(value) is int:
+                self.tokens.append(_INTEGER)
+                self.integers.append(value)
+                self.integer_places.append((owner, name))
+            else:
+                self.add(value)
 
 
 def module_tensors(module: nn.Module) -> list[Tensor]:

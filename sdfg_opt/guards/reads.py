@@ -28,6 +28,8 @@ UNCHECKED = ("unchecked",)
 """The token of a read whose value may be anything."""
 ANY_FLOAT = ("any float",)
 """The token of a float that is a run-time argument."""
+ANY_SIZE = range(1 << 31)
+"""The values that an integer may have where a symbol stands for it."""
 _TENSOR, _SAME_AS = "tensor", "same as"
 _SKIPPED = object()
 
@@ -184,6 +186,8 @@ class StateGuards:
     state_floats: tuple[int, ...] = ()
     """The reads of run-time floats. They are numbered after all floats among the arguments."""
     conditions: tuple[Condition, ...] = ()
+    argument_integers: tuple[tuple[str, range | None], ...] = ()
+    """The label of each of the key's integers, and the values that it may have. None allows any."""
 
     def replay(self, module: Any, to_the_end: bool = False) -> Replay:
         """Read everything again, up to the first difference unless `to_the_end`."""
@@ -215,8 +219,10 @@ class StateGuards:
         return self.reads[index].token == (_TENSOR, keys.describe(twin))
 
     def admits(self, arguments: keys.ArgumentKey, seen: dict[int, int]) -> bool:
-        """Whether the arguments have the traced floats, and share with the state exactly what they did."""
+        """Whether the arguments have the traced numbers, and share with the state exactly what they did."""
         if self.argument_floats and self._changed_floats(arguments):
+            return False
+        if self.argument_integers and self._changed_integers(arguments):
             return False
         if not self.shared:
             return seen.keys().isdisjoint(arguments.seen)
@@ -226,6 +232,10 @@ class StateGuards:
         pairs = zip(self.argument_floats, arguments.floats, strict=False)
         return [(name, old, new) for (name, old), new in pairs if old is not None and old != new.hex()]
 
+    def _changed_integers(self, arguments: keys.ArgumentKey) -> list[tuple[str, range, int]]:
+        pairs = zip(self.argument_integers, arguments.integers, strict=False)
+        return [(name, old, new) for (name, old), new in pairs if old is not None and new not in old]
+
     def differences(self, module: Any, arguments: keys.ArgumentKey) -> list["Difference"]:
         """All that keeps this call from passing."""
         now = self.replay(module, to_the_end=True)
@@ -233,6 +243,10 @@ class StateGuards:
             Difference(name, repr(float.fromhex(old)), repr(new), is_float=True)
             for name, old, new in self._changed_floats(arguments)
         ]
+        found += dict.fromkeys(
+            Difference(name, "not negative" if old is ANY_SIZE else str(old[0]), str(new), False, is_integer=True)
+            for name, old, new in self._changed_integers(arguments)
+        )
         for index in now.failed:
             read, value = self.reads[index], now.values[index]
             is_float = type(value) is float and isinstance(read.token, tuple) and read.token[0] is float
@@ -254,7 +268,9 @@ class StateGuards:
                 kept[index] = dataclasses.replace(read, token=UNCHECKED)
                 dropped.add(index)
         floats = tuple((name, None if name in labels else value) for name, value in self.argument_floats)
-        return StateGuards(tuple(kept), tuple(pair for pair in self.shared if pair[1] not in dropped), floats)
+        integers = tuple((name, None if name in labels else values) for name, values in self.argument_integers)
+        shared = tuple(pair for pair in self.shared if pair[1] not in dropped)
+        return StateGuards(tuple(kept), shared, floats, argument_integers=integers)
 
     def cover(self, other: "StateGuards") -> bool:
         """Whether these guards watch everything that the others do."""
@@ -278,6 +294,8 @@ class Difference:
     new: str
     is_float: bool
     line: str = ""
+    is_integer: bool = False
+    """Whether it is one of the integers of the arguments' key."""
 
     def __str__(self) -> str:
         return f"`{self.label}` was {self.old} and is {self.new}" if self.old != self.new else f"`{self.label}` changed"

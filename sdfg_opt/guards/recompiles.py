@@ -127,7 +127,7 @@ def size_changes(names: list[str], old: Layouts, new: Layouts) -> str:
         for name, before, after in zip(names, old, new, strict=False)
         if before != after and before and after
     ]
-    return "; ".join(changes[:_MOST_NAMED]) or "a tensor in a closure, or the memory that inputs share, has changed"
+    return "; ".join(changes[:_MOST_NAMED]) or "an integer, a tensor in a closure or the inputs' overlap has changed"
 
 
 class Sizes:

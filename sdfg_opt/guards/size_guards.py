@@ -118,10 +118,19 @@ class SizeGuards:
     positions: tuple[int, ...]
     body: Program
 
-    def program(self, order: Mapping[int, int]) -> Program:
-        """The whole program, for layouts in which the tensor at each position has the place that `order` gives."""
+    def program(self, order: Mapping[int, int], tensors: Sequence[Tensor] = ()) -> Program:
+        """The whole program, for layouts in which the tensor at each position has the place that `order` gives.
+
+        One that has no place keeps the layout that it has in `tensors`.
+        """
+
+        def binding(at: int, part: int) -> list[Any]:
+            if at in order:
+                return ["getitem", ["getitem", "layouts", order[at]], part]
+            return ["tuple", *(tensors[at].shape, tensors[at].stride())[part]]
+
         bindings = (
-            ["let", f"{name}{at}", ["getitem", ["getitem", "layouts", order[at]], part]]
+            ["let", f"{name}{at}", binding(at, part)]
             for at in self.positions
             for part, name in enumerate(("shape", "strides"))
         )

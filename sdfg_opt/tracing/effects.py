@@ -110,7 +110,7 @@ def growing(effects: Sequence[Effect], given: Sequence[Tensor]) -> dict[int, tup
     return {at: found for at, found in (others | axes).items() if found}
 
 
-def _assign_attribute(name: str, owner: Any, value: Any) -> None:
+def assign_attribute(name: str, owner: Any, value: Any) -> None:
     """Store an attribute where the traced code has put it, past any method of the class."""
     if name in structure.slots_of(type(owner)):
         object.__delattr__(owner, name) if value is ABSENT else object.__setattr__(owner, name, value)
@@ -136,10 +136,10 @@ class Copy:
         for name in self._attributes | now:
             old, new = self._attributes.get(name, ABSENT), now.get(name, ABSENT)
             if not reads.is_same(new, old):
-                if _is_counting(old, new):
+                if _is_counting(old, new) and not {type(old), type(new)} <= {int, torch.SymInt}:
                     raise Refusal(f"it changes the number `{label}.{name}` among its arguments", _COUNT_IN_A_TENSOR)
                 effects.append(
-                    Effect(f"{label}.{name}", self.place, functools.partial(_assign_attribute, name), new, old)
+                    Effect(f"{label}.{name}", self.place, functools.partial(assign_attribute, name), new, old)
                 )
-                _assign_attribute(name, self.copy, old)
+                assign_attribute(name, self.copy, old)
         return effects

@@ -1,4 +1,4 @@
-"""The arguments that the traced code gets: copies that hold fake tensors and run-time floats."""
+"""The arguments that the traced code gets: copies that hold fake tensors, run-time floats and symbols."""
 
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -10,8 +10,9 @@ from sdfg_opt.guards import keys, module_hooks
 from sdfg_opt.guards.reads import Condition
 from sdfg_opt.guards.structure import Copier, Path
 from sdfg_opt.tracing import refusals
-from sdfg_opt.tracing.effects import Copy
+from sdfg_opt.tracing.effects import Copy, assign_attribute
 from sdfg_opt.tracing.fake_inputs import FakeInputs
+from sdfg_opt.tracing.integers import Integers
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.state_reader import StateReader
 
@@ -45,7 +46,12 @@ class FakeArguments:
         return leaf
 
     def copy(
-        self, args: dict[str, Any], kwargs: dict[str, Any], key: keys.ArgumentKey, varying: Collection[str]
+        self,
+        args: dict[str, Any],
+        kwargs: dict[str, Any],
+        key: keys.ArgumentKey,
+        varying: Collection[str],
+        integers: Integers,
     ) -> None:
         """Make the copies. `args` are the positional arguments by name, and `varying` the labels of run-time floats."""
 
@@ -78,8 +84,18 @@ class FakeArguments:
             vars(part).update({name: vars(part)[name].copy() for name in module_hooks.TABLES})
         self._originals |= {id(copy): it for it, copy in copier.pairs() if copy is not it and id(it) in key.seen}
         copies = {id(it): copy for it, copy in copier.pairs() if copy is not it}
+        self._pass_symbols(integers, copies)
         self.copies = [Copy(copies[id(it)], at) for at, it in enumerate(key.objects) if id(it) in copies]
         self._before = self._state()
+
+    def _pass_symbols(self, integers: Integers, copies: dict[int, Any]) -> None:
+        for owner, name, symbol in integers.stand_ins(copies, self._fake_inputs):
+            if owner is not None:
+                assign_attribute(name, copies[id(owner)], symbol)
+            elif type(name) is int:
+                self.args = (*self.args[:name], symbol, *self.args[name + 1 :])
+            else:
+                self.kwargs[name] = symbol
 
     def _choose_floats(self, floats: Sequence[float], varying: Collection[str]) -> None:
         table, first = self._fake_inputs.floats, dict[int, int]()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sdfg_opt import torch_private
 from sdfg_opt.guards import keys, module_hooks, reads
-from sdfg_opt.guards.guard_cache import FloatInput, GuardCache, Source
+from sdfg_opt.guards.guard_cache import FloatInput, GuardCache, IntegerInput, Source
 from sdfg_opt.guards.reads import StateGuards
 from sdfg_opt.guards.recompiles import argument_names, summary
 from sdfg_opt.guards.size_guards import SizeGuards
@@ -32,6 +32,7 @@ from sdfg_opt.tracing.fake_arguments import FakeArguments
 from sdfg_opt.tracing.fake_inputs import FakeInputs
 from sdfg_opt.tracing.function_mode import FunctionMode
 from sdfg_opt.tracing.functionalization import Alias
+from sdfg_opt.tracing.integers import Integers
 from sdfg_opt.tracing.loops import rolling
 from sdfg_opt.tracing.read_log import ReadLog
 from sdfg_opt.tracing.read_tracer import ReadTracer
@@ -80,6 +81,8 @@ class Generality:
     """With symbols, which way each branch on a tensor's value goes."""
     stretched: tuple[int, Symbolic] = (0, types.MappingProxyType({}))
     """A size to trace with, and the dimensions of dense arguments that get it in place of their own."""
+    integers: frozenset[str] = frozenset()
+    """With symbols, the labels of the integers among the arguments that get one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +115,12 @@ class FakeRun:
     """The positions of the tensors that the call makes require a gradient."""
     enables_grad: bool
     """Whether results have a gradient although the call is made under `no_grad`."""
+    integers: tuple[int, ...]
+    """The positions of the tensors whose lengths are the integers that symbols stand for."""
+    cache_integers: frozenset[str]
+    """The labels of the integers that count what a cache among the arguments holds, or give its sizes."""
+    fills_arguments: bool
+    """Whether it stores into objects among the arguments, or writes into tensors that those hold."""
 
 
 class FloatsNeeded(Exception):
@@ -217,6 +226,9 @@ class _Session:
         self._reader = StateReader(self._log)
         self._state_floats: list[int] = []
         self._growing: Symbolic = {}
+        self._names = argument_names(call.forward, len(call.args))
+        self._integers = Integers(self._key, self._names, self._symbols, generality.integers)
+        self._cache_integers, self._fills_arguments = frozenset[str](), False
         self._arguments: FakeArguments | None = None
         self._formats_sizes = self._is_undone = False
         self.changed: list[int] = []
@@ -246,9 +258,9 @@ class _Session:
                 like = _with_size(tensor, stretched[at], size) if (at := position - len(owned)) in stretched else tensor
                 layout = self._symbols.layout(position, like, symbolic.get(at))
             self._fake_inputs.add_input("", tensor, *layout)
-        names = argument_names(call.forward, len(call.args))
         self._arguments = FakeArguments(self._fake_inputs, call.module, self._lessons.kept)
-        self._arguments.copy(dict(zip(names, call.args, strict=True)), call.kwargs, self._key, self._generality.floats)
+        named = dict(zip(self._names, call.args, strict=True))
+        self._arguments.copy(named, call.kwargs, self._key, self._generality.floats, self._integers)
         return self._arguments
 
     def run(self) -> FakeRun:
@@ -333,6 +345,9 @@ class _Session:
         log, found = self._log, [effect for copy in arguments.copies for effect in copy.take_effects()]
         if arguments.have_changed():
             raise Refusal("it changes an array, a module or a tensor's attribute among its arguments", _RETURN_IT)
+        written = {id(entry.real) for entry in self._fake_inputs.inputs[self._given] if entry.alias.memory.version}
+        self._cache_integers = self._integers.of_caches(found, written)
+        self._fills_arguments = bool(found or self._cache_integers)
         if not (found or self._lessons.has_effects or any(effects.is_certain(log, index) for index in self.changed)):
             return [], []
         if self._generality.symbolic is None:
@@ -404,9 +419,8 @@ class _Session:
         found, seen = self._log.sealed()
         floats = self._arguments.floats if self._arguments else ()
         conditions = tuple(self._fake_inputs.floats.conditions) if self._arguments else ()
-        return StateGuards(
-            found, reads.shared_objects(self._key, seen), floats, tuple(self._state_floats), conditions
-        ), seen
+        shared = reads.shared_objects(self._key, seen)
+        return StateGuards(found, shared, floats, tuple(self._state_floats), conditions, self._integers.guards()), seen
 
     def guards_on_failure(self) -> StateGuards:
         """Guards on what was read before the failure, and on the submodules, which are compiled instead."""
@@ -429,6 +443,8 @@ class _Session:
             FloatInput(entry.number.compute) if entry.number is not None else seen.get(id(entry.real), entry.real)
             for entry in entries[given.stop :]
         ]
+        for position, number in self._integers.numbers.items():
+            after[position - given.stop] = IntegerInput(number)
         return GuardCache(guards, before, after), unexplained
 
     def _loop_context(self) -> rolling.Context:
@@ -497,6 +513,9 @@ class _Session:
             growing=self._growing,
             switched_on=tuple(self._fake_inputs.switched_on),
             enables_grad=has_gradient and not torch.is_grad_enabled(),
+            integers=tuple(self._integers.numbers),
+            cache_integers=self._cache_integers,
+            fills_arguments=self._fills_arguments,
         )
 
 

@@ -1,4 +1,4 @@
-"""Traces a call as it is, and then again with as many sizes and floats left open as its code allows."""
+"""Traces a call as it is, and then again with as many sizes and numbers left open as its code allows."""
 
 import dataclasses
 import logging
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.guards import keys
+from sdfg_opt.guards.reads import ANY_SIZE
 from sdfg_opt.guards.recompiles import Axes
 from sdfg_opt.tracing import refusals
 from sdfg_opt.tracing.fake_run import (
@@ -22,6 +23,7 @@ from sdfg_opt.tracing.fake_run import (
     run_fake,
 )
 from sdfg_opt.tracing.guarded_trace import GuardedTrace, agree, tensors_of
+from sdfg_opt.tracing.integers import can_vary
 from sdfg_opt.tracing.loops import lengths
 from sdfg_opt.tracing.refusals import Refusal
 from sdfg_opt.tracing.symbols import SMALLEST_GENERAL_SIZE
@@ -30,13 +32,17 @@ log = logging.getLogger("sdfg_opt")
 
 
 def trace_call(
-    call: Invocation, dynamic: bool | Axes, assumptions: Assumptions, floats: frozenset[str] = frozenset()
+    call: Invocation,
+    dynamic: bool | Axes,
+    assumptions: Assumptions,
+    floats: frozenset[str] = frozenset(),
+    integers: frozenset[str] = frozenset(),
 ) -> GuardedTrace:
     """Trace a call without running it, or raise `TracingError`.
 
     With `dynamic`, all sizes of the arguments, or those that it names, are symbols as far as the module allows. The
     others are guarded. The floats with the labels in `floats` are run-time arguments as far as it allows.
-    Unless `dynamic` is False, so is the length of a Python loop.
+    Unless `dynamic` is False, so is the length of a Python loop, and so are the `integers` and those of a cache.
     """
     best = _trace_as_it_is(call)
     fixed, given = best.run, keys.ArgumentKey(call.args, call.kwargs).tensors
@@ -55,6 +61,9 @@ def trace_call(
             at: tuple(sorted({*dynamic.get(at, ()), *fixed.growing.get(at, ())})) for at in {**dynamic, **fixed.growing}
         }
     outcomes = tuple(guard.outcome for guard in fixed.value_guards)
+    least = Generality({}, floats, assumptions, outcomes, integers=integers | fixed.cache_integers)
+    if dynamic is not False and (general := _with_integers(call, fixed, least, allowed)):
+        return general
     # A guard on values computes at the sizes of its own trace, which a trace at another length does not have.
     stretchable = {} if outcomes else every if dynamic == {} else allowed
     for length, axes in lengths.candidates(best.trace, given, stretchable):
@@ -69,6 +78,22 @@ def trace_call(
         if isinstance(outcome, GuardedTrace):
             return outcome
     return best
+
+
+def _with_integers(call: Invocation, fixed: FakeRun, least: Generality, allowed: Symbolic) -> GuardedTrace | None:
+    """A trace in which symbols stand for some of the integers that `least` names, if the code allows one."""
+    pairs, given = fixed.cache.guards.argument_integers, keys.ArgumentKey(call.args, call.kwargs).tensors
+    labels = sorted({name for name, values in pairs if name in least.integers and values and can_vary(values[0])})
+    if not labels:
+        return None
+    # Where the integers of a cache change, so do the sizes of what fills it.
+    for symbolic in list(_generalizations(given, _long_axes(given, allowed) if fixed.fills_arguments else allowed)) or [
+        {}
+    ]:
+        generality = dataclasses.replace(least, symbolic=symbolic)
+        if isinstance(outcome := _generalized(call, fixed, generality, f"`{'`, `'.join(labels)}`"), GuardedTrace):
+            return outcome if any(values is ANY_SIZE for _, values in outcome.cache.guards.argument_integers) else None
+    return None
 
 
 def _trace_as_it_is(call: Invocation) -> GuardedTrace:
@@ -121,6 +146,17 @@ def _generalized(call: Invocation, fixed: FakeRun, generality: Generality, what:
         line = refusals.location_of(error, call.forward)
         log.info("%s of %s cannot vary in one build: %s\n  at %s", what, type(call.module).__name__, cause, line)
         return error
+
+
+def _long_axes(tensors: Sequence[Tensor], others: Symbolic) -> Symbolic:
+    """All dimensions with more than one element, and these others."""
+    return {
+        at: tuple(
+            axis for axis, n in enumerate(tensor.shape) if n >= SMALLEST_GENERAL_SIZE or axis in others.get(at, ())
+        )
+        for at, tensor in enumerate(tensors)
+        if tensor.ndim
+    }
 
 
 def _generalizations(tensors: Sequence[Tensor], wanted: Symbolic) -> Iterator[Symbolic]:

@@ -22,7 +22,7 @@ from sdfg_opt.tracing.traversal import Rewriter
 from sdfg_opt.tracing.value_guards import ValueGuard
 
 REMEMBERED_SIZES = 1024
-REMEMBERED_FLOATS = 128
+REMEMBERED_NUMBERS = 128
 
 
 class GuardedTrace:
@@ -35,7 +35,7 @@ class GuardedTrace:
         self.run, self.trace, self.cache = run, run.trace, run.cache
         tensors = tensors_of(run, call)
         self.example_calls: dict[Hashable, ExampleCall] = {}
-        """The traced call, and later ones with other run-time floats among their arguments."""
+        """The traced call, and later ones with other run-time numbers among their arguments."""
         self.remember(call, keys.ArgumentKey(call.args, call.kwargs), tensors)
         self.layouts = self._layouts(tensors)
         self.examples = dict(zip(self.trace.symbols, run.read_sizes(tensors, False) or (), strict=False))
@@ -57,21 +57,26 @@ class GuardedTrace:
         self.starts_gradients = bool(run.switched_on or run.enables_grad)
         self.is_direct = self._takes_all and self._is_trivial and not (self.looks_at_tensors or self.starts_gradients)
         """Whether the call's tensors are the trace's inputs, and its result the first output."""
-        self.verdicts: dict[Hashable, bool] = {}
+        self.verdicts: dict[tuple[keys.Layouts, tuple[int, ...]], bool] = {}
+        """By the layouts and the integers of a call that fails a guard, whether the trace serves it all the same."""
 
     def remember(self, call: Invocation, arguments: keys.ArgumentKey, tensors: Sequence[Tensor]) -> None:
-        """Note the floats that a call passes, so that a saved module can serve them too."""
-        floats = tuple(map(float.hex, arguments.floats))
-        if floats not in self.example_calls and len(self.example_calls) < REMEMBERED_FLOATS:
+        """Note the numbers that a call passes, so that a saved module can serve them too."""
+        numbers = (*map(float.hex, arguments.floats), *self.integers(tensors))
+        if numbers not in self.example_calls and len(self.example_calls) < REMEMBERED_NUMBERS:
             example = ExampleCall.of(call.forward, call.module, call.args, call.kwargs, tensors, self.run.given)
-            self.example_calls[floats] = example
+            self.example_calls[numbers] = example
+
+    def integers(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        """The values of the integers among the arguments that symbols stand for."""
+        return tuple([len(tensors[at]) for at in self.run.integers])
 
     def sizes(self, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
         """The values of the trace's symbols, or None if the trace is not known to serve this call."""
         if self.looks_at_tensors and not self.admits(tensors):
             return None
         values = self.run.read_sizes(tensors, True)
-        if values is None and self.verdicts and self.verdicts.get(self._layouts(tensors)):
+        if values is None and self.verdicts and self.verdicts.get(self._case(tensors)):
             return self.run.read_sizes(tensors, False)
         return values
 
@@ -99,8 +104,7 @@ class GuardedTrace:
         values = self.run.read_sizes(tensors, False)
         if values is None or not self.admits(tensors):
             return None
-        layouts = self._layouts(tensors)
-        verdict = self.verdicts.get(layouts)
+        verdict = self.verdicts.get(self._case(tensors))
         if verdict is None:
             try:
                 fixed = run_fake(call, Generality())
@@ -116,7 +120,7 @@ class GuardedTrace:
             self.run, tensors, fixed, tensors_of(fixed, call)
         )
         recent = list(self.verdicts.items())[1 - REMEMBERED_SIZES :]
-        self.verdicts = dict([*recent, (self._layouts(tensors), verdict)])
+        self.verdicts = dict([*recent, (self._case(tensors), verdict)])
         return verdict
 
     def writes_to_shared_memory(self, tensors: Sequence[Tensor]) -> bool:
@@ -125,6 +129,9 @@ class GuardedTrace:
 
     def _layouts(self, tensors: Sequence[Tensor]) -> keys.Layouts:
         return tuple([(tensor.shape, tensor.stride()) for tensor in tensors[self.run.given]])
+
+    def _case(self, tensors: Sequence[Tensor]) -> tuple[keys.Layouts, tuple[int, ...]]:
+        return self._layouts(tensors), self.integers(tensors)
 
     def admits(self, tensors: Sequence[Tensor]) -> bool:
         if not all(tensors[at] is it() and keys.describe(tensors[at]) == was for at, it, was in self._pinned):

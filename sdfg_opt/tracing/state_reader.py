@@ -104,7 +104,7 @@ class StateReader:
 
     def argument(self, value: Any, label: str) -> None:
         """Introduce the copy of an argument, or of a part of one."""
-        if self.knows(value) or reads.is_plain(value):
+        if self.knows(value) or reads.is_plain(value) or type(value) is torch.SymInt:
             return
         if structure.is_copied(value) or issubclass(type(value), Tensor):
             self._meet(value, label, _NO_READ)

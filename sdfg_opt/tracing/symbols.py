@@ -65,6 +65,12 @@ class Symbols:
         self._layouts[position] = list(map(size_of, shape)), list(map(size_of, strides))
         return shape, strides
 
+    def integer(self, position: int, value: int, equal: Any = None) -> Any:
+        """A symbol for the length of the tensor at a position. It may be one that there is already."""
+        symbol = self._new(f"shape{position}[0]", value) if equal is None else equal
+        self._layouts[position] = [size_of(symbol)], [0]
+        return symbol
+
     def _strides(self, position: int, tensor: Tensor, shape: Sequence[Any], widened: bool) -> list[Any]:
         actual = canonical(TensorType("", tuple(tensor.shape), tensor.stride()), {}).strides
         strides: list[Any] = [0] * tensor.ndim
@@ -100,6 +106,10 @@ class Symbols:
         """A size without the symbols that PyTorch has found to equal others."""
         size = self.environment.replace(size)
         return int(size) if size.is_Integer else size
+
+    def is_open(self, size: Size) -> bool:
+        """Whether the trace has left a symbol more than one value."""
+        return bool(self._resolved(size).free_symbols)
 
     def _free(self) -> list[Size]:
         return [symbol for symbol in (*self._places, *self._quotients) if self._resolved(symbol) == symbol]

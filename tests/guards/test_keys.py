@@ -24,7 +24,7 @@ class Batch:
 def key(*args, **kwargs):
     """With the sizes and floats that each trace guards for itself."""
     found = ArgumentKey(args, kwargs)
-    return found.key, found.layouts, tuple(map(float.hex, found.floats))
+    return found.key, found.layouts, tuple(found.integers), tuple(map(float.hex, found.floats))
 
 
 def arguments():

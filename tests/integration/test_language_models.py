@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from tests.integration.common import counting
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized, saved_by
 from tests.support.idioms import language_model
 from tests.support.silent_faults import Net
@@ -20,15 +21,26 @@ def generate(model, prompt, count, **options):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static", "max_cache_len": 24}])
-def test_generation_needs_three_builds(options):
-    eager, builds = language_model("llama", layers=1).eval(), []
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral"])
+def test_generation_needs_three_builds(family, cache):
+    eager, builds, options = language_model(family, layers=1).eval(), [], {"cache_implementation": cache}
     ours = optimized(copy.deepcopy(eager))
     ours.append_post_compile_hook("count", builds.append)
-    for length, count in ((5, 8), (7, 3), (4, 12)):
+    for length, count in ((5, 8), (5, 12), (7, 3), (4, 20)):
         prompt = torch.randint(3, 96, (1, length))
         assert torch.equal(generate(ours, prompt, count, **options), generate(eager, prompt, count, **options))
     assert len(builds) == 3
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_past_a_sliding_window(cache):
+    eager = language_model("mistral", layers=1, sliding_window=8).eval()
+    ours, prompt = optimized(copy.deepcopy(eager)), torch.randint(3, 96, (1, 5))
+    builds = counting(ours)
+    assert torch.equal(*(generate(model, prompt, 20, cache_implementation=cache) for model in (ours, eager)))
+    assert len(builds) <= 5
 
 
 @pytest.mark.sweep

@@ -186,7 +186,9 @@ class _Packer:
         used |= {step.index for step in run.epilogue.tensors if getattr(step, "is_input", False)}
         trained: list[Any] = list(example_call.tensors)
         example = tuple((spec.shape, spec.strides) for spec in _given(example_call))
-        known = dict.fromkeys([example, *(layouts for layouts, served in traced.verdicts.items() if served)])
+        integers = traced.integers(held)
+        served = (layouts for (layouts, at), verdict in traced.verdicts.items() if verdict and at == integers)
+        known = dict.fromkeys([example, *served])
         return {
             "hardware": hardware.needs(variant.compiler.target),
             "home": variant.home.type,
@@ -195,8 +197,8 @@ class _Packer:
             "autocast": [[device, str(dtype)] for device, dtype in example_call.autocast],
             "names": _parameter_names(self._module, example_call),
             "arguments": arguments.form,
-            "layouts": [[layouts[position - run.given.start] for position in order] for layouts in known],  # type: ignore[index]
-            "guards": run.read_sizes.program(order) if traced.trace.symbols else [],
+            "layouts": [[layouts[position - run.given.start] for position in order] for layouts in known],
+            "guards": run.read_sizes.program(order, held) if traced.trace.symbols else [],
             "tensors": [
                 None
                 if at not in used
