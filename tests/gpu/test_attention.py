@@ -194,6 +194,18 @@ def test_the_mask_of_a_dropout_survives(form):
     assert_same(*found)
 
 
+def test_the_backward_kernel_gets_the_result_as_its_forward_kernel_laid_it_out():
+    def attend(x):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    x = leaf(2, 4, 7, 16, dtype=torch.float16).cuda()
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        found = step(optimized(attend), x)
+    exact = step(Function(lambda x: F.scaled_dot_product_attention(x, x, x)), x.float())
+    assert_as_accurate(found, step(Function(attend), x), exact)
+
+
 def test_a_second_derivative_through_dropout_is_refused_as_in_eager():
     module, x = optimized(Block().cuda()), leaf(2, 24, 32).cuda()
     (gradient,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from sdfg_opt.runtime.layouts import Layout
 from sdfg_opt.runtime.libraries import tapes
 from sdfg_opt.runtime.libraries.tapes import Tape
 
 NAME = "aten.scaled_dot_product_attention.default"
 _VECTOR_BYTES = 16
+_MASK = 3
+"""The position after the query, the key and the value."""
 
 _Function = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -34,7 +37,7 @@ def _aligned(tensor: Tensor, is_mask: bool = False) -> Tensor:
 
 def _operands(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The query, the key, the value and any mask, as the kernels take them."""
-    return [_aligned(tensor, is_mask=at == 3) for at, tensor in enumerate(tensors)]
+    return [_aligned(tensor, is_mask=at == _MASK) for at, tensor in enumerate(tensors)]
 
 
 def _is_expanded(view: Tensor, tensor: Tensor) -> bool:
@@ -50,7 +53,7 @@ class _Saved:
     """What the operator has saved: a tensor, or the position of the one that expands to its shape."""
 
     source: Tensor | int
-    shape: torch.Size
+    layout: Layout
 
     def let_go_of(self, tensors: Sequence[Tensor]) -> None:
         own = self.source
@@ -59,7 +62,14 @@ class _Saved:
             self.source = position
         elif own.untyped_storage().data_ptr() in (each.untyped_storage().data_ptr() for each in tensors):
             # The plan will use that memory again.
-            self.source = own.clone()
+            self.source = self.layout.copy_of(own)
+
+    def found_in(self, tensors: Sequence[Tensor]) -> Tensor:
+        if isinstance(self.source, Tensor):
+            return self.source
+        tensor = tensors[self.source].expand(self.layout.shape)
+        # The efficient kernel trusts the layout of its own result, and needs a mask's rows to stay aligned.
+        return tensor if self.source < _MASK or self.layout.describes(tensor) else self.layout.copy_of(tensor)
 
 
 def forward(call: _Function, operands: int) -> _Function:
@@ -75,14 +85,11 @@ def recording(call: _Function, tracked: Collection[int]) -> _Function:
         lent: list[Sequence[Tensor]] = []
 
         def pack(tensor: Tensor) -> _Saved:
-            saved.append(_Saved(tensor.detach(), tensor.shape))
+            saved.append(_Saved(tensor.detach(), Layout.of(tensor)))
             return saved[-1]
 
-        def unpack(each: _Saved) -> Tensor:
-            return each.source if isinstance(each.source, Tensor) else lent[-1][each.source].expand(each.shape)
-
         leaves = [tensor.detach().requires_grad_(at in tracked) for at, tensor in enumerate(_operands(tensors))]
-        with torch.enable_grad(), saved_tensors_hooks(pack, unpack):
+        with torch.enable_grad(), saved_tensors_hooks(pack, lambda each: each.found_in(lent[-1])):
             inputs = tuple(get_gradient_edge(leaf) if leaf.requires_grad else None for leaf in leaves)
             (result,) = call(leaves)
             tape = Tape(inputs, (get_gradient_edge(result),))
@@ -102,7 +109,7 @@ def gradient(wanted: Sequence[int]) -> _Function:
     def function(tensors: Sequence[Tensor]) -> list[Tensor]:
         *operands, token, result, cotangent = tensors
         tape, lent = tapes.attached_to(token)
-        lent.append([*_operands(operands), _aligned(result)])
+        lent.append([*_operands(operands), result])
         try:
             return tape.gradients({0: _aligned(cotangent)}, wanted)
         finally:

@@ -71,7 +71,12 @@ def _efficient(query, key, value, bias, _, dropout=0.0, causal=False, scale=None
 
 
 @replaces(aten._scaled_dot_product_efficient_attention_backward.default)
-def _efficient_backward(gradient, query, key, value, bias, _, __, seed, ___, dropout, wanted, causal=False, scale=None):
+def _efficient_backward(gradient, query, key, value, bias, out, _, seed, __, dropout, wanted, causal=False, scale=None):
+    assert out.transpose(1, 2).is_contiguous(), "The kernel computes the result's stride from its sizes."
+    strides = (
+        () if bias is None else (stride for stride, n in zip(bias.stride(), bias.shape[:-1], strict=False) if n > 1)
+    )
+    assert not any(stride * bias.itemsize % 16 for stride in strides), "The kernel refuses a misaligned mask."
     found = _attention_backward(gradient, query, key, value, bias, dropout, causal, scale, seed)
     return *map(_heads_inside, found[:3]), found[3] if wanted[3] else None
 
