@@ -115,6 +115,8 @@ assert_tensor_metadata = _bind("torch:ops.aten._assert_tensor_metadata.default")
 unfused_attention = _bind("torch:ops.aten._scaled_dot_product_attention_math.default")
 # Raises if a tensor is false, without making the host wait for a GPU.
 assert_async = _bind("torch:ops.aten._assert_async.msg")
+# Copies a list of tensors in one launch.
+copy_each = _bind("torch:_foreach_copy_")
 # What `torch._check_tensor_all` and its kin come to. It raises unless a tensor is all true.
 check_tensor_all = _bind("torch:_check_tensor_all_with")
 

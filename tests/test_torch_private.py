@@ -55,6 +55,9 @@ def names_that_work():
     with private.enable_python_dispatcher():
         yield "enable_python_dispatcher decomposed_matmul", private.decomposed_matmul(x, x).sum() == 8
     yield "decompositions", private.decompositions[aten.trace.default](x) == 2
+    copies = torch.zeros(2), torch.zeros(3)
+    private.copy_each(copies, (torch.ones(2), torch.ones(3)))
+    yield "copy_each", all(copy.all() and private.version_of(copy) for copy in copies)
     with pytest.raises(RuntimeError) as raised:
         private.assert_async(torch.tensor(False), "as it was given")
     yield "assert_async", "as it was given" in str(raised.value)

@@ -38,11 +38,28 @@ class Write:
     has_history: bool
     bumps_version: bool
 
-    def apply(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def operands(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         destination, source = inputs[self.input], outputs[self.output]
+        source = torch.view_as_complex(source) if destination.is_complex() else source
+        return destination if self.bumps_version else destination.data, source
+
+    def apply(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         with torch.set_grad_enabled(self.has_history):
-            source = torch.view_as_complex(source) if destination.is_complex() else source
-            (destination if self.bumps_version else destination.data).copy_(source)
+            Tensor.copy_(*self.operands(inputs, outputs))
+
+
+def _apply_all(writes: Iterable[Write], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """On a GPU each copy would be a launch, so those of one type that need no history go together."""
+    batches: dict[object, list[tuple[Tensor, Tensor]]] = {}
+    for write in writes:
+        destination = inputs[write.input]
+        if write.has_history or not destination.is_cuda:
+            write.apply(inputs, outputs)
+        else:
+            batches.setdefault((destination.dtype, destination.device), []).append(write.operands(inputs, outputs))
+    for pairs in batches.values():
+        with torch.no_grad():
+            torch_private.copy_each(*zip(*pairs, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,8 +150,8 @@ class Epilogue:
         made: list[Any] = [None] * len(self.tensors)
         if self.vertices and hasattr(outputs, "connect"):
             writes = self._connect(inputs, outputs, symbols, made)
-        for write in writes:
-            write.apply(inputs, outputs)
+        if writes:
+            _apply_all(writes, inputs, outputs)
         for index, step in enumerate(self.tensors):
             if made[index] is None:
                 if isinstance(step, Base):

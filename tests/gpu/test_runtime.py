@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import BiasGelu
-from tests.gpu.common import assert_same, pair, step
+from sdfg_opt import torch_private
+from tests.gpu.common import assert_same, assert_same_step, pair, step
 from tests.support.harness import ON_A_GPU, leaf, optimized
 
 pytestmark = ON_A_GPU
@@ -44,6 +45,13 @@ def test_a_side_stream_without_synchronization():
         torch.cuda.set_sync_debug_mode("default")
     stream.synchronize()
     assert_same(found, step(plain, late))
+
+
+def test_buffers_of_one_type_are_updated_in_one_launch(monkeypatch):
+    counts, copy_each = [], torch_private.copy_each
+    monkeypatch.setattr(torch_private, "copy_each", lambda *lists: (counts.append(len(lists[0])), copy_each(*lists)))
+    assert_same_step(*pair(nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3)).cuda()), images())
+    assert sorted(counts) == [2, 4]
 
 
 def test_repeated_calls_take_no_more_memory():
