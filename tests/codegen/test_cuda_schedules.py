@@ -96,6 +96,16 @@ def test_rows_of_odd_length_start_with_a_shorter_vector(device, name, dynamic):
     assert "skew" in kernels(module)
 
 
+@pytest.mark.in_ci(emulated=1)
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(("shape", "groups"), [((2, 3, 1024), 4), ((3, 2, 1001), 4), ((5, 3, 12), 16)], ids=str)
+def test_a_short_column_is_left_to_few_threads(device, shape, groups, dynamic):
+    module = assert_matches_eager(lambda x: x.sin().sum(1), leaf(*shape), device=device, dynamic=dynamic, scale=10)
+    assert min(map(int, re.findall(r"across_column<[^,]*, \d+, (\d+)>", kernels(module)))) <= groups
+    if dynamic:
+        assert_matches_eager(module, leaf(2, 301, 37), device=device, scale=10)
+
+
 TRANSPOSED = {
     "both ways": lambda: (lambda x, y: x.mT * y, leaf(2, 45, 70, dtype=BF16), leaf(2, 70, 45, dtype=BF16)),
     "a copy": lambda: (lambda x: x.t().contiguous(), leaf(64, 96, dtype=F64)),

@@ -16,6 +16,9 @@ class CudaConstants:
     most_registers: int = 128
     """Of a thread, outside tiled scopes."""
     largest_block: int = 512
+    smallest_block: int = 64
+    """A multiprocessor holds 32 blocks, so smaller ones would leave it short of threads."""
+    banks: int = 32
 
     # Sums of rows.
     vectors_per_thread: int = 4

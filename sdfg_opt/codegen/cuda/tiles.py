@@ -4,6 +4,7 @@ Local arrays that do not fit on the chip are in global memory, with an instance 
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
@@ -24,7 +25,7 @@ from sdfg_opt.ir.operations import Loop, Scope, Store
 from sdfg_opt.ir.sizes import Size
 from sdfg_opt.runtime.plan import BLOCK
 
-_ELEMENT, _TASK = map(sizes.symbol, ("element", "task"))
+_ELEMENT, _TASK, _ROTATED = map(sizes.symbol, ("element", "task", "rotated"))
 
 
 def collides(store: Store, extents: Mapping[Size, Size]) -> bool:
@@ -71,6 +72,21 @@ class TilePrinter(ScopePrinter):
     def copy(self, pairs: Iterable[tuple[str, str]]) -> None:
         self._assign({target: f"{source}[{{}}]" for target, source in pairs})
 
+    def _bank_period(self, statements: CudaStatements, parallel: Iterable[Size], serial: Mapping[Size, Size]) -> int:
+        """Where each thread sums a row of shared memory, how many rows apart they start in one bank. Otherwise 0.
+
+        Those threads then begin at different places in their rows.
+        """
+        if not (rows := list(parallel)) or not serial:
+            return 0
+        column, extent = list(serial.items())[-1]
+        steps = {access: sizes.slope(access.index[0], column) for access in statements.pointers}
+        swept = (access for access, step in steps.items() if step and access.array in self.in_shared_memory)
+        is_by_rows = any(sizes.slope(access.index[0], rows[-1]) == extent for access in swept)
+        if not (is_by_rows and isinstance(extent, int) and extent % 2 == 0 and set(steps.values()) <= {0, 1}):
+            return 0
+        return CUDA.banks // math.gcd(extent, CUDA.banks)
+
     def _stores(self, stores: Sequence[Store], extents: Mapping[Size, Size], shared: Sequence[Size]) -> None:
         """Threads take the values of the `shared` parameters, and each runs through the others."""
         parallel, statements = {name: extents[name] for name in shared}, CudaStatements()
@@ -87,7 +103,12 @@ class TilePrinter(ScopePrinter):
             self.digits(_ELEMENT.name, parallel)
             for name, store in totals.items():
                 self.write(f"auto {name} = so::broadcast<1>({self.address(store.target)});")
-            with self.loops({name: n for name, n in extents.items() if name not in parallel}), self.block():
+            serial = {name: n for name, n in extents.items() if name not in parallel}
+            period = self._bank_period(statements, parallel, serial) if len(totals) == len(stores) else 0
+            last, extent = serial.popitem() if period else (None, 1)
+            with self.loops(serial | ({_ROTATED: extent} if period else {})), self.block():
+                if period:
+                    self.write(f"const Index {last} = ({_ROTATED} + {_ELEMENT} / {period}) % {extent};")
                 self.statements(statements)
             for name, store in totals.items():
                 self.write(f"so::store({self.address(store.target)}, {name}, so::Full{{}});")

@@ -66,6 +66,13 @@ def _for_columns(axes: Axes, skew: Size, last: bool, block: int) -> Tiling:
         skew = 0
     while skew == 0 and vectors % group_size and group_size > CUDA.narrowest_group:
         group_size //= 2
+    # A short column is left to fewer groups, down to one, as long as there are threads enough without them.
+    fewest = CUDA.column_blocks * block // (axes.count(axes.outer) * vectors or 1)
+    groups = _power_of_two(min(axes.height, max(fewest, axes.height * terms // CUDA.terms_per_thread)), 1, block)
+    if groups * group_size < block:
+        while groups * group_size < block and (vectors % (2 * group_size) == 0 or vectors >= 16 * group_size):
+            group_size *= 2
+        block = max(groups * group_size, min(block, CUDA.smallest_block))
     spare = axes.all_rows * terms * vectors // (block * CUDA.column_blocks)
     turns = max(1, min(max(spare, CUDA.terms_per_thread), CUDA.most_terms_per_thread) // terms)
     tiling = axes.tiling(block // group_size * turns, group_size * axes.nest.width, last, CUDA.rows_for_whole_sums)
