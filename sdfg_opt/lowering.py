@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from sdfg_opt.dace_bridge import tasklet_code
-from sdfg_opt.export.model import EXACT_ATTRIBUTES, STRIDES, TORCH_DOMAIN
+from sdfg_opt.export.model import EXACT_ATTRIBUTES, KNOWN_VALUES, STRIDES, TORCH_DOMAIN
 from sdfg_opt.ir import sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.labels import labelled
@@ -83,7 +83,7 @@ def _lower(graph: onnx.GraphProto, captured: Mapping[str, tuple[TensorType, bool
     operations: list[Operation] = []
     for at, node in enumerate(graph.node):
         attributes = _attributes(node)
-        if node.op_type in ("Constant", "Sizes"):
+        if node.op_type in KNOWN_VALUES:
             tensor, _ = types[node.output[0]]
             values = attributes.get("expressions") or onnx.numpy_helper.to_array(attributes["value"]).ravel().tolist()
             values = [value.decode() if isinstance(value, bytes) else value for value in values]
@@ -99,9 +99,9 @@ def _lower(graph: onnx.GraphProto, captured: Mapping[str, tuple[TensorType, bool
         operator: Operator
         if node.domain == TORCH_DOMAIN:
             kind = fused_attention.FusedAttention if attributes["target"] == fused_attention.TARGET else TorchOperator
-            operator = kind(labelled(attributes["target"], [(at, False)]), attributes["call"])
+            operator = kind(labelled(attributes["target"], [((at,), False)]), attributes["call"])
         else:
-            label = labelled(node.op_type, [(at, False)])
+            label = labelled(node.op_type, [((at,), False)])
             operator = KINDS.get(node.op_type, OnnxOperator).for_node(label, attributes, operands, node.output, known)
         operations.append(Call(operator, inputs, tuple(names[name] for name in node.output if name)))
     return Lowered(operations, arrays, names)

@@ -216,7 +216,7 @@ class _Compilation:
             parameters=frozenset(self.parameters),
             outputs=frozenset(self.outputs),
             vertices=frozenset(self.vertices),
-            recomputed=frozenset((at, False) for at in self.model.recomputed),
+            recomputed=frozenset(((at,), False) for at in self.model.recomputed),
             infers=not self.trains,
         )
 

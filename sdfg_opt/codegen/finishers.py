@@ -16,6 +16,7 @@ from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access
+from sdfg_opt.ir.labels import labelled, origins_of
 from sdfg_opt.ir.operations import (
     Alias,
     Arrays,
@@ -62,7 +63,8 @@ def _sums(operation: Loop | Scope, partials: Mapping[str, str], arrays: Arrays) 
             extents[_SHARE] = tensor.shape[0]
             total = Store(store.target, expr.read(source, tensor.dtype), store.combine)
             key = tuple(extents.items()), tensor.strides[0] == 1
-            alike.setdefault(key, []).append(Loop.over(f"{operation.label}_total", extents, [total]))
+            label = labelled(f"{operation.label}_total", origins_of(operation.label))
+            alike.setdefault(key, []).append(Loop.over(label, extents, [total]))
     return map(tuple, alike.values())
 
 

@@ -15,6 +15,9 @@ STRIDES = "sdfg_opt.strides"
 EXACT_ATTRIBUTES = "sdfg_opt.exact_attributes"
 """Keys of metadata, on values and on nodes."""
 
+KNOWN_VALUES = ("Constant", "Sizes")
+"""The operators whose results the lowering makes attributes of their readers."""
+
 _RELEASED_NAMES = {"needs_gradient": "required"}
 
 

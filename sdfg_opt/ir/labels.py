@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-Origin = tuple[int, bool]
-"""The position of a node in the ONNX model, and whether its gradient is meant."""
+Origin = tuple[tuple[int, ...], bool]
+"""The position of a node in the ONNX model, then perhaps of a call in its body, and whether its gradient is meant."""
 
 
 class Label(str):

@@ -53,8 +53,9 @@ class Subgraph:
         """Its calls on these inputs, and its outputs. All other arrays are newly declared in `arrays`."""
         names, origins = dict(zip(self.inputs, inputs, strict=True)), frozenset(origins)
         names |= {name: arrays.declare(name, self.types[name]) for call in self.calls for name in call.outputs}
-        calls = [
-            Call(type(call.operator)(labelled(call.label, origins), call.operator.encoded), call.inputs, call.outputs)
-            for call in self.calls
-        ]
-        return [call.rename(names) for call in calls], [names[name] for name in self.outputs]
+        calls = []
+        for at, call in enumerate(self.calls):
+            label = labelled(call.label, origins.union(((*path, at), gradient) for path, gradient in origins))
+            operator = type(call.operator)(label, call.operator.encoded)
+            calls.append(Call(operator, call.inputs, call.outputs).rename(names))
+        return calls, [names[name] for name in self.outputs]

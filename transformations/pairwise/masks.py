@@ -13,6 +13,7 @@ from sdfg_opt.ir import dtypes, expr, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.expr import Access, Expr
+from sdfg_opt.ir.labels import labelled, origins_of
 from sdfg_opt.ir.operations import Loop, Scope, Store
 from sdfg_opt.transformations.pairwise.stages import Stage
 from sdfg_opt.transformations.tiling.blocks import Body, Tile
@@ -216,4 +217,5 @@ def summary(stage: Stage, mask: Mask, tile: Tile) -> tuple[Scope, Access]:
     body.parts.append(tile.loop([row] * (row in used), [Store(dead, is_dead, "maximum")], "mask"))
     last.parts.append(tile.loop([], [Store(needed, p.maximum(tile.load(seen), tile.load(dead)))], "mask"))
     body.nest(columns, last)
-    return dataclasses.replace(body.scope(blocks), label=f"{tile.label}_mask"), needed
+    label = labelled(f"{tile.label}_mask", origins_of(tile.label))
+    return dataclasses.replace(body.scope(blocks), label=label), needed

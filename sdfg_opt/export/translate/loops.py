@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from sdfg_opt.errors import UnsupportedError
-from sdfg_opt.export.model import Model, Subgraph
+from sdfg_opt.export.model import KNOWN_VALUES, Model, Subgraph
 from sdfg_opt.export.translate.dropout import dropout
 from sdfg_opt.export.translate.emitter import Emitter, Ref, rule
 from sdfg_opt.ir import dtypes, sizes
@@ -62,7 +62,7 @@ def scan(
         sequences = [g.positions(steps)]
     model = g.subgraph(body)
     # A constant would become an attribute, and the inputs after it would move up.
-    constants = {node.outputs[0] for node in g.nodes if node.op in ("Constant", "Sizes")}
+    constants = {node.outputs[0] for node in g.nodes if node.op in KNOWN_VALUES}
     stored = map(g.stored, (*initial, *sequences, *captured))
     inputs = [g.op("Identity", ref) if ref.name in constants else ref for ref in stored]
     kinds = [value.type for value in body.outputs]

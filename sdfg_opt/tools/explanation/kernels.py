@@ -90,6 +90,10 @@ def _kind(steps: Sequence[Step]) -> str:
     return "pytorch" if steps[0].kind is CallKind.TORCH else "library"
 
 
+def _is_loop(operation: Operation) -> bool:
+    return isinstance(operation, Scope) and bool(operation.all_states)
+
+
 def _is_assembled(writer: Operation, array: str) -> bool:
     """Whether an array is a reduction or is written in pieces, so that storing it needs no explanation."""
     stores = [store for loop in loops_in(writer) for store in loop.stores if store.array == array]
@@ -101,6 +105,8 @@ def _why_apart(writer: Operation, reader: Operation, arrays: Sequence[str], note
 
     `arrays` lead from writer to reader: the result, then views of it.
     """
+    if _is_loop(writer) != _is_loop(reader):
+        return "one of them is a loop over steps, and the other runs once for all steps"
     if reasons := [notes.not_tiled[array] for array in arrays if array in notes.not_tiled]:
         return f"the array between them spans two long axes, but is not computed tile by tile, since {reasons[0]}"
     for operation in (writer, reader):
@@ -184,6 +190,7 @@ class PassKernels:
                 floor_share=max(floors.values()) / (taken or 1),
                 floor=max(floors, key=floors.__getitem__),
                 modules=self._build.modules(operation.label, self._in_backward),
+                is_loop=_is_loop(operation),
                 launches=launches,
                 unfused=self._boundaries(operation),
                 code="\n\n".join(code.get(name, self._artifact.source) for name in functions),

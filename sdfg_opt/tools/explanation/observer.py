@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -12,13 +12,14 @@ from torch import nn
 from sdfg_opt import settings
 from sdfg_opt.dace_bridge.graph import Graph
 from sdfg_opt.dace_bridge.tasklet_code import UnreadableError
-from sdfg_opt.export.model import Model
+from sdfg_opt.export.model import KNOWN_VALUES, Model, Node
 from sdfg_opt.hooks import Hook
 from sdfg_opt.ir.labels import origins_of
 from sdfg_opt.ir.operations import Arrays, Foreign, Operation
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.plan import Plan, Step
-from sdfg_opt.tools.explanation.records import MOVERS, Sources
+from sdfg_opt.tools import closures
+from sdfg_opt.tools.explanation.records import LOOP, MOVERS, Sources
 from sdfg_opt.watching import Location, Watcher
 
 
@@ -71,6 +72,20 @@ class BuildNotes:
                 found.add(position)
         return found
 
+    def _node(self, path: tuple[int, ...]) -> Node | None:
+        """A node of the model or of a loop's body. Other subgraphs count as the node that holds them."""
+        node = self.model.nodes[path[0]]
+        if len(path) == 1:
+            return node
+        if len(path) > 2 or node.op != LOOP:
+            return None
+        return [inner for inner in node.attributes["body"].model.nodes if inner.op not in KNOWN_VALUES][path[1]]
+
+    def _nodes(self, label: str, only_behind_gradients: bool) -> Iterator[tuple[Node, bool]]:
+        for path, is_gradient in sorted(origins_of(label)):
+            if (not only_behind_gradients or path[0] in self._behind_gradients) and (node := self._node(path)):
+                yield node, is_gradient
+
     def sources(self, label: str, only_behind_gradients: bool = False, again: str = "") -> Sources:
         """The ONNX operators behind a label, by source line.
 
@@ -78,20 +93,15 @@ class BuildNotes:
         operators that no gradient passes through. `again` is appended to the name of each forward operator.
         """
         found: Sources = {}
-        for position, is_gradient in sorted(origins_of(label)):
-            if not only_behind_gradients or position in self._behind_gradients:
-                node = self.model.nodes[position]
-                name = node.attributes["target"] if node.op == "Call" else node.op
-                found.setdefault(node.location, []).append(name + (" gradient" if is_gradient else again))
+        for node, is_gradient in self._nodes(label, only_behind_gradients):
+            name = node.attributes["target"] if node.op == "Call" else node.op
+            found.setdefault(node.location, []).append(name + (" gradient" if is_gradient else again))
         return found
 
     def modules(self, label: str, only_behind_gradients: bool) -> list[str]:
         """The names of the submodules that do the work behind a label."""
-        positions = sorted(
-            {at for at, _ in origins_of(label) if not only_behind_gradients or at in self._behind_gradients}
-        )
-        nodes = [self.model.nodes[at] for at in positions]
-        places = (node.location for node in [node for node in nodes if node.op not in MOVERS] or nodes)
+        nodes = [node for node, _ in self._nodes(label, only_behind_gradients)]
+        places = (node.location for node in [node for node in nodes if node.op not in (*MOVERS, LOOP)] or nodes)
         owners = (place.owners for place in places if isinstance(place, Location))
         paths = (next((self._paths[owner] for owner in each if owner in self._paths), "") for each in owners)
         return list(dict.fromkeys(filter(None, paths)))
@@ -103,7 +113,9 @@ class Observer(Watcher):
     sees_graphs = True
 
     def __init__(self, module: nn.Module) -> None:
-        self._paths = {id(part): path for path, part in module.named_modules()}
+        roots = [(name, root) for name, root in closures.variables_of(module).items() if isinstance(root, nn.Module)]
+        parts = (pair for name, root in [*roots, ("", module)] for pair in root.named_modules(prefix=name))
+        self._paths = {id(part): path for path, part in parts}
         self.builds: list[BuildNotes] = []
         self.stages: dict[str, float] = collections.defaultdict(float)
         self._backward_sdfg: Any = None

@@ -8,11 +8,11 @@ from typing import TypeVar
 Sources = dict[str, list[str]]
 """For each source line, as `file:number: text`, the operators that come from it."""
 
-MOVERS = frozenset(
-    ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Identity", "Cast")
-) | {"Constant", "ConstantOfShape", "Shape"}
+MOVERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Identity", "Cast")
 """The operators that compute nothing."""
-_CONTAINERS = {"Scan", "Loop"}
+LOOP = "Scan"
+_CHORES = {"pack": "packs an operand of a product", "gradient": "joins or copies gradients", "saved": "saves a value"}
+"""The work of the kernels that come from no operator, by their names."""
 _FEW_MODULES = 3
 
 
@@ -110,16 +110,26 @@ class Kernel:
     """Which of the two that is: `memory` or `arithmetic`. Nothing if it was not timed."""
     modules: list[str] = dataclasses.field(default_factory=list)
     """The submodules whose work it does, as `named_modules` calls them."""
+    is_loop: bool = False
+    """Whether it runs through the steps of a recurrence."""
+
+    @property
+    def _work(self) -> str:
+        """The operators that compute something. Those that it both repeats and differentiates are listed once."""
+        pairs = [name.partition(" ")[::2] for name in self.operators]
+        pairs = [pair for pair in pairs if pair[0] not in (*MOVERS, LOOP)] or pairs
+        plain, gradients, again = ([n for n, how in pairs if how == kind] for kind in ("", "gradient", "recomputed"))
+        parts = {"": plain, "gradient of ": gradients, "recomputed ": [n for n in again if n not in gradients]}
+        text = "; ".join(word + ", ".join(counted(names)) for word, names in parts.items() if names)
+        is_other = self.kind == "library" and not any(self.name.startswith(name) for name, _ in pairs)
+        return f"{self.name}, for {text}" if text and is_other else text or _CHORES.get(self.name, self.name)
 
     @property
     def title(self) -> str:
         """Its submodules and its real work, without the operators that only rearrange or convert."""
-        work = [name for name in self.operators if name.split()[0] not in MOVERS] or self.operators
-        text = ", ".join(counted(work))
-        if not work or {name.split()[0] for name in work} <= _CONTAINERS:
-            text = f"{text} ({self.name})" if work else self.name
-        elif self.kind == "library" and self.name not in (name.split()[0] for name in work):
-            text = f"{self.name}, for {text}"
+        text = f"loop with {self._work}" if self.is_loop else self._work
+        if self.tiles and self.name.endswith("_mask"):
+            text = f"finds the masked tiles for {text}"
         more = f" and {len(self.modules) - _FEW_MODULES} more" if len(self.modules) > _FEW_MODULES else ""
         return f"{', '.join(self.modules[:_FEW_MODULES])}{more}: {text}" if self.modules else text
 

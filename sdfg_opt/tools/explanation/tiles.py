@@ -7,6 +7,7 @@ from sdfg_opt.ir import sizes
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.operations import Arrays, Operation, Scope, is_tiled, loops_in
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.tools.explanation.records import counted
 
 
 def mean_extents(extents: Mapping[Size, Size]) -> dict[Size, float]:
@@ -28,7 +29,7 @@ def _lines(scope: Scope, arrays: Arrays, first: Mapping[Size, Size]) -> Iterator
     def counts(extents: Mapping[Size, Size]) -> str:
         return " x ".join(str(typical(sizes.substitute(extent, first))) for extent in extents.values()) or "1"
 
-    kinds = [f"{arrays[name].dtype}[{', '.join(map(str, arrays[name].shape))}]" for name in scope.locals]
+    kinds = counted(f"{arrays[name].dtype}[{', '.join(map(str, arrays[name].shape))}]" for name in scope.locals)
     order = " in order" if scope.carries else ""
     head = "if the mask leaves any of it" if scope.when else f"for {counts(scope.extents)} tiles{order}"
     if scope.states:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sdfg_opt.profiling import time_funcs
 from sdfg_opt.runtime.executor import Bound
+from sdfg_opt.runtime.libraries import openblas
 from sdfg_opt.tools.explanation.records import Machine
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 50
@@ -58,9 +59,15 @@ def _limits(device: torch.device, threads: int) -> tuple[float, float]:
     side = 4096 if device.type == "cuda" else 768
     source, destination = (torch.ones(_COPIED_BYTES, dtype=torch.uint8, device=device) for _ in range(2))
     factor, product = (torch.ones(side, side, dtype=torch.float32, device=device) for _ in range(2))
-    functions = [lambda: destination.copy_(source), lambda: torch.mm(factor, factor, out=product)]
-    copying, multiplying = (min(times) / 1e3 for times in time_funcs(functions, warmups=1, num_iters=5))
-    return 2 * _COPIED_BYTES / copying, 2 * side**3 / multiplying
+    functions: list[Callable[[], object]] = [
+        lambda: destination.copy_(source),
+        lambda: torch.mm(factor, factor, out=product),
+    ]
+    # On some processors PyTorch's own library reaches half of the peak.
+    if product.is_cpu and (other := openblas.prepare(factor, factor, product)):
+        functions.append(lambda: other(factor, factor, product))
+    copying, *multiplying = (min(times) / 1e3 for times in time_funcs(functions, warmups=1, num_iters=5))
+    return 2 * _COPIED_BYTES / copying, 2 * side**3 / min(multiplying)
 
 
 def machine(device: torch.device) -> Machine:
