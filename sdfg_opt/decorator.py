@@ -20,6 +20,7 @@ from sdfg_opt.runtime.targets import target_named
 from sdfg_opt.tracing.custom_functions.steps import MispredictedError
 from sdfg_opt.tracing.state import is_tracing
 from sdfg_opt.variants import Build
+from sdfg_opt.watching import ModeBesideKernels
 
 Module = TypeVar("Module", bound=nn.Module | type[nn.Module])
 
@@ -181,7 +182,8 @@ def _is_traced_by_a_mode() -> bool:
 def _executing_mode() -> Any:
     """A mode that runs operators in its own way, and would not see our kernels. The default device is none."""
     modes = (*torch_private.dispatch_modes(), *torch_private.function_modes())
-    return next((mode for mode in modes if type(mode) is not torch_private.DeviceContext), None)
+    others = (mode for mode in modes if type(mode) is not torch_private.DeviceContext)
+    return next((mode for mode in others if not isinstance(mode, ModeBesideKernels)), None)
 
 
 def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,6 +13,10 @@ class Location(str):
     """The `id` of each object whose `forward` was running, innermost first."""
 
 
+class ModeBesideKernels:
+    """Marks a dispatch mode under which modules still run compiled. It sees only the operators that a plan calls."""
+
+
 class Watcher:
     """The base class of build observers, whose callbacks do nothing.
 

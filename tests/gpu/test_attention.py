@@ -206,6 +206,11 @@ def test_the_backward_kernel_gets_the_result_as_its_forward_kernel_laid_it_out()
     assert_as_accurate(found, step(Function(attend), x), exact)
 
 
+def test_verify_turns_its_dropout_off():
+    result = sdfg_opt.verify(optimized(Block().cuda()), leaf(2, 24, 32).cuda())
+    assert "Dropout kept all elements" in str(result) and "Nothing was compiled" not in str(result)
+
+
 def test_a_second_derivative_through_dropout_is_refused_as_in_eager():
     module, x = optimized(Block().cuda()), leaf(2, 24, 32).cuda()
     (gradient,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)

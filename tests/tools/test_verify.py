@@ -99,9 +99,8 @@ class Noisy(nn.Module):
         return {"y": F.dropout(x * self.scale, 0.3) + torch.randn_like(x), "rows": x.shape[0]}
 
 
-@pytest.mark.filterwarnings("ignore::sdfg_opt.FallbackWarning")
 def test_it_takes_randomness_and_mutation_and_leaves_all_state_alone():
-    module, x, counter = optimized(Noisy(), strict=False), leaf(4, 8), torch.zeros(())
+    module, x, counter = optimized(Noisy()), leaf(4, 8), torch.zeros(())
     module.scale.grad = torch.ones(8)
 
     def state():
@@ -117,7 +116,7 @@ def test_it_takes_randomness_and_mutation_and_leaves_all_state_alone():
         *("gradient of scale", "gradient of unused", "gradient of argument.0"),
     }
     assert 0 < errors["output.y"] < 1e-6, "the float64 run makes the same draws"
-    assert "Dropout kept all elements" in str(result)
+    assert "Dropout kept all elements" in str(result) and "Nothing was compiled" not in str(result)
 
 
 def test_it_finds_a_wrong_buffer():

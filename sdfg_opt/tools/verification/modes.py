@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sdfg_opt import torch_private
 from sdfg_opt.torch_private import TorchDispatchMode
+from sdfg_opt.watching import ModeBesideKernels
 
 aten = torch.ops.aten
 _RATES = ("dropout_p", "dropout")
@@ -20,7 +21,7 @@ def _by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
     } | kwargs
 
 
-class Settled(TorchDispatchMode):
+class Settled(TorchDispatchMode, ModeBesideKernels):
     """Turns dropout off, and records other random draws or replays `earlier` ones.
 
     Our dropout masks are not eager's, and other draws depend on the type that they are made in.
