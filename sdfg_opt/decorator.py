@@ -4,14 +4,14 @@ import copy
 import copyreg
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from sdfg_opt import torch_private
+from sdfg_opt import graph_breaks, torch_private
 from sdfg_opt.dispatch import Dispatcher
 from sdfg_opt.guards.structure import OWN_ATTRIBUTE, PLAIN_CLASS
 from sdfg_opt.hooks import POST_AUTODIFF, POST_COMPILE, POST_ONNX, STAGES, Hook
@@ -132,6 +132,15 @@ class _Additions:
             if _can_be_adopted(child):
                 _change_class(child, dispatcher.options, adopted=True)
                 vars(child)[OWN_ATTRIBUTE] = Dispatcher(dispatcher.options, dispatcher.hooks, adopted=True)
+                _dispatcher(child).pieces = dispatcher.pieces
+
+    def _sdfg_opt_in_pieces(self: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        dispatcher = _dispatcher(self)
+        key = (forward, *map(id, dispatcher.hooks))
+        if key not in dispatcher.pieces:
+            decorate = functools.partial(_decorate_piece, dispatcher.options, tuple(dispatcher.hooks))
+            dispatcher.pieces[key] = graph_breaks.in_pieces(forward, decorate)
+        return dispatcher.pieces[key]
 
     @_Attribute
     def hooks(self: Any) -> Mapping[str, Hook]:
@@ -189,6 +198,8 @@ def _executing_mode() -> Any:
 def _route(plain: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch_private.MISSING:
         return _dispatcher(module).call_eagerly(plain, module, args, kwargs, torch_private.incompatibility())
+    if torch.compiler.is_dynamo_compiling() and graph_breaks.CUTTING.at_children and hasattr(module, PLAIN_CLASS):
+        torch_private.graph_break()
     # Another tracer would not see what our kernels do.
     if torch.compiler.is_compiling() or is_tracing() or torch_private.is_jit_tracing():
         return plain(module, *args, **kwargs)
@@ -219,7 +230,8 @@ def _wrapper(_sdfg_opt_plain: Callable[..., Any]) -> Callable[..., Any]:
 
     # TorchScript compiles the source of the wrapped function, but looks its names up in the wrapper's globals.
     names = getattr(_sdfg_opt_plain, "__globals__", globals())
-    wrapper = types.FunctionType(forward.__code__, names, closure=forward.__closure__)
+    # Dynamo keeps its variants and its verdicts on the code, so each class needs its own.
+    wrapper = types.FunctionType(forward.__code__.replace(), names, closure=forward.__closure__)
     return functools.wraps(_sdfg_opt_plain)(wrapper)
 
 
@@ -252,7 +264,10 @@ def _subclass(base: Any, options: Options, adopted: bool) -> type[nn.Module]:
     if getattr(base, "cls_to_become", None):
         # A lazy module changes its class at its first call.
         members["cls_to_become"] = _subclass(base.cls_to_become, options, adopted)
-    return _decorate_class(type(base)(base.__name__, (base,), members), options)
+    cls = _decorate_class(type(base)(base.__name__, (base,), members), options)
+    if adopted:
+        torch_private.keep_dynamo_out_of(cls.forward)
+    return cls
 
 
 def _new_instance(base: Any, options: dict[str, Any]) -> nn.Module:
@@ -271,6 +286,12 @@ def _decorate_instance(module: nn.Module, options: Options) -> nn.Module:
     vars(module)[OWN_ATTRIBUTE] = Dispatcher(options)
     _dispatcher(module).hooks += own
     return module
+
+
+def _decorate_piece(options: Options, hooks: Sequence[Hook], graph: nn.Module) -> nn.Module:
+    _change_class(graph, options, adopted=False)
+    vars(graph)[OWN_ATTRIBUTE] = Dispatcher(options, hooks, adopted=True)
+    return graph
 
 
 def _change_class(module: nn.Module, options: Options, adopted: bool) -> None:

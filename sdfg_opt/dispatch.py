@@ -86,8 +86,12 @@ def _sums_in_any_order(built: Build) -> bool:
 class _Once:
     """This call runs as the plain module would, and the next one is looked at afresh."""
 
-    if_it_succeeds: Callable[[], None] = lambda: None
+    if_it_succeeds: Callable[[], object] = lambda: None
     around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+_Outcome = Match | Refused | _Once | None
+"""How a call runs. With None, that is eagerly."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -112,9 +116,12 @@ class Dispatcher:
         self.editing = threading.local()
         """Its `sdfg` is the graph that this thread's post-ONNX hooks are at."""
         self._warned: set[str] = set()
+        self.pieces: dict[Hashable, Forward] = {}
+        """Each `forward` that Dynamo cuts into graphs. The children that are compiled in its place share this."""
         self.reset()
 
     def reset(self) -> None:
+        self.pieces.clear()
         self.last: Variant | None = None
         self.refusal: str | None = None
         """Why the module last had to run eagerly."""
@@ -206,6 +213,9 @@ class Dispatcher:
             with BUILDING:
                 call.module._sdfg_opt_compile_children()  # type: ignore[operator]
             self._split_at = tree
+        # Dynamo may choose other graphs when checkpointing repeats the call, and those would save other tensors.
+        if outcome and outcome.in_pieces and not first_calls.in_checkpoint():
+            call = dataclasses.replace(call, forward=call.module._sdfg_opt_in_pieces(call.forward))  # type: ignore[operator]
         return call.run()
 
     def _remember(self, call: Invocation, arguments: ArgumentKey, match: Match) -> None:
@@ -231,7 +241,7 @@ class Dispatcher:
             log.info("%s runs eagerly once, because this call completes it.", type(call.module).__name__)
         return admitted
 
-    def _find(self, call: Invocation, arguments: ArgumentKey) -> Match | Refused | _Once | None:
+    def _find(self, call: Invocation, arguments: ArgumentKey) -> _Outcome:
         """The variant for a call, which is built if need be. Otherwise the call runs eagerly."""
         module, key = call.module, (call.forward, arguments.key)
         family = self._families.get(key)
@@ -260,7 +270,7 @@ class Dispatcher:
 
     def _for_other_sizes(
         self, call: Invocation, arguments: ArgumentKey, family: Family, candidates: Sequence[tuple[Variant, list[Any]]]
-    ) -> Match | _Once | None:
+    ) -> _Outcome:
         for variant, tensors in candidates:
             if variant.traced.trace.symbols and (values := variant.traced.covers(call, tensors)) is not None:
                 return Match(variant, tensors, values)
@@ -271,8 +281,7 @@ class Dispatcher:
         ):
             why = f"the branch at {branch.location} goes another way"
             if len(candidates) >= MOST_REBUILDS and self._gives_up(call, f"Now {why}.", refusals.USE_MASKS):
-                family.refuse(first.cache.guards.loosened(), None)
-                return None
+                return family.refuse(first.cache.guards.loosened(), None, in_pieces=True)
         elif len(candidates) >= MOST_REBUILDS and self.options.dynamic is not False:
             remedy = "Pad the inputs to a few sizes, or use dynamic=False to build for each."
             if self._gives_up(call, f"No build serves other sizes, and now {why}.", remedy):
@@ -280,7 +289,7 @@ class Dispatcher:
                 return None
         return self._add(call, arguments, family, first.layouts, why)
 
-    def _for_other_state(self, call: Invocation, arguments: ArgumentKey, family: Family) -> Match | _Once | None:
+    def _for_other_state(self, call: Invocation, arguments: ArgumentKey, family: Family) -> _Outcome:
         guards, differences = family.nearest(call.module, arguments) or (StateGuards(), [])
         labels = [difference.label for difference in differences]
         family.traces_for.update(set(labels))
@@ -289,8 +298,8 @@ class Dispatcher:
         self._integers |= integers
         restless = [each for each in differences if family.traces_for[each.label] >= MOST_REBUILDS]
         if restless and self._gives_up_on(call, f"`{restless[0].label}`", restless[0].line):
-            family.refuse(guards.loosened([each.label for each in restless]), None)
-            return None
+            in_pieces = any(each.in_pieces for each in family.refusals)
+            return family.refuse(guards.loosened([each.label for each in restless]), None, in_pieces)
         why = recompiles.summary(differences) or "it could not be traced at other sizes"
         had_repeats, self._previous = self._previous is not None, None
         compilers = [variant.compiler for variant in family.variants]
@@ -313,18 +322,19 @@ class Dispatcher:
 
     def _add(
         self, call: Invocation, arguments: ArgumentKey, family: Family, earlier: keys.Layouts, why: str
-    ) -> Match | _Once | None:
+    ) -> _Outcome:
         """Trace and build. The dimensions that differ from the `earlier` layouts become symbols."""
         name, dynamic = type(call.module).__name__, self.options.dynamic
         log.info("Building %s, because %s.", name, why)
         axes = self.sizes.varying(earlier, arguments.layouts) if dynamic is None else dynamic
         key, guards = (call.forward, arguments.key), StateGuards()
 
-        def refuse(reason: str) -> None:
+        def refuse(reason: str) -> Refused:
             with BUILDING:
                 self._run_eagerly(call, reason)
-                family.refuse(guards, arguments.layouts)
+                refused = family.refuse(guards, arguments.layouts, refusals.is_about_data(reason))
                 self._keep(key, family)
+            return refused
 
         with self._eager_if_unbuildable(refuse), progress.building(name, "tracing"):
             platforms.require_support()
@@ -350,8 +360,7 @@ class Dispatcher:
                 if refusals.may_be_a_mistake(error):
                     # Only an eager run can tell. If that raises too, there is nothing to warn of.
                     return _Once(lambda: refuse(reason))
-                refuse(reason)
-                return None
+                return refuse(reason)
             try:
                 compiler = family.compiler_for(model, target) or self._compile(call.module, model, traced, target)[0]
             except Exception as error:
@@ -367,7 +376,7 @@ class Dispatcher:
         return None
 
     @contextlib.contextmanager
-    def _eager_if_unbuildable(self, refuse: Callable[[str], None]) -> Iterator[None]:
+    def _eager_if_unbuildable(self, refuse: Callable[[str], object]) -> Iterator[None]:
         """Turn a failure to compile or load machine code into a fallback, unless the user's hooks are to blame."""
         try:
             yield
@@ -392,7 +401,8 @@ class Dispatcher:
     def _run_eagerly(self, call: Invocation, reason: str) -> None:
         splits = torch_private.children_of(call.module) and not self._cannot_build
         parts = ", with its children compiled where they can be" if splits else ""
-        message = f"{type(call.module).__name__} runs in eager PyTorch{parts}. {reason}"
+        where = " at this spot, and is compiled in pieces around it" if refusals.is_about_data(reason) else parts
+        message = f"{type(call.module).__name__} runs in eager PyTorch{where}. {reason}"
         if reason != self.refusal:
             self._warn("eager", message)
         self.refusal = reason

@@ -33,6 +33,8 @@ class Refused:
 
     cache: GuardCache
     layouts: Layouts | None
+    in_pieces: bool
+    """Whether values in tensors steer the code, so that the rest is worth compiling."""
 
 
 @dataclasses.dataclass
@@ -64,8 +66,10 @@ class Family:
         fitting = (each for each in holding if len(holding) > 1 or each.layouts in (None, arguments.layouts))
         return next(fitting, None)
 
-    def refuse(self, guards: StateGuards, layouts: Layouts | None) -> None:
-        self.refusals = (*self.refusals[1 - _MOST_REFUSALS :], Refused(GuardCache(guards), layouts))
+    def refuse(self, guards: StateGuards, layouts: Layouts | None, in_pieces: bool = False) -> Refused:
+        refused = Refused(GuardCache(guards), layouts, in_pieces)
+        self.refusals = (*self.refusals[1 - _MOST_REFUSALS :], refused)
+        return refused
 
     def nearest(self, module: nn.Module, arguments: ArgumentKey) -> tuple[StateGuards, list[Difference]] | None:
         """The guards of the earlier trace that this call differs least from, and how it differs."""

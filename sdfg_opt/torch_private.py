@@ -260,6 +260,28 @@ def symbol_source(name: str) -> Any:
     return pkgutil.resolve_name("torch._dynamo.source:ConstantSource")(name)
 
 
+def dynamo_settings() -> Any:
+    """A context in which Dynamo notices new hooks, and runs code that it fails on as it is. This imports Dynamo."""
+    return pkgutil.resolve_name("torch._dynamo:config").patch(skip_nnmodule_hook_guards=False, suppress_errors=True)
+
+
+def graph_break() -> None:
+    """Makes Dynamo end its graph. Only Dynamo runs this, so it is imported by then."""
+    torch._dynamo.graph_break()
+
+
+# The default has a public setter, but no getter.
+validates_arguments = _getter(torch.distributions.Distribution, "_validate_args")
+_set_strategy = _bind("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _bind("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _bind("torch._C:_dynamo.eval_frame._FrameAction.SKIP")
+
+
+def keep_dynamo_out_of(function: Any) -> None:
+    """Where Dynamo does not inline the function, it leaves alone all that it calls. `disable` would forbid inlining."""
+    _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+
+
 def packed_convolution(*arguments: Any) -> Tensor:
     """oneDNN's convolution with weights from `pack_convolution_weights`. Builds without oneDNN lack both."""
     return torch.ops.mkldnn._convolution_pointwise.default(*arguments)

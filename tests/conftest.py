@@ -55,6 +55,8 @@ def _precompiled_header(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    # An earlier test's `torch.compile` has switched it off.
+    torch.distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=harness.ON_A_GPU)])

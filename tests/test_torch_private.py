@@ -120,6 +120,24 @@ def names_that_work():
     hints = torch._dynamo.mark_static_address, torch._dynamo.graph_break
     yield "is_hint_for_dynamo", list(map(private.is_hint_for_dynamo, hints)) == [True, False]
 
+    with private.dynamo_settings():
+        yield "dynamo_settings", torch._dynamo.config.suppress_errors
+
+    def outer(y):
+        private.graph_break()
+        return inner(y)
+
+    def inner(_):
+        return torch.compiler.is_compiling()
+
+    yield "validates_arguments", private.validates_arguments(torch.distributions.Distribution)
+    graphs = []
+    torch.compile(lambda y: (y.sin(), outer(y), y.cos()), backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    yield "graph_break", len(graphs) == 2
+    torch.compiler.reset()
+    private.keep_dynamo_out_of(outer)
+    yield "keep_dynamo_out_of", not torch.compile(outer, backend="eager")(x)
+
     class Identity(torch.autograd.Function):
         forward = staticmethod(lambda ctx, y: y.clone())
         backward = staticmethod(lambda ctx, gradient: seen.append(private.graph_task()) or gradient)

@@ -9,7 +9,7 @@ def in_backward() -> bool:
     return torch_private.graph_task() != -1
 
 
-def _in_checkpoint() -> bool:
+def in_checkpoint() -> bool:
     hooks = torch_private.saved_tensors_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
@@ -26,7 +26,7 @@ class FirstCalls:
         self._in_a_row += 1
         if self._in_a_row > _MOST_IN_A_ROW:
             return False
-        self._awaits_repeat, self._was_repeated = _in_checkpoint(), False
+        self._awaits_repeat, self._was_repeated = in_checkpoint(), False
         return True
 
     def end(self) -> None:
@@ -36,7 +36,7 @@ class FirstCalls:
         """Whether checkpointing will repeat, or is repeating, a call that ran eagerly. It must save the same."""
         if self._was_repeated and not in_backward():
             self._awaits_repeat = self._was_repeated = False
-        if not (self._awaits_repeat and _in_checkpoint()):
+        if not (self._awaits_repeat and in_checkpoint()):
             return False
         self._was_repeated = in_backward()
         return True

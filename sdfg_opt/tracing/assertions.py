@@ -27,8 +27,10 @@ _CONDITIONS: dict[str, Callable[..., Tensor]] = {
 }
 """The operators that return a truth value to Python, and the same as a tensor."""
 _DISPATCHING = (torch.overrides.__file__, *torch_private.DISPATCHING_FILES)
+_CONSTRAINTS = torch.distributions.constraints.__file__
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _KEEPING_THE_TRUTH = ("TO_BOOL", "EXTENDED_ARG", "NOP")
+_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
 
 
 def _may_return(listing: Sequence[dis.Instruction], start: int) -> bool:
@@ -50,12 +52,23 @@ def _may_return(listing: Sequence[dis.Instruction], start: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _passing_value(code: types.CodeType, offset: int) -> bool | None:
-    """If the instruction at `offset` feeds a branch of which just one side must raise, the value for the other."""
+def _passing_value(code: types.CodeType, offset: int, compared: bool = False) -> bool | None:
+    """If the instruction at `offset` feeds a branch of which just one side must raise, the value for the other.
+
+    A result that is `compared` feeds it through one comparison with a constant, a variable or an attribute.
+    """
     listing = list(dis.get_instructions(code))
     at = max(position for position, instruction in enumerate(listing) if instruction.offset <= offset)
     at += listing[at].opname == "PRECALL"
     at += listing[at].opname in _CALLS
+    if compared:
+        if listing[at].opname.startswith(_LOADS[:-1]):
+            at += 1
+            while listing[at].opname == _LOADS[-1]:
+                at += 1
+        if listing[at].opname != "COMPARE_OP":
+            return None
+        at += 1
     while listing[at].opname in _KEEPING_THE_TRUTH:
         at += 1
     jump = listing[at]
@@ -78,12 +91,19 @@ def condition_of(operator: OpOverload, args: Sequence[Any]) -> Callable[..., Ten
     return _CONDITIONS[name]
 
 
-def passing_value() -> bool | None:
-    """If the truth value that the code is asking for decides an assertion, the answer that passes."""
+def passing_value(compared: bool = False) -> bool | None:
+    """If the value that the code is asking for decides an assertion, the truth value that passes."""
     for frame, _ in state.frames():
         file = frame.f_code.co_filename
-        if frame.f_code is torch_private.check_tensor_all.__code__:
+        # A constraint leaves early once it is violated, and its caller raises.
+        if not compared and (frame.f_code is torch_private.check_tensor_all.__code__ or file == _CONSTRAINTS):
             return True
         if not (trust.is_ours(file) or file in _DISPATCHING):
-            return _passing_value(frame.f_code, frame.f_lasti)
+            return _passing_value(frame.f_code, frame.f_lasti, compared)
     return None
+
+
+def is_only_compared(x: Tensor) -> bool:
+    """Whether the code takes `x.item()` for an assertion such as `x.item() < 9`, where a tensor will do as well."""
+    is_unknown = getattr(x, "constant", None) is None and x.numel() == 1 and not x.is_complex()
+    return is_unknown and passing_value(compared=True) is not None

@@ -14,6 +14,7 @@ from sdfg_opt import torch_private
 from sdfg_opt.guards import keys
 from sdfg_opt.torch_private import OpOverload, OpOverloadPacket
 from sdfg_opt.tracing import (
+    assertions,
     cumulative_averages,
     inner_gradients,
     interpolation,
@@ -108,6 +109,8 @@ class FunctionMode(TorchFunctionMode):
         if function is Tensor.__bool__ and args[0].dtype != torch.bool:
             # Otherwise PyTorch would ask for the number.
             args = (args[0] != 0,)
+        if function is Tensor.item and assertions.is_only_compared(args[0]):
+            return args[0].detach().reshape(()).double()
         if function is torch.autograd.grad:
             return inner_gradients.grad(self._dispatch_mode, *args, **kwargs)
         if function in _SET_REQUIRES_GRAD:

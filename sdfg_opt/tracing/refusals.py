@@ -25,7 +25,7 @@ _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
 
 OUTSIDE = "Move it out of the decorated module, or decorate only the submodules around it."
 READS_DATA = "control flow or a shape depends on the contents of a tensor"
-USE_MASKS = "Use torch.where or a mask, or decorate only the submodules around it."
+USE_MASKS = "For one build, use torch.where or a mask."
 
 
 def _is_users(file: str) -> bool:
@@ -147,6 +147,10 @@ def explain(error: Exception, forward: Any) -> TracingError:
 def may_be_a_mistake(error: UnsupportedError) -> bool:
     """Whether the module raised an error that eager PyTorch may raise too, such as for sizes that do not match."""
     return error.__cause__ is not None and type(error.__cause__).__module__ != torch_private.FAKE_TENSOR_MODULE
+
+
+def is_about_data(reason: str) -> bool:
+    return READS_DATA in reason or USE_MASKS in reason
 
 
 def is_about_devices(error: UnsupportedError) -> bool:

@@ -178,13 +178,14 @@ def test_fallbacks_are_listed_and_nothing_is_changed(recwarn):
     whole, operator = report.fallbacks
     assert whole.startswith("Branching runs in eager PyTorch") and "x.sum().item()" in whole
     assert operator.startswith(f"aten.i0.default at {__file__}")
-    assert [kernel.operators for kernel in report.forward_kernels if kernel.kind == "pytorch"] == [["aten.i0.default"]]
+    steps = [kernel.operators for kernel in report.forward_kernels if kernel.kind == "pytorch"]
+    assert steps == [["aten.rand.default"], ["aten.i0.default"]]
     assert [kernel.id for kernel in report.forward_kernels] == [f"F{n + 1}" for n in range(len(report.forward_kernels))]
-    assert len({drawing.module for drawing in report.drawings}) == 2
+    assert len({drawing.module for drawing in report.drawings}) == 3
 
 
 def test_a_module_of_which_nothing_compiles():
-    report = explain(Function(lambda x: x + x.sum().item()), torch.randn(3))
+    report = explain(Function(lambda x: x + x.numpy().sum()), torch.randn(3))
     assert report.forward_kernels == [] and len(report.fallbacks) == 1
     assert "Function on eager PyTorch" in str(report) and "eager PyTorch" in report.to_html()
 

@@ -10,6 +10,8 @@ from sdfg_opt import FallbackWarning
 from tests.support.harness import assert_close, assert_matches_eager, leaf, optimized
 from tests.tracing.reference import recorded
 
+FORBIDDEN = -1
+
 
 def checked(x):
     """Each check fails for one value of the first element."""
@@ -21,6 +23,8 @@ def checked(x):
         raise KeyError("three or four")
     if torch.allclose(x[0], x[1] + 5):
         raise OverflowError("five")
+    if x.max().item() == 8 or x[:1].item() == FORBIDDEN:
+        raise ValueError("eight or minus one")
     torch._assert_async(x[0] != 6, "six")
     return torch.arange(9.0, device=x.device)[x.long()] * x
 
@@ -28,7 +32,7 @@ def checked(x):
 @pytest.mark.in_ci(emulated=0)
 def test_each_kind_raises_eagers_error(device):
     module = optimized(checked)
-    for value in (1, 2, 3, 4, 5, 7, *[6] * (device == "cpu")):
+    for value in (1, 2, 3, 4, 5, 7, 8, -1, *[6] * (device == "cpu")):
         x = torch.tensor([value, 0.0, 0.5], device=device)
         with pytest.raises((ValueError, AssertionError, KeyError, OverflowError, RuntimeError)) as expected:
             checked(x)
@@ -94,6 +98,17 @@ def test_other_distributions(name):
         return distribution.log_prob(b.sigmoid()), distribution.entropy()
 
     assert_matches_eager(function, leaf(5), leaf(5), scale=5)
+
+
+@pytest.mark.sweep
+def test_a_covariance_is_validated():
+    def function(root, shift, x):
+        return distributions.MultivariateNormal(x.sin(), root @ root.T + shift).log_prob(x)
+
+    module = assert_matches_eager(function, leaf(3, 3), torch.eye(3), leaf(3), scale=20)
+    for shift in (torch.ones(3, 3).tril(), -99 * torch.eye(3)):
+        with pytest.raises(ValueError, match="Expected parameter covariance_matrix"):
+            module(leaf(3, 3), shift, leaf(3))
 
 
 @pytest.mark.sweep
