@@ -7,17 +7,29 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 from tabulate import tabulate
+from torch import nn
 
 import sdfg_opt
+from benchmarks.catalog import WORKLOADS
+from benchmarks.recurrences import SelectiveScan, scan_inputs
 from benchmarks.report import hardware
 from benchmarks.step import Step, check, seeds_for
-from benchmarks.workloads import KERNELS, MODELS
+from benchmarks.workloads import Workload, leaf
 from sdfg_opt.profiling import time_funcs
 
-_WORKLOADS = KERNELS | MODELS
+_OTHER_SHAPES: dict[str, Callable[[], Workload]] = {
+    "wide_mlp": lambda: (nn.Sequential(nn.Linear(1200, 3000), nn.GELU(), nn.Linear(3000, 1200)), (leaf(600, 1200),)),
+    "small_gru": lambda: (nn.GRU(48, 96), (leaf(200, 64, 48),)),
+    "large_state_scan": lambda: (SelectiveScan(96, memory=64), scan_inputs(300, width=96, memory=64)),
+    "instance_norm": lambda: (nn.InstanceNorm3d(12, affine=True), (leaf(2, 12, 40, 56, 56),)),
+    "depthwise_9x9": lambda: (nn.Conv2d(24, 24, 9, padding=4, groups=24), (leaf(4, 24, 80, 80),)),
+}
+"""No default was chosen with these in view."""
+_WORKLOADS = WORKLOADS | _OTHER_SHAPES
 _HEADERS = ["workload", "default, ms", "tuned, ms", "speedup", "tuning, s", "candidates", "finished", "choices"]
 
 
@@ -46,10 +58,9 @@ def compare(name: str, device: str, budget: float, seconds: float) -> list[objec
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.tuned", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=[*KERNELS, "mobilenetv3"], help="default: the kernels and mobilenetv3")
+    add("names", nargs="*", default=["mish", *_OTHER_SHAPES], help="workloads (default: %(default)s)")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--kernel-budget", type=float, default=7, help="seconds to tune a kernel for (default: 7)")
-    add("--model-budget", type=float, default=35, help="seconds to tune a model for (default: 35)")
+    add("--budget", type=float, default=120, help="seconds to tune each workload for (default: 120)")
     add("--seconds", type=float, default=1, help="how long to time each workload (default: 1, and 9 rounds at least)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in _WORKLOADS]:
@@ -61,8 +72,7 @@ def main() -> None:
         # Records of an earlier run, or of another workload, would tune the default too.
         with tempfile.TemporaryDirectory(prefix="sdfg-opt-tuned-") as folder:
             os.environ["SDFG_OPT_CACHE"] = folder
-            budget = arguments.kernel_budget if name in KERNELS else arguments.model_budget
-            rows.append(compare(name, arguments.device, budget, arguments.seconds))
+            rows.append(compare(name, arguments.device, arguments.budget, arguments.seconds))
     print(f"# Tuned against default\n\n{hardware(arguments.device)}\n\nMedians of forward plus backward, in turns.\n")
     print(tabulate(rows, _HEADERS, "github", floatfmt=("", ".2f", ".2f", ".2f", ".0f")))
 
