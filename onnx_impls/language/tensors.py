@@ -68,8 +68,7 @@ class Builder:
 
     def positions(self, shape: Shape, axis: int) -> "Tensor":
         """Each element's position along `axis`, in the narrowest type that is sure to hold it."""
-        extent = shape[axis]
-        dtype = "int32" if isinstance(extent, int) and extent < 2**31 else "int64"
+        dtype = "int32" if sizes.largest(shape[axis]) < 2**31 else "int64"
         return Tensor(self, shape, expr.index(whole_index(shape)[axis], dtype), dtype)
 
     def temporary(self, tensor: TensorType) -> str:

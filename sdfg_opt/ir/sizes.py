@@ -8,6 +8,7 @@ import ast
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ import sympy
 from sympy.printing.str import StrPrinter
 
 Size = Any  # int | sympy.Expr; SymPy has no annotations to check against
+
+LARGEST_SYMBOL = 1 << 29
+"""A larger size of an argument is never symbolic. So positions along a dimension, and their sums, fit in 32 bits."""
 
 
 class Quotient(sympy.Function):
@@ -92,7 +96,38 @@ def dot(left: Iterable[Size], right: Iterable[Size]) -> Size:
 def at_most(small: Size, large: Size) -> bool:
     """Whether `small <= large` can be proved for all values of the symbols."""
     gap = normal(large - small)
-    return gap >= 0 if isinstance(gap, int) else bool(gap.is_nonnegative)
+    return gap >= 0 if isinstance(gap, int) else bool(gap.is_nonnegative or _without_rounding(gap).is_nonnegative)
+
+
+def _without_rounding(size: Size) -> Size:
+    """A lower bound, in which multiples of quotients by a number are exact fractions. It bounds a remainder."""
+    terms = []
+    for term in sympy.Add.make_args(size):
+        factor, rest = term.as_coeff_Mul()
+        if isinstance(rest, Quotient) and rest.args[1].is_Integer and rest.args[1] > 0:
+            top, bottom = rest.args
+            term = factor * (top - (bottom - 1) * int(bool(factor > 0))) / bottom
+        terms.append(term)
+    return sympy.expand(sympy.Add(*terms))
+
+
+def largest(size: Size) -> float:
+    """An upper bound for all values that a model's symbols may have. It is infinite for any other symbol."""
+    if isinstance(size, int) or size.is_Integer:
+        return int(size)
+    if size.is_nonpositive:
+        return 0
+    if size.is_Symbol:
+        return LARGEST_SYMBOL if re.fullmatch(r"s\d+", size.name) else math.inf
+    if size.is_Add:
+        return sum(map(largest, size.args))
+    if size.is_Mul and all(factor.is_nonnegative for factor in size.args):
+        return math.prod(map(largest, size.args))
+    if isinstance(size, sympy.Min | sympy.Max):
+        return (min if isinstance(size, sympy.Min) else max)(map(largest, size.args))
+    if isinstance(size, Quotient) and size.args[1].is_Integer and size.args[1] > 0:
+        return largest(size.args[0]) / int(size.args[1])
+    return math.inf
 
 
 def symbols_in(size: Size) -> frozenset[Size]:

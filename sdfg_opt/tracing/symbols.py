@@ -88,7 +88,7 @@ class Symbols:
         return strides
 
     def _new(self, place: str, hint: int) -> Any:
-        if hint < SMALLEST_GENERAL_SIZE:
+        if not SMALLEST_GENERAL_SIZE <= hint <= sizes.LARGEST_SYMBOL:
             return hint
         source = torch_private.symbol_source(f"size{len(self._places)}")
         symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
@@ -225,6 +225,7 @@ class Symbols:
         rejections = [f"abs({written(part)}) >= {_LARGEST_VALUE}" for part in self._large] + ["guarded"] * (
             not is_general
         )
+        rejections += [f"{symbol} > {sizes.LARGEST_SYMBOL}" for symbol in self._free()]
         for at, (shape, strides) in self._layouts.items():
             rejections += [f"shape{at} != {listed(shape)}", f"differ(shape{at}, strides{at}, {listed(strides)})"]
         for test in self._conditions():

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sdfg_opt import dispatch
 from tests.integration.common import Scale, assert_same, assert_twins_agree, counting, fallbacks, twins
-from tests.support.harness import Function, assert_close, leaf, optimized
+from tests.support.harness import Function, assert_close, assert_matches_eager, leaf, optimized
 
 
 def symbols(module):
@@ -90,3 +90,22 @@ def test_an_attribute_that_never_settles_ends_up_eager_unless_strict(strict, mon
             assert_twins_agree(ours, plain, torch.randn(3, 4))
     assert (len(builds), len(warned)) == ((5, 0) if strict else (2, 1))
     assert all("`self.offset`" in str(warning.message) for warning in warned)
+
+
+def test_a_size_whose_positions_would_not_fit_32_bits_stays_fixed():
+    module = optimized(lambda x: x[-2:] + len(x), dynamic=True)
+    for size in (5, 2**31 + 1, 9):
+        assert module(torch.zeros(1, dtype=torch.int64).expand(size)).tolist() == [size] * 2
+    assert sorted(symbols(module)) == [0, 1]
+
+
+def test_one_build_of_a_padded_softmax_serves_rows_that_outgrow_the_stack():
+    def padded(x):
+        return nn.functional.pad(x, (0, -x.shape[1] % 8), value=-torch.inf).softmax(-1).square()
+
+    module = optimized(padded, dynamic=True)
+    for length in (45, 43, 1023, 5001):
+        assert_matches_eager(module, leaf(3, length), scale=10)
+    assert symbols(module) == [2]
+    source = module._sdfg_opt.last.compiler.artifacts["forward"].source
+    assert "GrowingStash" in source and "so::take" not in source

@@ -88,3 +88,16 @@ def test_a_reader_finds_the_iteration_that_wrote_its_element_only_if_that_is_aff
     writer, extents = Access("x", (4 * I + J,)), {I: 5, J: 4}
     assert indexing.locate(writer, extents, Access("x", (4 * S + T + 6,)), {S: 3, T: 2}) == {I: S + 1, J: T + 2}
     assert indexing.locate(writer, extents, Access("x", (4 * S + T + 6,)), {S: 3, T: 3}) is None
+
+
+def test_a_remainder_is_bounded():
+    rest = sizes.modulo(-S, 8)
+    assert sizes.at_most(0, rest) and sizes.at_most(rest, 7)
+    assert not sizes.at_most(1, rest) and not sizes.at_most(rest, 6)
+
+
+def test_only_the_symbols_of_a_model_have_a_largest_value():
+    size, most = sizes.symbol("s0"), sizes.LARGEST_SYMBOL
+    for found, bound in [(3 * size - S + 1, 3 * most + 1), (sizes.floor_div(size, 4), most / 4), (-size, 0)]:
+        assert sizes.largest(found) == bound
+    assert sizes.largest(sizes.minimum(S, 5)) == 5 and sizes.largest(size + S) == math.inf

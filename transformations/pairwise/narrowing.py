@@ -1,10 +1,11 @@
 """Interval analysis of positions: it settles comparisons, and computes in 32 bits, where 64 would halve the vectors."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping
 
-from sdfg_opt.ir import dtypes, expr, indexing
+from sdfg_opt.ir import dtypes, expr, indexing, sizes
 from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.operations import Loop
@@ -29,10 +30,12 @@ def _bounds(node: Expr, known: Mapping[Expr, Bounds], extents: Mapping[Size, Siz
         return node.detail, node.detail
     if node.op == "index":
         split = indexing.terms(node.detail, extents)
-        reaches = [step * (extents[name] - 1) for name, step in split[1].items()] if split else []
-        if not split or not all(isinstance(number, int) for number in (split[0], *reaches)):
+        if not split or not all(isinstance(step, int) for step in split[1].values()):
             return None
-        return split[0] + sum(min(reach, 0) for reach in reaches), split[0] + sum(max(reach, 0) for reach in reaches)
+        reaches = [step * max(sizes.largest(extents[name]) - 1, 0) for name, step in split[1].items() if step]
+        low = -sizes.largest(sizes.normal(-split[0])) + sum(min(reach, 0) for reach in reaches)
+        high = sizes.largest(split[0]) + sum(max(reach, 0) for reach in reaches)
+        return (math.floor(low), math.ceil(high)) if math.isfinite(high - low) else None
     args = [known.get(arg) for arg in node.args[node.op == "where" :]]
     ends = [bounds for bounds in args if bounds]
     if not args or len(ends) < len(args):

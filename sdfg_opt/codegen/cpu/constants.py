@@ -51,6 +51,8 @@ class CpuConstants:
     """Its rows stay whole up to this length, and make so many tiles, so that a thread reads one run of memory."""
     stash_bytes: int = 256 << 10
     """What stays in the second-level cache beside the row itself."""
+    least_stash: int = 1024
+    """In elements, for a row of symbolic length."""
     stash_from_cost: int = 12
     """A value that costs this much is kept for a row's later passes."""
 

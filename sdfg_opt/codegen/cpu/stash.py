@@ -4,23 +4,27 @@ import dataclasses
 
 from sdfg_opt.codegen.cpu.constants import CPU
 from sdfg_opt.codegen.nests import Nest, Pass
-from sdfg_opt.codegen.statements import Statements, ctype, size_code
+from sdfg_opt.codegen.statements import FAULT_ADDRESS, Statements, ctype, size_code
 from sdfg_opt.ir import dtypes, expr, sizes
 from sdfg_opt.ir import primitives as p
+from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.runtime.plan import OUT_OF_MEMORY
 
 
 @dataclasses.dataclass(frozen=True)
 class Stash:
     makers: dict[Expr, Pass]
     """For each value, the pass that computes it first."""
-    elements: int
+    elements: Size
+    capacity: int
+    """The elements that the stack has room for. A longer row goes to the heap."""
     offset: Size
 
     @classmethod
     def of(cls, nest: Nest) -> "Stash | None":
-        if nest.rows is None or not nest.columns or not all(isinstance(n, int) for _, n in nest.columns):
+        if nest.rows is None or not nest.columns:
             return None
         names, (*outer, length) = zip(*nest.columns, strict=True)
         # With room for a whole last vector, no access needs a mask.
@@ -34,14 +38,22 @@ class Stash:
             shared += [n for n in nodes if n in first and n.dtype in dtypes.FLOATS and names[-1] in used[n]]
             first.update({node: step for node in used if node not in first})
         costly = [node for node in dict.fromkeys(shared) if p.cost([node]) >= CPU.stash_from_cost]
-        room, makers = CPU.stash_bytes, {}
+        room, makers, elements = CPU.stash_bytes, {}, sizes.product(shape)
         for node in sorted(costly, key=lambda node: -p.cost([node])):
-            if (room := room - sizes.product(shape) * dtypes.itemsize(node.dtype)) >= 0:
+            if (room := room - typical(elements) * dtypes.itemsize(node.dtype)) >= 0:
                 makers[node] = first[node]
-        return cls(makers, sizes.product(shape), sizes.dot(names, sizes.dense_strides(shape))) if makers else None
+        capacity = elements if isinstance(elements, int) else max(2 * typical(elements), CPU.least_stash)
+        return cls(makers, elements, capacity, sizes.dot(names, sizes.dense_strides(shape))) if makers else None
 
     def declarations(self) -> dict[str, str]:
-        return {f"stash{at}": f"so::Stash<{ctype(node.dtype)}, {self.elements}>" for at, node in enumerate(self.makers)}
+        kind = "Stash" if isinstance(self.elements, int) else "GrowingStash"
+        return {f"stash{at}": f"so::{kind}<{ctype(n.dtype)}, {self.capacity}>" for at, n in enumerate(self.makers)}
+
+    def reservations(self) -> str:
+        """The statements that start a row of symbolic length."""
+        failure = f"{{ so::fail({FAULT_ADDRESS}, {OUT_OF_MEMORY}); continue; }}"
+        names = () if isinstance(self.elements, int) else self.declarations()
+        return "\n".join(f"if (!{name}.reserve({size_code(self.elements)})) {failure}" for name in names)
 
     def serve(self, statements: Statements, step: Pass) -> None:
         """Have a pass store the values that it computes first, and load the others."""

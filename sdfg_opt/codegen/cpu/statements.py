@@ -1,6 +1,6 @@
 """What only the CPU's statements do: cheaper special cases of primitives, and faults as return values."""
 
-from sdfg_opt.codegen.statements import FAULT_ADDRESS, Statements
+from sdfg_opt.codegen.statements import FAULT_ADDRESS, Statements, size_code
 from sdfg_opt.ir import dtypes
 from sdfg_opt.ir.expr import Expr
 from sdfg_opt.ir.sizes import Size
@@ -10,6 +10,15 @@ from sdfg_opt.runtime.plan import FAULTS
 def _is_not_positive(node: Expr) -> bool:
     size = node.args[0] if node.op == "neg" else None
     return size is not None and (size.op == "abs" or (size.op == "mul" and size.args[0] is size.args[1]))
+
+
+def leave_after_tail(length: Size, axis: Size, width: int) -> str:
+    """The last statement of a loop over vectors, if its last vector may be partial.
+
+    The loop would end there anyway. But once the compiler sees that, it can move invariants out of the other turns.
+    """
+    is_whole = width == 1 or (isinstance(length, int) and length % width == 0)
+    return "" if is_whole else f"if ({size_code(length - axis)} < {width}) break;"
 
 
 class CpuStatements(Statements):

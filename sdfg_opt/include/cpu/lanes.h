@@ -38,6 +38,22 @@ template <class T, int N> struct Stash {
     alignas(64) T values[N];
 };
 
+// The same for a row of any length.
+template <class T, int N> struct GrowingStash {
+    alignas(64) T on_the_stack[N];
+    T *values = on_the_stack, *on_the_heap = nullptr;
+
+    SO_INLINE ~GrowingStash() {
+        if (on_the_heap) __builtin_free(on_the_heap);
+    }
+
+    // False if there is not enough memory.
+    SO_INLINE bool reserve(int64_t count) {
+        if (count > N) values = on_the_heap = static_cast<T*>(__builtin_malloc(count * sizeof(T)));
+        return values != nullptr;
+    }
+};
+
 // Notes a fault in the int at `address`, which the kernel returns when it has finished.
 SO_INLINE void fail(int64_t address, int fault) {
     __atomic_store_n(reinterpret_cast<int*>(address), fault, __ATOMIC_RELAXED);
