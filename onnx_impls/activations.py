@@ -104,10 +104,10 @@ def _scramble(bits: Tensor) -> Tensor:
 
 
 @operator
-def SeededDropout(X: Tensor, seed: Tensor, Y: Output, *, ratio: float, offset: int = 0) -> None:
-    """Dropout whose mask is a hash of two random words and the position, so the backward pass can make it again."""
+def SeededDropout(X: Tensor, seeds: Tensor, Y: Output, *, ratio: float, row: int = 0) -> None:
+    """Dropout whose mask is a hash of a row of two random words and the position, so backward can make it again."""
     position = expr.index(sizes.dot(whole_index(Y.shape), Y.type.strides), "uint32")
-    first, second = (seed[offset + word].astype(np.uint32) for word in (0, 1))
+    first, second = (seeds[row, word].astype(np.uint32) for word in (0, 1))
     bits = _scramble(_scramble(Tensor(X.builder, X.shape, position, "uint32") ^ first) + second)
     scale = X.builder.known([1 / (1 - ratio)], X.value.dtype)
     Y[:] = X * where(bits >= min(round(ratio * 2**32), 2**32 - 1), scale, 0)

@@ -19,14 +19,12 @@ from sdfg_opt.runtime import memory, progress
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.executor import Bound, Layout, binder
 from sdfg_opt.runtime.libraries import tapes
+from sdfg_opt.runtime.plan import Buffer
 from sdfg_opt.runtime.results import Results, Topology, requires_grad
 from sdfg_opt.runtime.targets import Target
 
 _WORTH_A_VARIANT = 1 << 18
 """The elements from which a gradient in another layout gets a backward pass of its own. A smaller one is copied."""
-
-_SEED_TYPES = (("int64", ("2",)), ("int64", ()), ("uint32", ()))
-"""A random mask's seed, whole or word by word."""
 
 Order = tuple[int, ...] | None
 """The dimensions of a dense gradient from outermost to innermost, without those that it is broadcast along. None if
@@ -44,6 +42,13 @@ class Request:
 
 
 Reverse = Callable[[Artifact, Request], Artifact]
+
+
+def _may_hold_seeds(buffer: Buffer) -> bool:
+    """Whether it has the type of the seeds of random masks: a table of them, one of them, or one of its two words."""
+    if not buffer.shape:
+        return buffer.dtype in ("int64", "uint32")
+    return buffer.dtype == "int64" and len(buffer.shape) <= 2 and buffer.shape[-1] == "2"
 
 
 class Stage:
@@ -67,7 +72,7 @@ class Stage:
         shielded = [position for position in self.saved if position in editable]
         self._shielded_inputs = [position for position in shielded if position < len(plan.inputs)]
         self.shielded_outputs = [at - len(plan.inputs) for at in shielded if at >= len(plan.inputs)]
-        words = {buffer.name for buffer in plan.buffers if (buffer.dtype, buffer.shape) in _SEED_TYPES}
+        words = {buffer.name for buffer in plan.buffers if _may_hold_seeds(buffer)}
         given = set() if interface.gradient_of else set(plan.inputs)
         self.seeds = [at for at, name in enumerate(interface.saved) if name in words - given]
         """Which saved tensors are seeds. They bypass pack hooks, which may round eager's masks without harm."""

@@ -29,13 +29,13 @@ def calls_made(function, *args, **kwargs):
 
 
 def chain(steps, gather=False, layer=lambda x: x):
-    """A recurrence whose steps differ in their constants without a pattern, so that it stays unrolled."""
-    rates = [random.Random(step).random() for step in range(steps)]
+    """A recurrence whose steps differ in their activations without a pattern, so that it stays unrolled."""
+    activations = random.Random(0).choices([torch.tanh, torch.sin, torch.cos, torch.sigmoid], k=steps)
 
     def run(x):
         states = [x]
-        for rate in rates:
-            states.append(torch.tanh(layer(states[-1]) * rate + x))
+        for activation in activations:
+            states.append(activation(layer(states[-1]) * 0.5 + x))
         return torch.stack(states) if gather else states[-1]
 
     return run

@@ -107,10 +107,11 @@ def test_a_pack_hook_may_round_where_only_masks_are_saved(function):
     both_ways(function, experiment)
 
 
-def test_a_pack_hook_that_rounds_does_not_change_dropouts_mask():
-    x = torch.ones(64, requires_grad=True)
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_pack_hook_that_rounds_does_not_change_dropouts_mask(count):
+    x = torch.ones(256, requires_grad=True)
     with in_bfloat16():
-        y = optimized(nn.Dropout())(x)
+        y = optimized(nn.Sequential(*[nn.Dropout()] * count))(x)
     assert_close(torch.autograd.grad(y.sum(), x)[0], y.detach())
 
 

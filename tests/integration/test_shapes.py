@@ -93,7 +93,7 @@ def test_an_attribute_that_never_settles_ends_up_eager_unless_strict(strict, mon
 
 
 def test_a_size_whose_positions_would_not_fit_32_bits_stays_fixed():
-    module = optimized(lambda x: x[-2:] + len(x), dynamic=True)
+    module = optimized(lambda x: x[-2:] + x.shape[0], dynamic=True)
     for size in (5, 2**31 + 1, 9):
         assert module(torch.zeros(1, dtype=torch.int64).expand(size)).tolist() == [size] * 2
     assert sorted(symbols(module)) == [0, 1]

@@ -21,7 +21,7 @@ class CpuConstants:
     """From this many rows on there is work for all threads, so the sum of a row is not split."""
 
     # Tiles that sum columns.
-    summed_columns: int = 2048
+    summed_columns: int = 4096
     """The running totals of so many columns stay in the first-level cache."""
     short_run: int = 64
     long_run: int = 256

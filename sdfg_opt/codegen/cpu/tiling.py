@@ -31,7 +31,8 @@ def _for_sums_of_columns(axes: Axes, columns: int) -> tuple[int, int]:
     # Short columns leave few tiles, and threads then share the columns.
     pieces = ceil_div(CPU.fewest_tiles, max(1, axes.count(axes.outer) * ceil_div(axes.height, rows)))
     share = ceil_div(ceil_div(axes.length, pieces), unit) * unit
-    return rows, max(unit, min(columns // taps // unit * unit, share))
+    most = max(unit, columns // taps // unit * unit)
+    return rows, min(ceil_div(_evenly(axes.length, most), unit) * unit, share)
 
 
 def _streamed(nest: Nest) -> frozenset[str]:

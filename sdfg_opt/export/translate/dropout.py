@@ -16,8 +16,8 @@ _WORDS = 2
 
 @rule("torch.dropout")
 def dropout(g: Emitter, self: Ref, p: float) -> Ref:
-    arguments = {"low": 0, "high": 2**32, "size": (_WORDS,), "dtype": torch.int64, "device": torch.device("cpu")}
-    (seed,) = call_torch(g, "aten.randint.low", arguments, [TensorType("int64", (_WORDS,), (1,))], random=True)
+    arguments = {"low": 0, "high": 2**32, "size": (1, _WORDS), "dtype": torch.int64, "device": torch.device("cpu")}
+    (seed,) = call_torch(g, "aten.randint.low", arguments, [TensorType("int64", (1, _WORDS), (_WORDS, 1))], random=True)
     return g.op("SeededDropout", g.convert(self), seed, shape=self.shape, ratio=number(p))
 
 
@@ -26,16 +26,16 @@ def draw_seeds_at_once(g: Emitter) -> None:
     seeds = [node.inputs[1] for node in g.nodes if node.op == "SeededDropout"]
     if len(seeds) < 2:
         return
-    offsets, length, nodes = {seed: _WORDS * at for at, seed in enumerate(seeds)}, _WORDS * len(seeds), []
+    rows, shape, nodes = {seed: at for at, seed in enumerate(seeds)}, (len(seeds), _WORDS), []
     for node in g.nodes:
         if node.op == "SeededDropout":
-            attributes = node.attributes | {"offset": offsets[node.inputs[1]]}
+            attributes = node.attributes | {"row": rows[node.inputs[1]]}
             nodes.append(dataclasses.replace(node, inputs=(node.inputs[0], seeds[0]), attributes=attributes))
         elif node.outputs == (seeds[0],):
             call = json.loads(node.attributes["call"])
-            call["arguments"]["size"] = [length]
+            call["arguments"]["size"] = shape
             attributes = node.attributes | {"call": json.dumps(call, sort_keys=True)}
             nodes.append(dataclasses.replace(node, attributes=attributes))
-        elif offsets.keys().isdisjoint(node.outputs):
+        elif rows.keys().isdisjoint(node.outputs):
             nodes.append(node)
-    g.nodes, g.types[seeds[0]] = nodes, ValueType("int64", (length,), (1,))
+    g.nodes, g.types[seeds[0]] = nodes, ValueType("int64", shape, (_WORDS, 1))

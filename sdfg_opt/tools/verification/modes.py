@@ -49,7 +49,7 @@ class Settled(TorchDispatchMode, ModeBesideKernels):
             # Dropout divides its mask by this.
             self.met_dropout = True
             return (args[0] if func is aten.bernoulli_.float else torch.empty_like(args[0])).fill_(named.get("p", 0.5))
-        if func is aten.randint.low and (named["high"], len(named["size"])) == (2**32, 1):
+        if func is aten.randint.low and (named["high"], list(named["size"][1:])) == (2**32, [2]):
             # The seeds of our dropout. Eager draws none, and later draws must agree.
             return torch.zeros(named["size"], dtype=torch.int64, device=named.get("device"))
         result = func(*args, **kwargs or {})
