@@ -1,6 +1,6 @@
-// Runs some blocks of one launch on memory that is all zeros, and counts what their warps ask of it.
+// Runs some blocks of one launch on buffers that each repeat one byte, and counts what their warps ask of memory.
 //
-//   counter LIBRARY KERNEL BLOCKS THREADS SAMPLE SECONDS INDEX_BYTES POINTERS (BYTES MISALIGNMENT)... SIZE...
+//   counter LIBRARY KERNEL BLOCKS THREADS SAMPLE SECONDS INDEX_BYTES POINTERS (BYTES MISALIGNMENT FILL)... SIZE...
 //
 // It prints the blocks that it has run, the fields of `Counts`, and the bytes loaded through each pointer.
 // The library is compiled with -fsanitize=kernel-address, so it calls the functions at the end for each access.
@@ -132,19 +132,26 @@ int find_segments(dl_phdr_info* object, size_t, void* path) {
     return 1;
 }
 
+struct Buffer {
+    uint64_t bytes, misalignment, fill;
+};
+
 // Gives each pointer pages of its own, which take memory only once they are written.
-std::vector<uintptr_t> map_buffers(const uint64_t* bytes_and_misalignments, size_t count) {
+std::vector<uintptr_t> map_buffers(const std::vector<Buffer>& buffers) {
     std::vector<uintptr_t> pointers;
     uintptr_t size = 0;
-    for (const uint64_t* pair = bytes_and_misalignments; pair < bytes_and_misalignments + 2 * count; pair += 2) {
-        pointers.push_back(size + pair[1]);
-        ends.push_back(size += ((pair[0] + pair[1]) / page_bytes + 1) * page_bytes);
+    for (const Buffer& buffer : buffers) {
+        pointers.push_back(size + buffer.misalignment);
+        ends.push_back(size += ((buffer.bytes + buffer.misalignment) / page_bytes + 1) * page_bytes);
     }
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) emulator::fail("no address space for the buffers");
     global = {uintptr_t(start), uintptr_t(start) + size};
-    for (size_t at = 0; at < count; ++at) pointers[at] += global.begin, ends[at] += global.begin;
-    loaded_through.resize(count);
+    for (size_t at = 0; at < buffers.size(); ++at) {
+        pointers[at] += global.begin, ends[at] += global.begin;
+        if (buffers[at].fill) memset(reinterpret_cast<void*>(pointers[at]), buffers[at].fill, buffers[at].bytes);
+    }
+    loaded_through.resize(buffers.size());
     return pointers;
 }
 
@@ -174,10 +181,13 @@ int main(int argc, char** argv) {
     for (int at = 3; at < argc; ++at) numbers.push_back(strtoll(argv[at], nullptr, 10));
     gridDim = {unsigned(numbers[0]), 1, 1}, blockDim = {unsigned(numbers[1]), 1, 1};
     const uint64_t sample = numbers[2], index_bytes = numbers[4], pointers = numbers[5];
-    std::vector<uintptr_t> arguments = map_buffers(&numbers[6], pointers);
+    const size_t first_size = 6 + 3 * pointers;
+    std::vector<Buffer> buffers;
+    for (size_t at = 6; at < first_size; at += 3) buffers.push_back({numbers[at], numbers[at + 1], numbers[at + 2]});
+    std::vector<uintptr_t> arguments = map_buffers(buffers);
     arguments.resize(numbers.size());
     char* size = reinterpret_cast<char*>(&arguments[pointers]);
-    for (size_t at = 6 + 2 * pointers; at < numbers.size(); ++at, size += index_bytes) {
+    for (size_t at = first_size; at < numbers.size(); ++at, size += index_bytes) {
         memcpy(size, &numbers[at], index_bytes);
     }
 

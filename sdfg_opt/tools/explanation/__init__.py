@@ -124,7 +124,7 @@ def _add_counts(report: Report, build: BuildNotes) -> None:
     with settings.using(build.settings):
         for direction, artifact in build.artifacts.items():
             kernels, layouts = PassKernels(build, direction, 1), counting.layouts_of(artifact, sizes)
-            counts = counting.counts_of(artifact, sizes)
+            counts = counting.counts_of(artifact, sizes, kernels.operations)
             known = report.forward_kernels if direction == "forward" else report.backward_kernels
             known += kernels.kernels(layouts, collections.defaultdict(float), report.machine, counts)
             if direction == "forward" and "backward" in build.artifacts:

@@ -9,13 +9,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
 
 from sdfg_opt.errors import ToolchainError
 from sdfg_opt.ir import sizes
+from sdfg_opt.ir.operations import Operation, Scope
 from sdfg_opt.runtime.artifact import Artifact
 from sdfg_opt.runtime.cuda_launch import Launch
 from sdfg_opt.runtime.layouts import Layout
@@ -60,11 +61,15 @@ class AccessCounter:
         path.write_text(emulation.with_exports(source), encoding="utf-8")
         _compile(*emulation.KERNEL_FLAGS, "-fsanitize=kernel-address", "-x", "c++", path, "-o", self._library)
 
-    def count(self, launch: Launch, misalignments: tuple[int, ...], sample: int = SAMPLE) -> Accesses | None:
-        """The counts for the whole grid. None if it is empty, or if a block fails on zeros or takes too long."""
-        numbers = [launch.blocks, launch.threads, sample, _SECONDS, launch.index_bits // 8, len(launch.extents)]
-        numbers += [*(n for pair in zip(launch.extents, misalignments, strict=True) for n in pair), *launch.sizes]
-        command = [_program()[0], self._library, f"emulated_{launch.kernel}", *numbers]
+    def count(self, launch: Launch, misalignments: tuple[int, ...], positive: tuple[int, ...] = ()) -> Accesses | None:
+        """The counts for the whole grid. None if it is empty, or if a block fails on zeros or takes too long.
+
+        The buffers hold zeros, but for those whose positions are in `positive`.
+        """
+        numbers = [launch.blocks, launch.threads, SAMPLE, _SECONDS, launch.index_bits // 8, len(launch.extents)]
+        for at, buffer in enumerate(zip(launch.extents, misalignments, strict=True)):
+            numbers += [*buffer, int(at in positive)]
+        command = [_program()[0], self._library, f"emulated_{launch.kernel}", *numbers, *launch.sizes]
         result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if result.returncode or not launch.blocks:
             return None
@@ -110,16 +115,19 @@ def _launch(
     return cuda_launch(grid), tuple(misalignments)
 
 
-def counts_of(artifact: Artifact, symbols: Mapping[str, int]) -> dict[KernelStep, LaunchCounts]:
-    """The counts for each kernel step of a pass, at these values of its symbols."""
+def counts_of(
+    artifact: Artifact, symbols: Mapping[str, int], operations: Iterable[Operation]
+) -> dict[KernelStep, LaunchCounts]:
+    """The counts for each kernel step of a pass, at these values of its symbols. No tile is skipped."""
     steps = [step for step in artifact.plan.steps if isinstance(step, KernelStep)]
     if not steps:
         return {}
     count, used = functools.cache(AccessCounter(artifact.source).count), resources(artifact.code["report"].decode())
     views = {buffer.name: buffer.inside[1] for buffer in artifact.plan.buffers if buffer.inside}
+    conditions = {when.array for scope in operations if isinstance(scope, Scope) for when in scope.conditions}
     layouts, found = layouts_of(artifact, symbols), {}
     for step in steps:
         launch, misalignments = _launch(step, layouts, views, functools.partial(sizes.evaluate, values=symbols))
-        accesses = count(launch, misalignments)
+        accesses = count(launch, misalignments, tuple(at for at, name in enumerate(step.buffers) if name in conditions))
         found[step] = LaunchCounts(launch.blocks, launch.threads, *used[launch.kernel], step.buffers, accesses)
     return found

@@ -143,6 +143,10 @@ class PassKernels:
         self._writers = by_array((operation for operation, _ in planned), "outputs")
         self._ids = {operation: f"{direction[0].upper()}{at}" for at, operation in enumerate(self._steps, first)}
 
+    @property
+    def operations(self) -> list[Operation]:
+        return list(self._steps)
+
     def _makers(self, array: str) -> Iterator[tuple[Operation, list[str]]]:
         """The kernels that write an array, each with the views that lead there."""
         for writer in self._writers.get(array, ()):
