@@ -1,6 +1,7 @@
 """Statistical functions in plain operators, since PyTorch's own cannot be traced.
 
-Its `cov` reads a tensor's value to decide whether to warn, and its `gaussian_nll_loss` clamps behind autograd's back.
+Its `cov` reads a tensor's value to decide whether to warn, its `gaussian_nll_loss` clamps behind autograd's back, and
+its `ctc_loss` copies a list of lengths into a tensor's memory.
 """
 
 import math
@@ -67,7 +68,15 @@ def gaussian_nll_loss(
     return loss.mean() if reduction == "mean" else loss.sum() if reduction == "sum" else loss
 
 
+def ctc_loss(log_probs: Tensor, targets: Tensor, *args: Any, **options: Any) -> Tensor:
+    lengths = args[:2]
+    if all(type(part) in (list, tuple) and all(type(n) in (int, torch.SymInt) for n in part) for part in lengths):
+        lengths = tuple(torch.tensor(part, dtype=torch.int64, device=log_probs.device) for part in lengths)
+    return F.ctc_loss(log_probs, targets, *lengths, *args[2:], **options)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    F.ctc_loss: ctc_loss,
     F.gaussian_nll_loss: gaussian_nll_loss,
     torch.cov: cov,
     Tensor.cov: cov,

@@ -23,7 +23,8 @@ def bags(table, at, weights):
 
 def ctc(x, labels):
     lengths = torch.full((x.shape[1],), 2, device=x.device)
-    return F.ctc_loss(x.log_softmax(-1), labels + 1, lengths + 5, lengths)
+    scores, listed = x.log_softmax(-1), ([7] * len(labels), (2,) * len(labels))
+    return F.ctc_loss(scores, labels + 1, lengths + 5, lengths), F.ctc_loss(scores, labels + 1, *listed)
 
 
 PLANNED = [
