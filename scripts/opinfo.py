@@ -62,7 +62,7 @@ MEANINGS = {
     Verdict.KERNELS: "Native, on generated kernels",
     Verdict.PLANNED_CALL: "Native, with a planned call",
     Verdict.PYTORCH_STEP: "An operator falls back",
-    Verdict.EAGER: "The module runs eagerly",
+    Verdict.EAGER: "A graph break, or the module runs eagerly",
     Verdict.CRASH: "A crash",
     Verdict.WRONG: "A wrong result",
 }
