@@ -11,6 +11,7 @@ from sdfg_opt.codegen.schedule import Code, Kernel
 from sdfg_opt.codegen.scope_printing import ScopePrinter, address
 from sdfg_opt.codegen.statements import FAULT_ADDRESS, combiner, ctype, neutral, size_code
 from sdfg_opt.ir import dtypes, indexing, sizes
+from sdfg_opt.ir import primitives as p
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.estimates import typical
 from sdfg_opt.ir.expr import Access
@@ -54,6 +55,19 @@ def _has_squares(loop: Loop, totals: Collection[Store], width: int) -> bool:
     return is_short and fits and isinstance(count, int) and count % width == 0
 
 
+def _longest_pass(flat: FlatScope) -> Loop | None:
+    """In a tile that is nothing but passes over its operands, the one with the most arithmetic."""
+    scope = flat.scope
+    if (
+        not scope.extents
+        or scope.body != scope.loops
+        or any(routines.product(loop, flat, True, ()) for loop in scope.loops)
+    ):
+        return None
+    passes = [loop for loop in scope.loops if len(loop.extents) > 1]
+    return max(reversed(passes), key=lambda loop: p.cost(loop.roots)) if len(passes) > 1 else None
+
+
 class _Printer(ScopePrinter):
     index_type = "int64_t"
 
@@ -61,6 +75,16 @@ class _Printer(ScopePrinter):
         super().__init__(flat)
         self._overwritten: set[str] = set()
         self._streamed = {n for n in flat.scope.outputs if flat.arrays.typical_bytes(n) >= CPU.streaming_bytes}
+
+        self._fetches = _longest_pass(flat)
+
+    def _fetch_next_tile(self, loop: Loop, statements: TileStatements) -> None:
+        """Otherwise the first loop of a tile waits for memory, which idles during the others."""
+        *_, number = self.flat.scope.extents
+        for access in dict.fromkeys(node.detail for node in loop.reads if node.detail.array in self.flat.arguments):
+            step = sizes.slope(access.index[0], number) if len(access.index) == 1 else None
+            if step and statements.stride(access) == 1:
+                statements.write(f"__builtin_prefetch({statements.pointer(access)} + {size_code(step)}, 0, 2);")
 
     def _vectors(self, loop: Loop) -> None:
         *outer, axis = loop.extents or [sizes.symbol("once")]
@@ -77,6 +101,8 @@ class _Printer(ScopePrinter):
             else:
                 totals[name := f"total{len(totals)}"] = store
                 statements.write(f"{name}.include({statements.value(store.value)}, n);")
+        if loop is self._fetches:
+            self._fetch_next_tile(loop, statements)
         whole = isinstance(length, int) and length % statements.width == 0
         if self.flat.scope.all_states and _has_squares(loop, totals.values(), width):
             self._squares(loop, statements, totals, None if whole else length - axis)
