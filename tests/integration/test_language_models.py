@@ -54,6 +54,14 @@ def test_asking_for_hidden_states_spoils_no_later_call():
     assert mine.logits.grad_fn.name() != theirs.logits.grad_fn.name()
 
 
+@pytest.mark.sweep
+def test_hidden_states_of_a_generation():
+    eager, prompt = language_model("llama", layers=1).eval(), torch.randint(3, 96, (1, 5))
+    ours, wanted = optimized(copy.deepcopy(eager)), {"output_hidden_states": True, "return_dict_in_generate": True}
+    torch.testing.assert_close(*(generate(model, prompt, 4, **wanted).hidden_states for model in (ours, eager)))
+    assert torch.equal(generate(ours, prompt, 4), generate(eager, prompt, 4))
+
+
 def frozen_embeddings(model):
     model.get_input_embeddings().requires_grad_(False)
     return model
@@ -86,20 +94,40 @@ def test_fine_tuning_with_checkpointing(adapt, reentrant):
     assert saved_bytes(ours) <= saved_bytes(eager)
 
 
+EXPERTS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 8},
+}
+
+
+def experts(family):
+    model = language_model(family, layers=1, num_experts_per_tok=2, **EXPERTS[family])
+    return loss_of(model, output_router_logits=True), torch.randint(96, (2, 8))
+
+
 @pytest.mark.sweep
-def test_a_mixture_of_experts():
-    model, tokens = language_model("mixtral", num_local_experts=4), torch.randint(96, (2, 8))
-    assert_matches_eager(loss_of(model), tokens, scale=20)
-    eager = loss_of(model.bfloat16())
-    ours = optimized(copy.deepcopy(eager))
-    torch.testing.assert_close(ours(tokens), eager(tokens), rtol=0.02, atol=0)
-    ours(tokens).backward()
-    assert all(weight.grad.isfinite().all() for weight in ours.parameters())
+@pytest.mark.parametrize("family", EXPERTS)
+def test_a_mixture_of_experts(family):
+    assert_matches_eager(*experts(family), scale=20)
+
+
+@pytest.mark.sweep
+def test_a_mixture_of_experts_in_bfloat16_is_as_accurate_as_eager():
+    eager, tokens = experts("mixtral")
+    ours, exact = optimized(copy.deepcopy(eager.bfloat16())), copy.deepcopy(eager).float()
+    steps = []
+    for module in (ours, eager, exact):
+        loss = module(tokens)
+        steps.append([loss, *torch.autograd.grad(loss, list(module.parameters()))])
+    for mine, theirs, truth in zip(*steps, strict=True):
+        assert mine.dtype == theirs.dtype
+        assert (mine - truth).norm() <= max(2 * (theirs - truth).norm(), truth.norm() / 256)
 
 
 @pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="this PyTorch lacks it")
 def test_a_grouped_product_is_a_planned_call():
-    def experts(x, weights, ends):
+    def grouped(x, weights, ends):
         return torch.nn.functional.grouped_mm(x.sin(), weights.mT, offs=ends).tanh()
 
-    assert_matches_eager(experts, leaf(6, 4), leaf(3, 8, 4), torch.tensor([1, 1, 6], dtype=torch.int32))
+    assert_matches_eager(grouped, leaf(6, 4), leaf(3, 8, 4), torch.tensor([1, 1, 6], dtype=torch.int32))
