@@ -20,7 +20,7 @@ def image(dtype=torch.float32):
 
 def with_statistics(x):
     spread = x.square().mean(1, keepdim=True)
-    return x / spread, spread, (x * spread).amax((0, 2, 3), keepdim=True)
+    return x / spread, spread, (x * spread).sum((0, 2, 3), keepdim=True)
 
 
 FUSED = {
