@@ -13,6 +13,7 @@ from sdfg_opt.ir.operations import Arrays, Loop, Operation, Scope, Store, in_ord
 from sdfg_opt.transformations.grouping import Group, group
 from sdfg_opt.transformations.inlining import inline
 from sdfg_opt.transformations.picking import pick
+from sdfg_opt.transformations.splitting import split_readers
 
 PassOn = Callable[[Expr, str], Expr]
 """Forwards a store to a load: from the stored value and the array's name, the value that a reader gets."""
@@ -111,5 +112,5 @@ def fuse(graph: Graph) -> list[Operation]:
         operations = [part for operation in operations for part in with_contractions_apart(operation, graph.arrays)]
     operations = inline(operations, graph.arrays, graph.external)
     if settings.current().differentiated:
-        operations = pick(operations, graph.arrays)
+        operations = split_readers(pick(operations, graph.arrays), graph.arrays, graph.external)
     return grouped(operations, graph.arrays, graph.external, with_rows=settings.current().differentiated)
