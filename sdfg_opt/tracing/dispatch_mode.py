@@ -131,6 +131,9 @@ class DispatchMode(TorchDispatchMode):
             result = run()
             self.fake_inputs.bind(result, self.fake_inputs.alias(args[0]))
             return result
+        if schemas.name_of(operator) in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+            # The answer depends on the lengths' values. PyTorch's own kernel takes all.
+            return False
         if operator is torch_private.assert_tensor_metadata:
             return run()
         if condition := assertions.condition_of(operator, args):

@@ -74,6 +74,15 @@ def test_a_layer_in_float32_and_under_autocast(name):
         assert_as_accurate(step(ours, x), step(plain, x), exact)
 
 
+def test_the_ctc_loss_takes_its_lengths_as_tensors_or_as_numbers():
+    def losses(x, labels, lengths):
+        scores = x.log_softmax(-1)
+        return F.ctc_loss(scores, labels, lengths + 5, lengths), F.ctc_loss(scores, labels, [7, 6], [2, 1])
+
+    labels, lengths = torch.tensor([[1, 3], [2, 2]]).cuda(), torch.tensor([2, 1]).cuda()
+    assert_same_step(*pair(Function(losses)), leaf(7, 2, 4).cuda(), labels, lengths)
+
+
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_with_weights_in_one_storage(layer):
     module, plain = layer(5, 6).cuda(), layer(5, 6).cuda()
