@@ -133,3 +133,9 @@ def test_a_large_report_in_a_browser(report, tmp_path):
         "filtered": [f"F124 {times}"],
         "overflows": False,
     }
+
+
+def test_a_shared_entry_names_the_submodules_of_all_its_kernels(report):
+    twins = [dataclasses.replace(report.forward_kernels[0], modules=[name]) for name in ("first", "second")]
+    shared = dataclasses.replace(report, forward_kernels=twins)
+    assert all("first, second: Tanh, Mul" in text for text in (str(shared), shared.to_html()))

@@ -69,7 +69,13 @@ function kernelTable(kernels, total) {
             (k) => (k.launches ? [percent(k.floorShare), tag("div", {class: "faint"}, k.floor)] : ""),
         ),
     ];
-    if (!report.bandwidth) columns.splice(3);
+    const counted = (title, value, text) => numeric(title, "96px", value, (k) => (value(k) ? text(value(k)) : ""));
+    const counts = [
+        counted("Launches", (k) => k.launches * k.ids.length, String),
+        counted("Registers", (k) => k.registers, String),
+        counted("Sector use", (k) => k.sectorUse, percent),
+    ];
+    if (!report.bandwidth) columns.splice(3, 2, ...counts);
     const costliest = columns[report.bandwidth ? 3 : 2];
     const sortedBy = kernels.length > ROWS_AT_FIRST ? costliest : columns[0];
     return table(columns, kernels, {details: kernelDetails, sortedBy});
@@ -92,7 +98,7 @@ function kernels() {
         );
     }
 
-    const hint = "Filter by kernel, submodule, operator or source line";
+    const hint = "Filter by submodule, operator or line";
     const filter = tag("input", {type: "search", placeholder: hint, "aria-label": hint, input: draw});
     draw();
     return [
@@ -159,8 +165,9 @@ function compiling() {
 function page() {
     const total = (title, value, note) =>
         tag("div", {}, title, tag("b", {}, value), tag("span", {class: "faint"}, note));
-    const ofPass = (title, all) =>
-        total(title, report.bandwidth ? time(seconds(all)) : "not timed", plural(count(all), "kernel"));
+    const launches = (number) => `${number} launch${number === 1 ? "" : "es"}`;
+    const cost = (all) => (report.bandwidth ? time(seconds(all)) : launches(sum(all, (k) => k.launches * k.ids.length)));
+    const ofPass = (title, all) => total(title, cost(all), plural(count(all), "kernel"));
     const totals = [
         ofPass("Forward", report.forward),
         report.backward.length ? ofPass("Backward", report.backward) : null,

@@ -8,7 +8,16 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sdfg_opt.tools.explanation.records import Kernel, ReportData, Sources, alike, alike_kernels, alike_saved
+from sdfg_opt.tools.explanation.records import (
+    Kernel,
+    LaunchCounts,
+    ReportData,
+    Sources,
+    alike,
+    alike_kernels,
+    alike_saved,
+    representative,
+)
 from sdfg_opt.tools.explanation.text import counts_text, listed, short_line, to_text
 
 
@@ -20,13 +29,17 @@ def _sources(sources: Sources) -> list[tuple[str, str, str]]:
     return [(short_line(line), line, listed(names)) for line, names in sources.items()]
 
 
+def _largest_first(kernel: Kernel) -> list[LaunchCounts]:
+    return sorted(kernel.counts, key=lambda launch: -launch.blocks)
+
+
 def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[dict[str, Any]]:
     return [
         {
             "ids": [each.id for each in group],
             "name": group[0].name,
-            "title": group[0].title,
-            "modules": list(dict.fromkeys(name for each in group for name in each.modules)),
+            "title": representative(group).title,
+            "modules": representative(group).modules,
             "floor": group[0].floor,
             "floorShare": sum(each.floor_share for each in group) / len(group),
             "kind": group[0].kind,
@@ -39,6 +52,10 @@ def _kernels(kernels: Sequence[Kernel], number: Callable[[str], int]) -> list[di
             "unfused": [(boundary.neighbour, boundary.reason) for boundary in group[0].unfused],
             "tiles": "\n".join(group[0].tiles),
             "counts": [line for launch in group[0].counts for line in counts_text(launch)],
+            "registers": max((launch.registers for launch in group[0].counts), default=0),
+            "sectorUse": next(
+                (launch.accesses.sector_use for launch in _largest_first(group[0]) if launch.accesses), 0
+            ),
             "code": number(group[0].code),
         }
         for group in alike_kernels(kernels)

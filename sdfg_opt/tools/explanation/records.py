@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 Sources = dict[str, list[str]]
@@ -243,6 +243,11 @@ def counted(names: Iterable[str]) -> list[str]:
 def alike_kernels(kernels: Iterable[Kernel]) -> list[list[Kernel]]:
     """Group the kernels that do the same work for the same lines, as in the layers of a deep model."""
     return alike(kernels, lambda kernel: (kernel.name, str(kernel.sources), kernel.bytes_moved, kernel.flops))
+
+
+def representative(group: Sequence[Kernel]) -> Kernel:
+    """The first of some alike kernels, with the submodules of all."""
+    return dataclasses.replace(group[0], modules=list(dict.fromkeys(name for each in group for name in each.modules)))
 
 
 def alike_saved(tensors: Iterable[Saved]) -> list[list[Saved]]:

@@ -15,6 +15,7 @@ from sdfg_opt.tools.explanation.records import (
     alike_kernels,
     alike_saved,
     counted,
+    representative,
 )
 
 _WIDTH = 120
@@ -80,7 +81,7 @@ def counts_text(launch: LaunchCounts) -> list[str]:
 
 
 def _kernel(group: Sequence[Kernel], total: float, is_brief: bool) -> Iterator[str]:
-    kernel, seconds = group[0], sum(each.seconds for each in group)
+    kernel, seconds = representative(group), sum(each.seconds for each in group)
     facts = [kernel.kind, f"{size_text(kernel.bytes_moved)} moved"]
     if kernel.launches and total:
         share = sum(each.floor_share for each in group) / len(group)
