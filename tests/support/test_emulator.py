@@ -80,14 +80,15 @@ def test_planted_fault_is_caught_and_leaves_the_module_usable(module, name):
     assert_same(out, values + 1)
 
 
-@pytest.mark.parametrize("removed", [0, 1, 2, 3])
+@pytest.mark.parametrize("removed", range(6))
 def test_every_barrier_of_the_prelude_is_needed(removed):
     parts = prelude().split("__syncthreads();")
-    assert len(parts) == 5
+    assert len(parts) == 7
+    collective = ["across_row", "across_interleaved_row", "across_column"][removed // 2]
     planted = "__syncthreads();".join(parts[: removed + 1]) + "__syncthreads();".join(parts[removed + 1 :])
     body = f"""for (int i = 0; i < 2; ++i) {{
         const auto value = so::splat<float, 1>(i + threadIdx.x);
-        const auto sum = so::across_{"row" if removed < 2 else "column"}<so::Add, 64, 4>(value);
+        const auto sum = so::{collective}<so::Add, 64, 4>(value);
         if (threadIdx.x == 0) so::store(out + i, sum, 1);
     }}"""
     with pytest.raises(EmulatorError, match="order of threads"):
