@@ -1,6 +1,6 @@
 """Fine-tunes pretrained DistilGPT2 in eager PyTorch and with sdfg-opt side by side, and fails unless the losses agree.
 
-It needs the `transformers` extra, and downloads the model (350 MB) the first time.
+It needs the `models` extra, and downloads the model (350 MB) the first time.
 """
 
 import argparse
