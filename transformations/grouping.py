@@ -67,7 +67,7 @@ def can_join(operation: Operation, arrays: Arrays, counts: Mapping[str, int]) ->
 def why_alone(operation: Operation, arrays: Arrays) -> str:
     """The reason why `can_join` refuses an operation, for `explain`."""
     if not isinstance(operation, Loop):
-        return "one of them is not a single map"
+        return "one of them is not a single map, but has tiles, steps or passes of its own"
     if operation.lanes:
         return "one of them is already vectorized"
     if settings.current().is_tiling and sole_contraction(operation, arrays):

@@ -176,7 +176,7 @@ def test_fallbacks_are_listed_and_nothing_is_changed(recwarn):
     assert not hasattr(module, "sdfg") and not hasattr(module.norm, "sdfg")
     assert not [each for each in recwarn if "PyTorch" in str(each.message)]
     whole, operator = report.fallbacks
-    assert whole.startswith("Branching runs in eager PyTorch") and "x.sum().item()" in whole
+    assert whole.startswith("Branching runs in eager PyTorch at one spot") and "x.sum().item()" in whole
     assert operator.startswith(f"aten.i0.default at {__file__}")
     steps = [kernel.operators for kernel in report.forward_kernels if kernel.kind == "pytorch"]
     assert steps == [["aten.rand.default"], ["aten.i0.default"]]

@@ -65,6 +65,9 @@ def test_explain_names_the_work_inside(name):
     for kernel in report.forward_kernels + report.backward_kernels:
         assert kernel.seconds > 0 and kernel.bytes_moved > 0 and kernel.floor in ("memory", "arithmetic")
     assert any(kernel.tiles and "gradient of" in kernel.title for kernel in report.backward_kernels)
+    results = {(kernel.id, f"result of {kernel.work}") for kernel in report.forward_kernels}
+    assert {(each.kernel, each.name) for each in report.saved if each.kind == "intermediate"} <= results
+    assert not any(words in report.to_text(None) for words in ("for 1 tiles", "exp_of_non_positive"))
 
 
 @needs_browser

@@ -24,6 +24,7 @@ from sdfg_opt.tools.explanation.kernels import PassKernels
 from sdfg_opt.tools.explanation.observer import BuildNotes, Observer
 from sdfg_opt.tools.explanation.records import Machine, ReportData
 from sdfg_opt.tools.explanation.saving import recomputed_work, saved_tensors
+from sdfg_opt.tracing.refusals import is_about_data
 from sdfg_opt.variants import Variant, listening
 from sdfg_opt.watching import watched_by
 
@@ -81,7 +82,8 @@ def _fallbacks(module: nn.Module, builds: Sequence[BuildNotes]) -> list[str]:
     for path, part in module.named_modules():
         if (dispatcher := vars(part).get(OWN_ATTRIBUTE)) and dispatcher.refusal:
             name = f"{path} ({type(part).__name__})" if path else type(part).__name__
-            found.append(f"{name} runs in eager PyTorch. {dispatcher.refusal}")
+            where = " at one spot, and is compiled in pieces around it" if is_about_data(dispatcher.refusal) else ""
+            found.append(f"{name} runs in eager PyTorch{where}. {dispatcher.refusal}")
     found += [f"{name} at {location}" for build in builds for name, location in build.model.fallbacks]
     return list(dict.fromkeys(found))
 
@@ -107,7 +109,7 @@ def _add_run(report: Report, run: _Run, build: BuildNotes, share: float) -> None
     with torch.no_grad(), settings.using(dataclasses.replace(compiler.settings, examples=sizes)):
         forward = measure("forward", bound, run.inputs)
         if backward := build.artifacts.get("backward"):
-            report.saved.extend(saved_tensors(build, forward, bound.layouts))
+            report.saved.extend(saved_tensors(build, forward, bound.layouts, report.forward_kernels))
             report.recomputed.extend(recomputed_work(build))
             held = dict(zip((*plan.inputs, *plan.outputs), (*run.inputs, *bound.run(run.inputs)), strict=True))
             taker = binder(backward.plan, backward.code, compiler.target)(run.values)
@@ -128,7 +130,7 @@ def _add_counts(report: Report, build: BuildNotes) -> None:
             known = report.forward_kernels if direction == "forward" else report.backward_kernels
             known += kernels.kernels(layouts, collections.defaultdict(float), report.machine, counts)
             if direction == "forward" and "backward" in build.artifacts:
-                report.saved.extend(saved_tensors(build, kernels, layouts))
+                report.saved.extend(saved_tensors(build, kernels, layouts, known))
                 report.recomputed.extend(recomputed_work(build))
 
 

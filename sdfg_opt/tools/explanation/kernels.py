@@ -155,10 +155,10 @@ class PassKernels:
             elif writer in self._ids:
                 yield writer, [array]
 
-    def maker_of(self, array: str) -> tuple[str, str]:
-        """The id and the name of the last kernel that writes an array."""
-        makers = [(self._ids[maker], str(maker.label)) for maker, _ in self._makers(array)]
-        return makers[-1] if makers else ("", "")
+    def maker_of(self, array: str) -> str:
+        """The id of the last kernel that writes an array, if any does."""
+        makers = [self._ids[maker] for maker, _ in self._makers(array)]
+        return makers[-1] if makers else ""
 
     def _boundaries(self, reader: Operation) -> list[Boundary]:
         paths = {writer: path for array in reader.inputs for writer, path in self._makers(array)}

@@ -114,7 +114,7 @@ class Kernel:
     """Whether it runs through the steps of a recurrence."""
 
     @property
-    def _work(self) -> str:
+    def work(self) -> str:
         """The operators that compute something. Those that it both repeats and differentiates are listed once."""
         pairs = [name.partition(" ")[::2] for name in self.operators]
         pairs = [pair for pair in pairs if pair[0] not in (*MOVERS, LOOP)] or pairs
@@ -127,7 +127,7 @@ class Kernel:
     @property
     def title(self) -> str:
         """Its submodules and its real work, without the operators that only rearrange or convert."""
-        text = f"loop with {self._work}" if self.is_loop else self._work
+        text = f"loop with {self.work}" if self.is_loop else self.work
         if self.tiles and self.name.endswith("_mask"):
             text = f"finds the masked tiles for {text}"
         more = f" and {len(self.modules) - _FEW_MODULES} more" if len(self.modules) > _FEW_MODULES else ""

@@ -55,8 +55,9 @@ function roofline() {
     }
     return [
         faint(
-            `The roof is what this machine reaches: a copy at ${size(report.bandwidth)}/s, and its fastest matrix ` +
-                `product at ${rate(peak)}. A kernel lies above the slope if its data stay in the caches.`,
+            `The roof is what this machine reaches: a copy at ${size(report.bandwidth)}/s, and a library's matrix ` +
+                `product at ${rate(peak)}. A kernel lies above it if its data stay in the caches, if a mask lets it ` +
+                "skip tiles, or if it beats the library.",
         ),
         shape(
             "svg",

@@ -1,6 +1,6 @@
 """What the backward pass gets from the forward pass, and what it computes again."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from sdfg_opt.dace_bridge.graph import plain_loops
 from sdfg_opt.guards.keys import dtype_name
@@ -11,21 +11,26 @@ from sdfg_opt.ir.primitives import PRIMITIVES
 from sdfg_opt.runtime.executor import Layout
 from sdfg_opt.tools.explanation.kernels import PassKernels, held_bytes
 from sdfg_opt.tools.explanation.observer import BuildNotes, PassNotes, Snapshot
-from sdfg_opt.tools.explanation.records import Recomputed, Saved
+from sdfg_opt.tools.explanation.records import Kernel, Recomputed, Saved
 from sdfg_opt.transformations.recomputation import recomputing, value_keys
 
 _REDUCTIONS = {"add": "sum", "mul": "product"}
+_PLAIN_NAMES = {"exp_of_non_positive": "exp"}
 
 
-def saved_tensors(build: BuildNotes, kernels: PassKernels, layouts: Mapping[str, Layout]) -> Iterator[Saved]:
-    artifact = build.artifacts["forward"]
+def saved_tensors(
+    build: BuildNotes, kernels: PassKernels, layouts: Mapping[str, Layout], records: Iterable[Kernel]
+) -> Iterator[Saved]:
+    """An intermediate is named after the work of the kernel among `records` that writes it."""
+    artifact, work = build.artifacts["forward"], {record.id: record.work for record in records}
     inputs = dict(zip(artifact.plan.inputs, build.model.inputs, strict=False))
     for array in artifact.interface.saved:
-        layout, (kernel, name) = layouts[array], kernels.maker_of(array)
+        layout, kernel = layouts[array], kernels.maker_of(array)
         if array in inputs:
             name, kind = inputs[array], "parameter" if inputs[array] in build.model.parameters else "input"
         else:
-            name, kind = f"result of {name}", "intermediate" if array in artifact.interface.intermediates else "output"
+            name = f"result of {work[kernel]}" if kernel else array
+            kind = "intermediate" if array in artifact.interface.intermediates else "output"
         yield Saved(name, kind, f"{dtype_name(layout.dtype)}{list(layout.shape)}", held_bytes(layout), kernel)
 
 
@@ -54,7 +59,7 @@ def recomputed_work(build: BuildNotes) -> list[Recomputed]:
         if isinstance(operation, Loop):
             keys = value_keys(operation)
             nodes = [node for node in expr.walk(operation.roots) if node.op in PRIMITIVES and keys[node] in again]
-            work = [node.op for node in nodes if PRIMITIVES[node.op].cost]
+            work = [_PLAIN_NAMES.get(node.op, node.op) for node in nodes if PRIMITIVES[node.op].cost]
             combines = (store.combine for store in operation.stores if store.combine and store.array in rewritten)
             work += [_REDUCTIONS.get(combine, combine) for combine in combines]
         elif isinstance(operation, Call) and rewritten.intersection(operation.outputs):

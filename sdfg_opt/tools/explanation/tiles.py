@@ -31,7 +31,8 @@ def _lines(scope: Scope, arrays: Arrays, first: Mapping[Size, Size]) -> Iterator
 
     kinds = counted(f"{arrays[name].dtype}[{', '.join(map(str, arrays[name].shape))}]" for name in scope.locals)
     order = " in order" if scope.carries else ""
-    head = "if the mask leaves any of it" if scope.when else f"for {counts(scope.extents)} tiles{order}"
+    tiles = "1 tile" if counts(scope.extents) == "1" else f"{counts(scope.extents)} tiles{order}"
+    head = "if the mask leaves any of it" if scope.when else f"for {tiles}"
     if scope.states:
         head = f"for {counts(scope.extents)} {next(iter(scope.extents))}s{' in reverse' * scope.reverse}"
     yield f"{head}{', with ' if kinds else ''}{', '.join(kinds)}:"
