@@ -25,6 +25,7 @@ _COPIES = (copy.copy.__code__, copy.deepcopy.__code__)
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
 _MODULE_LOOKUPS = (nn.Module.__getattr__.__code__, nn.Module.__setattr__.__code__)
 _RESULTS = (FunctionMode.__torch_function__.__code__, Substitutes.followed_getattr.__code__)
+_REWINDS = tuple(setter.__code__ for setter in (torch.set_rng_state, torch.cuda.set_rng_state))
 _TEXT_METHODS = ("__repr__", "__str__", "__format__")
 
 
@@ -81,6 +82,10 @@ class ReadTracer:
         if self._sealed and not self._is_called_back(code):
             return None
         origin = trust.origin_of(code.co_filename)
+        if code in _REWINDS:
+            # Traced draws do not move the generator, so nothing else would show that a later one repeats them.
+            cause = "it sets the state of PyTorch's random number generator, as fork_rng does"
+            raise Abort(cause, "Do that around the call, or draw once and use the numbers twice.")
         if code in _SIZE_AS_TEXT:
             self.formats_sizes |= not self.is_showing()
         if code in _RESULTS:

@@ -57,7 +57,14 @@ def seeding(x):
     return F.dropout(x)
 
 
+def forking(x):
+    with torch.random.fork_rng():
+        first = F.dropout(x)
+    return first - F.dropout(x)
+
+
 LOG = []
+STATE = torch.Generator().get_state()
 
 CASES = [
     ("made require a gradient", lambda x: x.detach().requires_grad_()),
@@ -83,6 +90,8 @@ CASES = [
     ("Python or NumPy", lambda x: x * random.random()),
     ("Python or NumPy", lambda x: x * np.random.rand()),
     ("seeds", seeding),
+    ("sets the state", forking),
+    ("sets the state", lambda x: (torch.set_rng_state(STATE), x * torch.rand(3))),
     ("Generator", lambda x: torch.rand(3, generator=torch.Generator())),
     ("float8", lambda x: x.to(torch.float8_e5m2).float()),
     ("shape or memory", lambda x: torch.ones(4)[:2].resize_(3)),
