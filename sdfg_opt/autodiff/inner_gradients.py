@@ -7,7 +7,7 @@ from sdfg_opt.autodiff.backward import Differentiator
 from sdfg_opt.dace_bridge.graph import Graph, new_sdfg
 from sdfg_opt.ir import expr, sizes
 from sdfg_opt.ir.labels import origins_of
-from sdfg_opt.ir.operations import Arrays, Call, Operation, needed_for, renamed
+from sdfg_opt.ir.operations import Arrays, Call, Operation, Scope, needed_for, renamed
 from sdfg_opt.ir.subgraphs import Subgraph
 from sdfg_opt.onnx_impls.registry import KINDS, OnnxOperator
 
@@ -38,7 +38,8 @@ class Gradients(OnnxOperator):
         names = dict(zip(inputs, call.inputs, strict=False))
         names |= {seed: cotangents[backward.gradient_of[seed]] for seed in backward.seeds}
         operations = needed_for(operations, backward.results)
-        for name in dict.fromkeys(name for operation in operations for name in operation.outputs):
+        local = (name for operation in operations if isinstance(operation, Scope) for name in operation.all_locals)
+        for name in dict.fromkeys([*(name for operation in operations for name in operation.outputs), *local]):
             names[name] = arrays.declare(name, differentiator.plain.arrays[name])
         gradients = {backward.gradient_of[name]: arrays.element(names[name]) for name in backward.results}
         copies = (

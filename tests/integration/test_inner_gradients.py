@@ -96,6 +96,13 @@ def test_it_matches_eager(case):
     assert_matches_eager(CASES[case], leaf(3, 4), leaf(3, 4), scale=5)
 
 
+def test_a_gradient_through_a_recurrence():
+    def slope(x, y):
+        return grad((x.cumsum(0) * y).sin().sum(), x, create_graph=True)
+
+    assert_matches_eager(slope, leaf(5, 4), leaf(5, 4), scale=5)
+
+
 def after_an_edit(x):
     z = x.detach().clone().requires_grad_()
     total = (z + 1).sum()
