@@ -233,9 +233,13 @@ def kept_by_policy(mode: Any) -> list[Any]:
 
 
 def bind_backward(function: Any) -> None:
-    """Let autograd's engine call a function's `backward` directly, which it would look up anew in each pass."""
+    """Let autograd's engine call a function's `backward` directly, which it would look up anew in each pass.
+
+    If code under Dynamo starts that pass, Dynamo must not trace it, nor a build that it sets off.
+    """
     if not MISSING:
         function._backward_cls.apply = function.backward
+        keep_dynamo_out_of(function.backward)
 
 
 def engine_inputs(all_threads: bool) -> list[Any] | None:

@@ -364,9 +364,6 @@ class _Function(torch.autograd.Function):
         return (None, None, *_any_backward(ctx, gradients, tensors))
 
 
-torch_private.bind_backward(_Function)
-
-
 class _WithHandles(torch.autograd.Function):
     """A backward pass that uses vertices of the forward pass. Their handles follow its inputs."""
 
@@ -379,6 +376,10 @@ class _WithHandles(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         return (None, None, *_any_backward(ctx, gradients, None, ctx.handles))
+
+
+for _function in (_Copy, _Anchor, _Function, _WithHandles):
+    torch_private.bind_backward(_function)
 
 
 def _saved_and(ctx: Any, gradients: Sequence[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import sdfg_opt
@@ -144,3 +145,16 @@ def test_a_function_and_its_second_derivative():
     ours, x = sdfg_opt.optimized_function(function), torch.linspace(-1, 1, 6, dtype=torch.float64).requires_grad_()
     assert_close(ours(x), function(x))
     assert not COMPILED & eager_operators(ours, x) and torch.autograd.gradgradcheck(ours, x)
+
+
+def test_dynamo_leaves_a_backward_pass_alone():
+    """One that code under Dynamo starts, which then also builds it."""
+
+    def slope():
+        return torch.autograd.grad(y, x, cotangent)[0]
+
+    x, cotangent, frames = torch.ones(3, requires_grad=True), torch.ones(3), counters["frames"]
+    y, before = sdfg_opt.optimized_function(torch.sin, strict=True)(x), frames["total"]
+    assert_close(torch.compile(slope, backend="eager")(), x.detach().cos())
+    # It looks at the function, and at the rest of it after the gradient.
+    assert frames["total"] - before <= 4
