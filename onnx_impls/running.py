@@ -43,6 +43,8 @@ _STEPS: dict[str, tuple[tuple[str, ...], Callable[..., list[Expr]]]] = {
     "RunningMax": (("maximum", "add"), _extreme(True)),
     "RunningMin": (("minimum", "add"), _extreme(False)),
 }
+RUNNING = frozenset(_STEPS)
+"""The ONNX operators that expand to a recurrence."""
 
 
 class Running(OnnxOperator):
@@ -82,7 +84,7 @@ class Running(OnnxOperator):
         return recurrences.Equations(parts, states, steps, reverse=False).solved(arrays)
 
 
-KINDS.update(dict.fromkeys(_STEPS, Running))
+KINDS.update(dict.fromkeys(RUNNING, Running))
 
 
 @operator

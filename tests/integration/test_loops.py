@@ -125,6 +125,14 @@ def test_dropout_in_the_body_has_a_mask_for_each_step_which_the_gradient_shares(
     assert len(y.unique(dim=0)) == 20 and not torch.equal(y, module(x))
 
 
+def test_a_complex_loop_carries_the_parts_of_its_state():
+    module = optimized(loops.complex_state)
+    builds = counting_builds(module)
+    for steps in (12, 15):
+        assert_matches_eager(module, *operands(steps, width=4), scale=100)
+    assert (len(builds), scans_in(module)) == (1, 1)
+
+
 def test_a_checkpointed_loop_saves_only_its_inputs():
     module, args = optimized(lambda x, w: checkpoint(loops.over_the_tensor, x, w, use_reentrant=False) * 2), operands()
     assert_matches_eager(module, *args, scale=100)
@@ -153,8 +161,22 @@ def growing(x, w):
     return ys[-1]
 
 
+def accumulating(x, w):
+    """The gate of an ordered-neurons LSTM."""
+    h = x[:, 0]
+    for step in x.unbind(1):
+        h = (h * w[0] + step).cumsum(-1)
+    return h
+
+
 @pytest.mark.parametrize(
-    ("function", "reason"), [(sorting, "step of its own"), (noisy, "random"), (growing, "another tensor in each step")]
+    ("function", "reason"),
+    [
+        (sorting, "step of its own"),
+        (noisy, "random"),
+        (growing, "another tensor in each step"),
+        pytest.param(accumulating, "running sum", marks=pytest.mark.sweep),
+    ],
 )
 def test_explain_says_why_a_loop_is_unrolled(function, reason):
     args = operands(9, width=4)
@@ -251,6 +273,13 @@ def test_a_first_carry_of_another_type_is_peeled():
 def test_scan_says_what_is_wrong_with_its_arguments(step, xs, error, message):
     with pytest.raises(error, match=message):
         scan(step, torch.ones(()), xs)
+
+
+def test_a_step_with_a_running_sum_is_unrolled():
+    def function(x):
+        return scan(lambda h, given: ((h + given).cumsum(0), None), x[0], x)[0]
+
+    assert scans_in(assert_matches_eager(function, torch.randn(4, 3))) == 0
 
 
 def test_a_long_scan_that_cannot_be_a_loop_is_refused_at_once():

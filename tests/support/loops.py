@@ -184,8 +184,18 @@ def looked_up(x, w):
     return torch.stack(ys)
 
 
+def complex_state(x, w):
+    """A linear recurrent unit. Its state, its sequence and what it captures are complex."""
+    decay, inputs = torch.polar(w[0].sigmoid(), w[1]), torch.complex(x, x.sin())
+    h, ys = torch.zeros_like(inputs[:, :1]), []
+    for t in range(x.shape[1]):
+        h = decay * h + inputs[:, t : t + 1] * x[:, t : t + 1]
+        ys.append(h)
+    return torch.view_as_real(torch.cat(ys, 1))
+
+
 ROLLED = [
     *(over_range, backwards, over_the_tensor, written_in_place, reading_what_was_written, slices, windows),
     *(several_states, first_step_differs, trajectory, counters, table_of_numbers, with_the_last_state, with_a_loss),
-    *(two_layers, matrix_state, stencil, spikes, unused_last_update, looked_up),
+    *(two_layers, matrix_state, stencil, spikes, unused_last_update, looked_up, complex_state),
 ]

@@ -26,7 +26,7 @@ _LINEAR = (
     "new_full scalar_tensor zeros zeros_like new_zeros empty empty_like new_empty empty_strided index index_select "
     "gather index_put index_copy index_add scatter scatter_add sum mean cumsum neg add sub rsub stop_gradient "
     "with_gradient index_fill reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
-    "replication_pad3d"
+    "replication_pad3d reshape"
 )
 """Their real rules serve each part by itself."""
 _REAL = "ones ones_like new_ones eye"
@@ -126,6 +126,8 @@ def _magnitude(g: Emitter, z: Pair) -> Ref:
 _rule("view_as_real")(lambda g, self: self.interleaved())
 _rule("view_as_complex")(lambda g, self: Pair.split(self))
 _rule("complex")(lambda g, real, imag: Pair(real, imag))
+_rule("real")(lambda g, self: self.real)
+_rule("imag")(lambda g, self: self.imag)
 _rule("_conj _conj_physical")(lambda g, self: Pair(self.real, -self.imag))
 _rule("_neg_view")(lambda g, self: self.map(Ref.__neg__))
 _rule("abs")(lambda g, self: _magnitude(g, self))

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 
 from sdfg_opt.errors import UnsupportedError
 from sdfg_opt.export.model import KNOWN_VALUES, Model, Subgraph
+from sdfg_opt.export.translate.complex_loops import in_parts
 from sdfg_opt.export.translate.dropout import dropout
 from sdfg_opt.export.translate.emitter import Emitter, Ref, rule
 from sdfg_opt.ir import dtypes, sizes
 from sdfg_opt.ir.dtypes import TensorType
 from sdfg_opt.ir.recurrences import step_of
 from sdfg_opt.ir.sizes import Size
+from sdfg_opt.onnx_impls.running import RUNNING
 from sdfg_opt.tracing import subtraces
 from sdfg_opt.tracing.cleanup import DROPOUT
 from sdfg_opt.tracing.trace import POSITIONS, RESHAPE, SCAN, Call, Trace, Value
@@ -84,6 +86,8 @@ def _obstacle(call: Call, translate: Callable[[Trace], Model]) -> str:
             return f"{node.attributes['target']} is a step of its own, which cannot run inside a kernel"
         if node.op == "Scan":
             return "it holds another loop, which is rolled instead"
+        if node.op in RUNNING:
+            return "a running sum, product or extreme in it is a loop of its own"
         if node.op in ("Conv", "ConvTranspose"):
             return "its convolutions run faster as kernels of their own"
     return ""
@@ -123,7 +127,9 @@ def with_loops_that_fit(trace: Trace, translate: Callable[[Trace], Model], most_
     calls, reasons, pending = [], dict(trace.unrolled), list(reversed(trace.calls))
     while pending:
         call = pending.pop()
-        if not (reason := call.target == SCAN and _obstacle(call, translate)):
+        if call.target == SCAN and len(parts := in_parts(call)) > 1:
+            pending += reversed(parts)
+        elif not (reason := call.target == SCAN and _obstacle(call, translate)):
             calls.append(call)
         elif (
             isinstance(steps := call.arguments["steps"], int)
