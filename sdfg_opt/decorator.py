@@ -353,4 +353,6 @@ def build(module: nn.Module, /, *args: Any, target: str = "cuda:sm_90", **kwargs
         raise TypeError(f"build takes an instance of nn.Module, not {module!r}.")
     if not hasattr(module, "_sdfg_opt_options"):
         module = optimized_module(copy.copy(module))
+    if in_order := getattr(module, "_sdfg_opt_arguments", None):
+        args, kwargs = in_order(*args, **kwargs), {}
     return _dispatcher(module).build(_plain_forward(type(module)), module, args, kwargs, target_named(target))

@@ -25,7 +25,7 @@ def _advice(target: str, reason: str | None) -> str:
 
 def _listing(model: Model) -> str:
     return "".join(
-        f"\n  {target} at {location}\n    {_advice(target, model.declined.get((target, location)))}"
+        f"\n  {target}{location and f' at {location}'}\n    {_advice(target, model.declined.get((target, location)))}"
         for target, location in model.fallbacks
     )
 

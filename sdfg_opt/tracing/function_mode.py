@@ -16,6 +16,7 @@ from sdfg_opt.torch_private import OpOverload, OpOverloadPacket
 from sdfg_opt.tracing import (
     assertions,
     cumulative_averages,
+    indexing,
     inner_gradients,
     interpolation,
     older_torch,
@@ -111,6 +112,8 @@ class FunctionMode(TorchFunctionMode):
             args = (args[0] != 0,)
         if function is Tensor.item and assertions.is_only_compared(args[0]):
             return args[0].detach().reshape(()).double()
+        if function in indexing.DECOMPOSITIONS:
+            return indexing.DECOMPOSITIONS[function](*args)
         if function is torch.autograd.grad:
             return inner_gradients.grad(self._dispatch_mode, *args, **kwargs)
         if function in _SET_REQUIRES_GRAD:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 
 import pytest
 import torch
@@ -35,6 +36,36 @@ def builds_for(function, values, **options):
 )
 def test_all_values_cost_two_builds(function):
     assert builds_for(function, (3, 5, 4, 9, 7, 10, 3)) == 2
+
+
+def writes_a_row(x, n):
+    y = x.exp().view(1, 12, 2, 3).clone()
+    y[:, n] = x[n - 1].view(2, 3)
+    y[..., n + 1, 1, :] *= 2
+    return y
+
+
+@pytest.mark.in_ci(cpu=2)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x[n] * x[-n, 1:2] * n,
+        lambda x, n: x.T[None, ..., n, None].sin() + x[n, 1] * x.T[1:3, n].sum(),
+        lambda x, n: x.view(2, 12, 3)[torch.tensor([1, 0, 1]), n, torch.tensor([[2], [0]])],
+        writes_a_row,
+    ],
+    ids=["first", "after an ellipsis", "between tensors", "written"],
+)
+def test_an_index_stays_a_symbol(function):
+    assert builds_for(function, (3, 5, 4, 9, 7, 10, 3)) == 2
+
+
+def test_an_index_out_of_range_raises_as_in_eager():
+    module, x = sdfg_opt.optimized_module(Net(lambda self, x, n: x[n] * 2)), leaf(12, 6)
+    for n in (3, 5):
+        assert_close(module(x, n), x[n] * 2)
+    with pytest.raises(IndexError, match="index 12 is out of bounds"), warnings.catch_warnings(action="ignore"):
+        module(x, 12)
 
 
 @pytest.mark.in_ci(cpu=1)

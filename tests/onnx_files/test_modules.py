@@ -93,6 +93,7 @@ def test_axes_that_arrive_as_inputs_are_specialized_on():
         assert_close(module(x, axes.fill_(axis)), x.sum(axis, keepdim=True))
     assert_close(module(axes=[1], x=x.numpy()), x.sum(1, keepdim=True))
     assert len(builds) == 2
+    assert sdfg_opt.build(module, axes=axes, x=x, target="cpu").forward.source
 
 
 def test_a_loop_over_a_sequence_stays_a_loop():
