@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import sdfg_opt
 from sdfg_opt.cli import main
 from sdfg_opt.dace_bridge.workarounds import dace
 from sdfg_opt.export.translate import losses
@@ -81,6 +82,11 @@ def test_the_readme_lists_every_page():
 
 def test_the_readme_runs_and_its_hook_takes_effect(tmp_path):
     names = run(blocks("../README"), tmp_path)
+    q, k, v = (names[name] for name in "qkv")
+    assert sdfg_opt.explain(names["attention"], q, k, v).saved_bytes < 1.1 * 3 * q.nbytes
+    assert [
+        len(kernels_in(sdfg)) for sdfg in (names["recurrence"].forward_sdfg, names["recurrence"].backward_sdfg)
+    ] == [1, 1]
     mish, x = names["mish"], names["x"]
     torch.testing.assert_close(mish(x), F.mish(x))
     for sdfg in (mish.forward_sdfg, mish.backward_sdfg):
