@@ -22,7 +22,7 @@ def run_notebook(folder, monkeypatch, check, name="mish", then=""):
     setup.source = setup.source.replace(*SMALLER[name])
     notebook.cells[-1].source += f"\nassert {check}\n{then}"
     monkeypatch.setenv("PYTHONPATH", search_path(ROOT))
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+    nbclient.NotebookClient(notebook, coalesce_streams=True, resources={"metadata": {"path": folder}}).execute()
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 

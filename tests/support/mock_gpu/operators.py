@@ -105,7 +105,7 @@ def _run(operator, *args, **kwargs):
     leaves, tree = pytree.tree_flatten((args, kwargs))
     with _plainly():
         place = _place_of(operator, leaves)
-        if operator._opname in _ONLY_FOR_FLOATS and not args[0].is_floating_point():
+        if operator._opname in _ONLY_FOR_FLOATS and not (args[0].is_floating_point() or args[0].is_complex()):
             raise NotImplementedError(f"{operator} is not implemented for {args[0].dtype} on a GPU")
         stream = torch.cuda.current_stream(place)
         if _waits(operator, args):
