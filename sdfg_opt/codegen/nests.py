@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from sdfg_opt.codegen import scatters
 from sdfg_opt.dace_bridge.scopes import without_locals
@@ -114,6 +114,13 @@ def offsets_in(loops: Collection[Loop]) -> Iterator[Size]:
     for loop in loops:
         yield from (access.index[0] for access in loop.accesses)
         yield from (node.detail for node in expr.walk(loop.roots) if node.op == "index")
+
+
+def reach_of(roots: Iterable[Expr], last: Mapping[Size, Size]) -> list[Size]:
+    """Bounds on the integers that these expressions compute from sizes and from positions up to `last`."""
+    values = (node.detail for node in expr.walk(roots) if node.op == "index")
+    ends = (sizes.substitute(part, last) for value in values for part in sizes.intermediates(value))
+    return list(dict.fromkeys(bound for end in ends for bound in (end, sizes.normal(-end))))
 
 
 def nest_of(

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from sdfg_opt.codegen.nests import Nest, Pass
+from sdfg_opt.codegen.nests import Nest, Pass, reach_of
 from sdfg_opt.codegen.scaffold import Range, Scaffold
 from sdfg_opt.codegen.statements import Statements, combiner, ctype, neutral, vector_type
 from sdfg_opt.codegen.tiling import Tiling, extent_of, kept_by, tile_count
@@ -298,14 +298,13 @@ class Schedule(abc.ABC):
         roots = [root for store in nest.stores for root in store.roots]
         cost = p.cost(roots) + _COST_OF_AN_ACCESS * len(self.arrays)
         size = sizes.product(nest.extents.values())
-        positions = (node.detail for node in expr.walk(roots) if node.op == "index")
         return Kernel(
             code=self.code(),
             arrays=tuple(self.arrays.items()),
             written=frozenset(self.written),
             symbols=tuple(nest.symbols),
             restrict=self.restrict,
-            reach=(size, *(sizes.substitute(position, nest.extents) for position in positions)),
+            reach=(size, *reach_of(roots, nest.extents)),
             work=sizes.normal(size * max(1, cost // max(1, nest.width // 2))),
             block=self.tiling.block,
             is_nest=True,

@@ -130,6 +130,12 @@ def largest(size: Size) -> float:
     return math.inf
 
 
+def intermediates(size: Size) -> list[Size]:
+    """The size, and all that is computed on the way to it. A remainder, for one, can be small where they are not."""
+    parts = (part for part in sympy.preorder_traversal(sympy.sympify(size)) if not part.is_Atom)
+    return list(dict.fromkeys([size, *parts]))
+
+
 def symbols_in(size: Size) -> frozenset[Size]:
     return frozenset() if isinstance(size, int) else _free_symbols(size)
 

@@ -74,6 +74,7 @@ def matched(size):
         lambda n: (n << 60) % 1009,
         lambda n: n * 6364136223846793005 % 1009,
         lambda n: n**12 % 1000003,
+        lambda n: -(n**6),
     ],
 )
 @pytest.mark.in_ci(cpu=8, emulated=0)
@@ -81,6 +82,12 @@ def test_a_symbolic_size_is_the_integer_that_it_stands_for(gain, device):
     module = optimized_module(Net(lambda self, x: x * gain(x.shape[0])), strict=True)
     for size in (4, 5, 7, 40, 6):
         assert module(torch.ones(size, device=device))[0] == gain(size)
+
+
+def test_a_size_may_pass_32_bits_on_the_way_to_a_remainder(device):
+    module = optimized_module(Net(lambda self, x: x * (x.shape[0] ** 6 % 1009)), dynamic=True, strict=True)
+    for size in (5, 40):
+        assert module(torch.ones(size, device=device))[0] == size**6 % 1009
 
 
 def test_a_size_in_a_message_stays_general():

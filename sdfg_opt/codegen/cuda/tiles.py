@@ -14,6 +14,7 @@ from sdfg_opt.codegen.cuda import placement
 from sdfg_opt.codegen.cuda.constants import CUDA
 from sdfg_opt.codegen.cuda.statements import CudaStatements
 from sdfg_opt.codegen.flat_scopes import FlatScope
+from sdfg_opt.codegen.nests import reach_of
 from sdfg_opt.codegen.schedule import Code, Kernel
 from sdfg_opt.codegen.scope_printing import ScopePrinter, address
 from sdfg_opt.codegen.statements import combiner, ctype, neutral, size_code
@@ -155,13 +156,17 @@ def kernel_of(printer: TilePrinter) -> tuple[Kernel, dict[str, TensorType]]:
         (name, t.dtype) for name, t in scratch.items()
     ]
     written = frozenset((*flat.scope.outputs, *scratch))
+    last = flat.first_and_last[1]
+    reach = [
+        sizes.substitute(bound, last) for _, loop in flat.scope.placed for bound in reach_of(loop.roots, loop.extents)
+    ]
     return Kernel(
         Code(printer.text, blocks=blocks),
         tuple(types),
         written,
         flat.symbols,
         False,
-        (tasks,),
+        (tasks, *reach),
         flat.work,
         printer.threads,
     ), scratch
