@@ -31,8 +31,9 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     drawings = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})]
     assert len(drawings) == 4
     assert not any("<script src=" in drawing for drawing in drawings)
-    assert all(name in outputs[-1].text for name in ("eager", "torch.compile", "sdfg-opt"))
-    assert ("TorchScript" in outputs[-1].text) == hasattr(torch.jit, "script")
+    *_, times = (output.text for output in outputs if output.get("name") == "stdout")
+    assert all(name in times for name in ("eager", "torch.compile", "sdfg-opt"))
+    assert ("TorchScript" in times) == hasattr(torch.jit, "script")
     assert not list(tmp_path.iterdir())
 
 
