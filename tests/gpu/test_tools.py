@@ -91,7 +91,8 @@ def test_the_notebook(tmp_path, monkeypatch):
     # The peers' compilers take long, and their kernels do not run on a mock GPU.
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     monkeypatch.setenv("PYTORCH_TENSOREXPR", "0")
-    assert "sdfg-opt" in run_notebook(tmp_path, monkeypatch, "x.is_cuda")[-1].text
+    outputs = run_notebook(tmp_path, monkeypatch, "x.is_cuda")
+    assert "sdfg-opt" in [output.text for output in outputs if output.get("name") == "stdout"][-1]
 
 
 def test_the_benchmarks():
