@@ -1,4 +1,4 @@
-"""Reductions across the contiguous dimension, which share a tiled kernel with their readers."""
+"""Reductions across the contiguous dimension or over parts of rows, which share a tiled kernel with their readers."""
 
 import pytest
 import torch
@@ -64,3 +64,50 @@ def test_one_build_serves_all_sizes():
     for shape in [(3, 9, 4001), (2, 700, 5), (1, 2, 9000), (5, 1, 17), (0, 3, 4)]:
         assert_matches_eager(module, leaf(*shape), scale=30)
     assert tiled_in(module.forward_sdfg)
+
+
+def sums_of_groups_and_channels(x, moved):
+    y = x.unflatten(1, (7, 3)).exp()
+    total = y.sum((2, 3, 4), keepdim=True)
+    return moved(y) / total, y.sum((0, 3, 4)), total
+
+
+GROUPED = {
+    "norm": lambda: (nn.Sequential(nn.GroupNorm(7, 21), nn.SiLU()), image()),
+    "one sample": lambda: (nn.GroupNorm(16, 32), leaf(1, 32, 2100)),
+    "one group": lambda: (nn.GroupNorm(1, 6), leaf(12, 6, 1001)),
+    "bfloat16": lambda: (nn.GroupNorm(7, 21).bfloat16(), image(torch.bfloat16)),
+    "cropped": lambda: (nn.GroupNorm(7, 21).double(), image(torch.float64).detach()[..., 1:].requires_grad_()),
+}
+
+
+@pytest.mark.in_ci(cpu=1)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", GROUPED)
+def test_the_gradient_of_a_group_norm_takes_each_group_through_one_kernel(name, dynamic):
+    layer, x = GROUPED[name]()
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    module = assert_matches_eager(layer, x, scale=30, dynamic=dynamic)
+    assert len(tiled_in(module.backward_sdfg)) == 1
+
+
+@pytest.mark.in_ci(cpu=1)
+@pytest.mark.parametrize("moved", [lambda y: y, lambda y: y.flip(2, 3)], ids=["in place", "reversed"])
+def test_sums_over_rows_and_their_parts_share_a_kernel_with_their_readers(moved):
+    module = assert_matches_eager(lambda x: sums_of_groups_and_channels(x, moved), image(), scale=30, dynamic=False)
+    assert len(tiled_in(module.forward_sdfg)) == 1
+
+
+@pytest.mark.in_ci(cpu=1)
+@pytest.mark.parametrize("moved", [lambda y: y.flip(1), lambda y: y.roll(1, 0)], ids=["other group", "other image"])
+def test_a_reader_of_other_rows_gets_the_right_values(moved):
+    assert_matches_eager(lambda x: sums_of_groups_and_channels(x, moved), image(), scale=30, dynamic=False)
+
+
+@pytest.mark.sweep
+def test_one_build_serves_groups_of_all_sizes():
+    module = optimized(nn.GroupNorm(4, 12), dynamic=True)
+    for shape in [(3, 12, 4001), (2, 12, 5), (40, 12, 17), (2, 12, 300_000), (0, 12, 4)]:
+        assert_matches_eager(module, leaf(*shape), scale=30)
+        assert shape[0] == 0 or tiled_in(module.backward_sdfg)
