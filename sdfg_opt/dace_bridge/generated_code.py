@@ -31,6 +31,11 @@ def cpu_function(sdfg: Any) -> tuple[str, tuple[str, ...]]:
     code = code[code.index("struct kernel_state_t") : code.index("DACE_EXPORTED void __program_kernel(")]
     parameters = re.search(r"void __program_kernel_internal\((.*)\)", code)
     assert parameters is not None
+    # Tasklets take the sizes' addresses. Shared by reference, they would be loaded again after each store, and nothing
+    # that depends on them would leave a loop.
+    if symbols := ", ".join(re.findall(r"\bint64_t (\w+)", parameters[1])):
+        body = re.sub(r"#pragma omp parallel.*", rf"\g<0> firstprivate({symbols})", code[parameters.end() :])
+        code = code[: parameters.end()] + body
     return code, tuple(re.findall(r"(\w+)(?:,|$)", parameters[1])[1:])
 
 

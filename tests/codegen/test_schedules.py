@@ -100,6 +100,14 @@ def test_threads_follow_torch_and_small_tensors_use_none(monkeypatch):
     assert counts == [3, 1, 1, 2]
 
 
+def test_each_thread_has_its_own_copy_of_the_sizes():
+    builds, module = [], optimized(lambda x: x.t() / x.numel(), dynamic=True)
+    module.append_post_compile_hook("look", builds.append)
+    assert_matches_eager(module, torch.randn(300, 200))
+    pragmas = [line for line in builds[0].forward.source.splitlines() if "omp parallel for" in line]
+    assert pragmas and all(line.endswith("firstprivate(s0, s1)") for line in pragmas)
+
+
 def test_large_results_bypass_the_cache_and_are_right():
     x = torch.randn(3 << 20 | 5)
     module = optimized(torch.neg)
