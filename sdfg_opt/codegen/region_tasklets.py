@@ -6,7 +6,7 @@ from typing import Any
 
 from sdfg_opt.codegen import iterations
 from sdfg_opt.codegen.iterations import Level
-from sdfg_opt.codegen.nests import flattened
+from sdfg_opt.codegen.nests import flattened, reach_of
 from sdfg_opt.codegen.statements import Statements, ctype
 from sdfg_opt.dace_bridge import scopes
 from sdfg_opt.dace_bridge.generated_code import element_type
@@ -84,6 +84,22 @@ def _statements(
     length = sizes.normal(level.stop - level.start)
     whole = width == 1 or (isinstance(length, int) and length % width == 0)
     return kind(level.param, width), None if whole else level.stop - level.param
+
+
+def reach_in(region: Any, symbols: Collection[str], longest: sizes.Size) -> list[sizes.Size]:
+    """Bounds on the integers that the tasklets compute from these symbols and from positions.
+
+    A counter that no map gives a range, as in a sequential loop, is taken to run up to `longest`.
+    """
+    found = []
+    for state, tasklet in iterations.nodes_in(region, dace.nodes.Tasklet):
+        body = _read(state, tasklet, scopes.array_types(state.sdfg))
+        for bound in reach_of(body.loop.roots, {}) if body else ():
+            for level in reversed(iterations.levels_around(state, tasklet)):
+                bound = sizes.substitute(bound, {level.param: level.stop})
+            counters = (name for name in sizes.symbols_in(bound) if name.name not in symbols)
+            found.append(sizes.substitute(bound, dict.fromkeys(counters, longest)))
+    return found
 
 
 def _element_type(dtype: str) -> Any:

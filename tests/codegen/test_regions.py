@@ -225,6 +225,16 @@ def test_a_block_may_have_fewer_threads_than_its_map_has_iterations(size, block,
     assert f"__launch_bounds__({threads}," in forward and "thread_turn" in loops(forward)
 
 
+@ON_CUDA
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scheduled_kernel_counts_in_64_bits_where_a_size_or_a_position_needs_them(dynamic, device):
+    def layer(x):
+        return x * (x.shape[0] ** 6 % 1009) + (torch.arange(x.shape[1], device=x.device) * 100_000_007).float()
+
+    (forward,) = sources(tile, layer, torch.randn(40, 37), device=device, dynamic=dynamic)
+    assert any(name.startswith("tile") for name in re.findall(r"Index (\w+) =", forward))
+
+
 @pytest.mark.sweep
 @ON_CUDA
 def test_work_between_thread_block_maps_runs_once(device):

@@ -22,7 +22,7 @@ from sdfg_opt.codegen.cuda.constants import CUDA
 from sdfg_opt.codegen.cuda.schedule import BLOCK_INDEX, THREAD_INDEX, digits
 from sdfg_opt.codegen.cuda.statements import CudaStatements
 from sdfg_opt.codegen.iterations import Level
-from sdfg_opt.codegen.region_tasklets import compile_tasklets
+from sdfg_opt.codegen.region_tasklets import compile_tasklets, reach_in
 from sdfg_opt.codegen.schedule import Code, Kernel
 from sdfg_opt.dace_bridge import map_edits, scopes
 from sdfg_opt.dace_bridge.generated_code import cuda_body
@@ -226,6 +226,7 @@ class _Grid:
 def generate_region(region: Any, label: str, arguments: Collection[str], written: Collection[str]) -> Kernel:
     kernel = regions.kernel_for(region, arguments, written)
     regions.prepare(region, arguments, "GPU_Global", 0)
+    reach = *kernel.reach, *reach_in(region, kernel.symbols, *kernel.reach)
     region = _as_one_node(region, arguments, written)
     grid = _Grid(region)
     if grid.top not in grid.maps:
@@ -238,4 +239,4 @@ def generate_region(region: Any, label: str, arguments: Collection[str], written
     threads = grid.block_size()
     blocks = grid.lay_out(threads)
     code = Code(f"    [[maybe_unused]] constexpr Index {EMPTY} = 0;\n{cuda_body(region)}", blocks=blocks)
-    return dataclasses.replace(kernel, code=code, block=threads, reach=(*kernel.reach, sizes.normal(blocks * threads)))
+    return dataclasses.replace(kernel, code=code, block=threads, reach=(*reach, sizes.normal(blocks * threads)))
