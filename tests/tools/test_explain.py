@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sdfg_opt import build, explain
+from sdfg_opt import build, explain, optimized_function
 from sdfg_opt.transformations import MapFusion, Vectorization, expand_pure
 from tests.support.harness import Function, leaf, optimized, saved_by
 
@@ -182,6 +182,11 @@ def test_fallbacks_are_listed_and_nothing_is_changed(recwarn):
     assert steps == [["aten.rand.default"], ["aten.i0.default"]]
     assert [kernel.id for kernel in report.forward_kernels] == [f"F{n + 1}" for n in range(len(report.forward_kernels))]
     assert len({drawing.module for drawing in report.drawings}) == 3
+
+
+@pytest.mark.filterwarnings("ignore::sdfg_opt.FallbackWarning")
+def test_a_fallback_without_a_source_line_is_only_named():
+    assert explain(optimized_function(torch.i0), torch.randn(3)).fallbacks == ["aten.i0.default"]
 
 
 def test_a_module_of_which_nothing_compiles():

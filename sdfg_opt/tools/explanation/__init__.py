@@ -84,7 +84,8 @@ def _fallbacks(module: nn.Module, builds: Sequence[BuildNotes]) -> list[str]:
             name = f"{path} ({type(part).__name__})" if path else type(part).__name__
             where = " at one spot, and is compiled in pieces around it" if is_about_data(dispatcher.refusal) else ""
             found.append(f"{name} runs in eager PyTorch{where}. {dispatcher.refusal}")
-    found += [f"{name} at {location}" for build in builds for name, location in build.model.fallbacks]
+    places = (place for build in builds for place in build.model.fallbacks)
+    found += [f"{name} at {location}" if location else name for name, location in places]
     return list(dict.fromkeys(found))
 
 
