@@ -77,7 +77,7 @@ class _Group:
 
     def names_in(self, loop: Loop) -> dict[Size, Size] | None:
         """The axes of a reader's parameters, if all that it reads of the group's results is in its own columns."""
-        pairs = set()
+        pairs: set[tuple[Size, Size]] = set()
         for node in (node for node in loop.reads if node.detail.array in self.written):
             if node.detail.array not in self.results:
                 return None
@@ -123,6 +123,7 @@ class _Rows(_Group):
     """A group whose axes tell rows apart. Its vectors run along each row."""
 
     def fits(self, loop: Loop, names: Mapping[Size, Size]) -> bool:
+        """Whether a loop runs once for a row, or in long runs within it and with few of those in each sum."""
         order = loop_order([loop], loop.extents, self.arrays)
         if len(order) == len(names):
             return True
@@ -208,11 +209,11 @@ def _seeded(loop: Loop, counts: Mapping[str, int], arrays: Arrays) -> _Group | N
     order = loop_order([loop], loop.extents, arrays)
     kept = [[name for name in order if name in store.target.symbols] for store in loop.stores if store.combine]
     columns = [names for names in kept if order[-1] in names]
-    rows = [names for names in kept if names and names == order[: len(names)]]
+    rows = sorted((names for names in kept if names and names == order[: len(names)]), key=len)
     if columns:
         group = _Group(loop, columns[0], counts, arrays)
-    elif rows and not all(set(names) <= set(min(rows, key=len)) for names in kept):
-        group = _Rows(loop, min(rows, key=len), counts, arrays)
+    elif rows and not all(set(names) <= set(rows[0]) for names in kept):
+        group = _Rows(loop, rows[0], counts, arrays)
     else:
         return None
     return group if group.fits(loop, group.members[loop]) else None
