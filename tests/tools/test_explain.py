@@ -203,6 +203,12 @@ def test_symbolic_sizes_and_a_lookup_count_only_what_is_touched(device):
     assert ("__global__" in kernel.code) == ("namespace " not in kernel.code) and len(kernel.code) < 20_000
 
 
+def test_the_work_on_a_packed_operand_counts_for_each_tile():
+    report = explain(Function(lambda x, w: x @ w.T), leaf(300, 520), leaf(700, 520))
+    for kernels, products in [(report.forward_kernels, 1), (report.backward_kernels, 2)]:
+        assert sum(kernel.flops for kernel in kernels) == pytest.approx(products * 2 * 300 * 520 * 700, rel=0.01)
+
+
 def test_it_takes_only_a_module():
     with pytest.raises(TypeError, match=r"instance of nn\.Module"):
         explain(torch.tanh, torch.randn(3))

@@ -73,12 +73,17 @@ def _flops(operation: Operation, arrays: Arrays) -> int:
         return sum(
             _flops(part, arrays) for part in parts if not isinstance(part, Call) or part.label != operation.label
         )
-    total = 0.0
+    total, local = 0.0, operation.all_locals if isinstance(operation, Scope) else ()
     for loop, extents in _loops(operation):
-        used = expr.symbols_used(loop.roots)
+        used, tiles = expr.symbols_used(loop.roots), extents.keys() - loop.extents.keys()
         total += math.prod(extents.values()) * sum(store.combine is not None for store in loop.stores)
-        for node, moving in used.items():
+        # A local array holds other values in each tile, which its index does not show.
+        per_tile: set[expr.Expr] = set()
+        for node in expr.walk(loop.roots):
+            if (node.op == "read" and node.detail.array in local) or not per_tile.isdisjoint(node.args):
+                per_tile.add(node)
             if node.op in primitives.PRIMITIVES and node.args[-1].dtype.startswith("float"):
+                moving = used[node].union(tiles if node in per_tile else ())
                 count = math.prod(extent for name, extent in extents.items() if name in moving)
                 total += count * primitives.PRIMITIVES[node.op].cost
     return round(total)
