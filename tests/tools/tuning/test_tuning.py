@@ -175,7 +175,7 @@ def test_every_tile_and_chunk_is_right(clock, dynamic):
         y = torch.tanh(x @ w)
         return ((y @ y.mT / 9).softmax(-1) @ y).cumsum(1)
 
-    module, args = optimized(function, dynamic=dynamic), (leaf(2, 300, 520) / 9, leaf(520, 72))
+    module, args = optimized(function, dynamic=dynamic), (leaf(6, 300, 520) / 9, leaf(520, 72))
     clock.faster = {"pair_rows": 128, "pair_columns": 32, "tile": "other_depth"}
     found = tune(module, [[arg.detach().requires_grad_() for arg in args]], time_budget=3000)
     assert found.finished and not found.rejected
