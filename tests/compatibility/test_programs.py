@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import sdfg_opt
-from sdfg_opt import optimized_module
+from sdfg_opt import dispatch, optimized_module
 from tests.compatibility import programs
 from tests.compatibility.programs import Gate, assert_trains_alike, rows
 
@@ -33,6 +33,10 @@ def blocks(page, language):
 )
 def test_a_page_of_the_released_docs(page, release, tmp_path, monkeypatch, empty_cache_folder):
     monkeypatch.chdir(tmp_path)
+    if page == "explain":
+        # It asserts that its report shows a library call and a second kernel, which tiles have since made one.
+        untiled = [hook for hook in dispatch.DEFAULT_HOOKS if hook.name != "default_tile"]
+        monkeypatch.setattr(dispatch, "DEFAULT_HOOKS", untiled)
     program = blocks(release / "docs" / f"{page}.md", "python")
     assert program
     Path("guide.py").write_text("\n\n".join(program))
