@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from sdfg_opt.ir.labels import gradient_label, labelled, origins_of
 from sdfg_opt.ir.operations import Arrays, Call, Operation
-from sdfg_opt.onnx_impls.torch_operator import TorchOperator
+from sdfg_opt.onnx_impls.torch_operator import TOKEN, TorchOperator
 
 TARGET = "aten.scaled_dot_product_attention.default"
 
@@ -39,4 +39,5 @@ class FusedAttention(TorchOperator):
         inputs = (*call.inputs, token, result)
         attributes["reversals"] = [[len(inputs), [0], list(needs_gradient)]]
         operator = self.of(labelled(self.name, origins_of(gradient_label(self.name))), **attributes)
-        return [Call(operator, (*inputs, cotangents[0]), tuple(needs_gradient.values()))]
+        omitted = [arrays.declare("token", TOKEN)] if self.may_omit_gradients else []
+        return [Call(operator, (*inputs, cotangents[0]), (*needs_gradient.values(), *omitted))]

@@ -84,6 +84,11 @@ def test_a_reduction_of_one_element_or_none(name, sizes):
     assert_rows_match([row for row in ROWS if row.name == name], Case("degenerate", sizes=sizes))
 
 
+def test_fused_attention_has_eagers_gradients_for_empty_operands():
+    (no_rows,) = (case for case in SHAPES if case.name == "no rows")
+    assert_rows_match(FAMILIES["gpu_operators"], no_rows)
+
+
 @pytest.mark.sweep
 @families
 @cases([ORDINARY, SECOND_ORDER, *OTHER_TYPES, *SHAPES])

@@ -103,16 +103,17 @@ def recording(call: _Function, tracked: Collection[int]) -> _Function:
     return function
 
 
-def gradient(wanted: Sequence[int]) -> _Function:
-    """The step that gives the gradients of these operands."""
+def gradient(wanted: Sequence[int], may_omit: bool) -> _Function:
+    """The step that gives the gradients of these operands. With `may_omit`, a token for the missing ones follows."""
 
     def function(tensors: Sequence[Tensor]) -> list[Tensor]:
         *operands, token, result, cotangent = tensors
         tape, lent = tapes.attached_to(token)
         lent.append([*_operands(operands), result])
         try:
-            return tape.gradients({0: _aligned(cotangent)}, wanted)
+            found = dict(zip(wanted, tape.gradients({0: _aligned(cotangent)}, wanted), strict=True))
         finally:
             lent.pop()
+        return tapes.with_zeros(found, operands, token.device if may_omit else None)
 
     return function

@@ -8,7 +8,7 @@ pass unless the graph is retained, and checkpointing drops it and makes it again
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,15 @@ def attached_to(token: Tensor) -> Any:
             "What an operator saved for its gradient is gone, because a hook has replaced a saved tensor by a copy. "
             "Install saved_tensors_hooks around the call, not on the tensors of its grad_fn."
         ) from None
+
+
+def with_zeros(
+    gradients: Mapping[int, Tensor | None], inputs: Sequence[Tensor], device: torch.device | None
+) -> list[Tensor]:
+    """The gradients with zeros in place of None. With a `device`, a token for the positions of those follows."""
+    dense = [torch.zeros_like(inputs[at]) if each is None else each.to_dense() for at, each in gradients.items()]
+    omitted = {at for at, each in gradients.items() if each is None}
+    return dense if device is None else [*dense, token_for(omitted, device)]
 
 
 def _is_checkpointing(hooks: tuple[Any, Any] | None) -> bool:

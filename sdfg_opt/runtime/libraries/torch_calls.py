@@ -146,10 +146,7 @@ def _gradient(call: Function, attributes: Mapping[str, Any], device: torch.devic
         for cotangents, wanted in lower:
             tape = tape.reversed(cotangents, wanted)
         found = dict(zip(last[1], tape.gradients(*last), strict=True))
-        results = [torch.zeros_like(tensors[at]) if each is None else each.to_dense() for at, each in found.items()]
-        if is_taped:
-            results.append(tapes.token_for({at for at, each in found.items() if each is None}, device))
-        return results
+        return tapes.with_zeros(found, tensors, device if is_taped else None)
 
     return function
 
@@ -160,7 +157,7 @@ def _attention(call: Function, attributes: Mapping[str, Any], device: torch.devi
         call = attention.forward(call, 3 + bool(attributes["arguments"]["attn_mask"]))
         return _gradient(call, attributes, device) if "reversals" in attributes else call
     if "reversals" in attributes:
-        return attention.gradient(attributes["reversals"][0][2])
+        return attention.gradient(attributes["reversals"][0][2], attributes["tape"]["may_omit"])
     return attention.recording(call, attributes["tape"]["inputs"])
 
 

@@ -14,8 +14,8 @@ def fused_attention(name, function, *more, **options):
     def reference(query, key, value, mask=None):
         return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True, **options)
 
-    # Halves go to PyTorch's kernels; see tests/gpu. Without heads, the reference gives its mask no gradient at all.
-    settings = {"dtypes": WIDE, "skip": ("second order", *["no rows"] * len(more)), "reference": reference}
+    # Halves go to PyTorch's kernels; see tests/gpu.
+    settings = {"dtypes": WIDE, "skip": ("second order",), "reference": reference}
     return Row(name, lambda *tensors: function(*tensors)[0], *HEADS, *more, **settings)
 
 
