@@ -138,3 +138,11 @@ def test_only_an_index_that_cannot_be_out_of_range_goes_unchecked(dynamic):
         return [node.op for node in model.nodes].count("Call")
 
     assert list(map(steps, (0, 1, 2))) == [0, 0, 1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_trials_of_attention_make_no_scores(dynamic):
+    """No machine has the address space for these."""
+    x = torch.ones(4, 8, 1, 2).expand(4, 8, 2**24, 2)
+    trace = recorded(lambda x: (x @ x.mT).softmax(-1) @ x, x, dynamic=dynamic).trace
+    assert [call.target for call in trace.calls].count("aten.bmm.default") == 2

@@ -25,3 +25,5 @@ _FAMILIES = (activations, arithmetic, convolutions, images, layers, lookups, los
 _NAMES = (name.removeprefix("aten.") for name in RULES if name.startswith("aten."))
 operand_checks.TRIED.update(name for name in _NAMES if "attention" not in name and "cudnn" not in name)
 operand_checks.TRIED.update(decompositions.PYTORCHS, decompositions.OURS, COMPLEX_RULES)
+# A product of batches ends in this view. Smaller sizes do not fit it, and the true ones may be attention's scores.
+operand_checks.TRIED.discard("_unsafe_view")
