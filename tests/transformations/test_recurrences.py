@@ -42,6 +42,38 @@ def test_an_elementwise_body_is_one_kernel_each_way(name, device):
     assert all(map(regions_in, passes_of(module)))
 
 
+EMPTY_PARTS = {
+    "sum": lambda state, x: (state[:, :0] * x[:, :0]).exp().sum(1, keepdim=True),
+    "product": lambda state, x: state[:, :0].exp() @ x[:, :0].T @ x,
+    "piece": lambda state, x: torch.cat([state[:, :0].sin(), x], 1) * state.mean(1, keepdim=True),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", EMPTY_PARTS)
+@pytest.mark.parametrize("batch", [0, 3])
+def test_a_body_may_work_on_empty_tensors(name, batch, device):
+    def step(states, x):
+        state, nothing = states
+        state = (state * x + EMPTY_PARTS[name](state, x)).tanh()
+        return (state, nothing * x[:, :0]), state
+
+    def function(xs):
+        return scan(step, (xs[0], xs[0, :, :0]), xs)
+
+    assert_matches_eager(function, leaf(12, batch, 20), device=device, scale=10, dynamic=False)
+
+
+@pytest.mark.in_ci(cpu=0)
+def test_the_gradient_of_a_strided_write_leaves_an_empty_sum_in_a_loop(device):
+    def function(x):
+        y = x * x.square().mean(0).rsqrt()
+        y[::3].masked_fill_(x.cumsum(1)[::3] > 0, -0.4)
+        return y
+
+    assert_matches_eager(function, leaf(35, 35), device=device, scale=10, dynamic=False)
+
+
 def test_on_cuda_a_thread_keeps_its_state_in_a_register():
     module, *args = ELEMENTWISE["gated"]()
     source = sdfg_opt.build(optimized(module, dynamic=False), *args).forward.source.partition("__global__")[2]

@@ -115,6 +115,8 @@ class TilePrinter(ScopePrinter):
                 self.write(f"so::store({self.address(store.target)}, {name}, so::Full{{}});")
 
     def loop(self, loop: Loop, around: Iterable[Size]) -> None:
+        if 0 in loop.extents.values():
+            return
         alike: dict[tuple[Size, ...], list[Store]] = {}
         for store in loop.stores:
             # One thread scatters, so that the sums are the same in every run.
@@ -129,7 +131,8 @@ class TilePrinter(ScopePrinter):
         if name in self.in_registers:
             self.write(f"{kind} {name}[1] = {{}};")
         elif name in self.in_shared_memory:
-            self.write(f"alignas(16) __shared__ {kind} {name}[{span}];")
+            # C++ has no empty arrays.
+            self.write(f"alignas(16) __shared__ {kind} {name}[{self.arrays[name].span or 1}];")
         else:
             self.write(f"{kind}* const {name} = all_{name} + Index(blockIdx.x) * ({span});")
 
