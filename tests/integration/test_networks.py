@@ -11,7 +11,7 @@ import sdfg_opt
 from benchmarks.step import Step, check, seeds_for
 from benchmarks.workloads import MODELS
 from tests.codegen.test_cuda_builds import WIDE, assert_in_registers
-from tests.operators.test_convolutions import channels_last, choose_generated_depthwise
+from tests.operators.test_convolutions import channels_last, choose_always
 from tests.support.harness import Function, assert_close, assert_matches_eager, optimized
 
 MOST_SAVED = {"efficientnet_b0": 0.55, "mobilenetv3": 0.70, "resnet18": 1.0}
@@ -63,7 +63,7 @@ def test_pretrained_resnet18_gives_eagers_logits():
 
 @pytest.mark.sweep
 def test_a_generated_depthwise_block_on_cuda_has_wide_loads_no_spills_and_no_more_kernels_than_on_the_cpu(monkeypatch):
-    choose_generated_depthwise(monkeypatch)
+    choose_always(monkeypatch, "depthwise_convolutions", "generated")
     block = nn.Sequential(nn.Conv2d(48, 48, 5, padding=2, groups=48, bias=False), nn.BatchNorm2d(48), nn.SiLU())
     x = channels_last(8, 48, 14, 14)
     cuda, cpu = (sdfg_opt.build(block, x, target=target) for target in ("cuda:sm_90", "cpu"))

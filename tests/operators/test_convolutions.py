@@ -45,18 +45,58 @@ def test_a_block_trains_with_generated_convolutions_on_the_cpu_and_the_librarys_
     assert calls_in(module) == ["Convolution"] * (0 if module._sdfg_opt.last.compiler.target.kind == "cpu" else 3)
 
 
-def choose_generated_depthwise(monkeypatch):
-    """As `tune` may on CUDA. The cache does not know, so such tests have their own sizes."""
-    choose = settings.choose
-    monkeypatch.setattr(
-        settings, "choose", lambda name, *rest: "generated" if name == "depthwise_convolutions" else choose(name, *rest)
+# Weights whose channels are innermost, but whose axes of one element have other strides than PyTorch would give them.
+ODD_STRIDES = {
+    "values": (torch.float32, (3, 6, 3, 4), (12, 2, 3, 1), (6, 1, 2, 1), 3),
+    "three dimensions": (torch.float32, (3, 6, 2, 3, 2), (3, 2, 1, 3, 2), (12, 1, 1, 4, 2), 3),
+    "gradient": (torch.float64, (3, 24, 9, 4), (3, 8, 1, 2), (16, 1, 8, 8), 3),
+    "one filter": (torch.float64, (3, 8, 4, 6), (1, 8, 1, 3), (1, 1, 8, 8), 1),
+}
+
+
+@pytest.mark.parametrize("name", ODD_STRIDES)
+def test_the_stride_of_an_axis_of_one_element_does_not_mislead_the_library(name, monkeypatch):
+    choose_always(monkeypatch, "dense_convolutions", "library")
+    dtype, shape, taps, strides, groups = ODD_STRIDES[name]
+    x, weights = channels_last(*shape, dtype=dtype), leaf(*taps, dtype=dtype)
+    odd = torch.empty_strided(taps, strides, dtype=dtype).copy_(weights.detach()).requires_grad_()
+
+    def step(function, weights):
+        y = function(x, weights)
+        return y, *torch.autograd.grad(y.sin().sum(), (x, weights))
+
+    def convolve(x, weights):
+        return (F.conv2d if x.dim() == 4 else F.conv3d)(x, weights, groups=groups)
+
+    module = optimized(convolve)
+    for mine, theirs in zip(step(module, odd), step(convolve, weights), strict=True):
+        assert_close(mine, theirs, scale=10)
+    assert calls_in(module) == ["Convolution"]
+
+
+@pytest.mark.parametrize("strides", [(2, 2), (1, 3)])
+def test_the_library_is_spared_the_strides_of_a_single_tap(strides, monkeypatch):
+    """With these, oneDNN's kernel for AVX2 writes past its buffer, and then hangs or gives a wrong gradient."""
+    choose_always(monkeypatch, "dense_convolutions", "library")
+    module = assert_matches_eager(
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 8, 1, strides)), leaf(5, 3, 21, 22), scale=10
     )
+    with torch.profiler.profile(record_shapes=True) as profile:
+        module(leaf(5, 3, 21, 22)).sum().backward()
+    calls = [event.concrete_inputs for event in profile.events() if event.name == "aten::convolution_backward"]
+    assert [call[4] for call in calls if call[-1][1]] == [[1, 1]] * 2
+
+
+def choose_always(monkeypatch, choice, value):
+    """As `tune` may. The cache does not know, so such tests have their own sizes."""
+    choose = settings.choose
+    monkeypatch.setattr(settings, "choose", lambda name, *rest: value if name == choice else choose(name, *rest))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("make", [leaf, channels_last])
 def test_a_generated_depthwise_kernel_serves_on_every_target(device, make, monkeypatch):
-    choose_generated_depthwise(monkeypatch)
+    choose_always(monkeypatch, "depthwise_convolutions", "generated")
     module = assert_matches_eager(block()[2:5], make(2, 8, 23, 18), device=device, scale=5)
     assert not calls_in(module)
 

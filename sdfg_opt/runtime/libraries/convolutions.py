@@ -1,5 +1,6 @@
 """Convolutions by the library that PyTorch has for the device: oneDNN or cuDNN. They make their own results."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,24 @@ from sdfg_opt.runtime.layouts import Layout
 
 Maker = Callable[..., Tensor]
 _aten = torch.ops.aten
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _usual_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a new tensor that lies alike. They differ only along axes of one element.
+
+    PyTorch's convolutions read the layout off those too, and with unusual ones they raise or give wrong results.
+    """
+    orders = [0, *range(2, len(shape)), 1], [*range(len(shape))]
+    usual = [torch.empty_permuted(shape, order, device="meta").stride() for order in orders]
+    alike = (new for new in usual if all(n == 1 or a == b for n, a, b in zip(shape, new, strides, strict=True)))
+    return strides if strides in usual else next(alike, strides)
+
+
+def with_usual_strides(tensor: Tensor) -> Tensor:
+    if tensor.is_mkldnn or 1 not in tensor.shape:
+        return tensor
+    return tensor.as_strided(tensor.shape, _usual_strides(tensor.shape, tensor.stride()))
 
 
 def _planar(build: Callable[..., Maker]) -> Callable[..., Maker]:
@@ -47,13 +66,19 @@ def _gradient(of_weights: bool) -> Callable[..., Maker]:
     def prepare(
         result: Layout, strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int], group: int, **_: Any
     ) -> Maker:
-        rest = (None, strides, pads, dilations, False, [0] * len(pads), group, [not of_weights, of_weights, False])
+        skips = of_weights and {*result.shape[2:]} == {1} and max(strides) > 1 and not any(pads)
+        rest = (pads, dilations, False, [0] * len(pads), group, [not of_weights, of_weights, False])
 
         def make(first: Tensor, second: Tensor) -> Tensor:
+            steps = strides
+            if skips and first.is_cpu:
+                # oneDNN would gather these pixels itself, and overrun its buffer if few channels lie innermost.
+                first = with_usual_strides(first[..., *(slice(None, None, step) for step in strides)].clone())
+                steps = [1] * len(strides)
             # Only its shape and layout matter, so its memory is never touched.
             blank = first.new_empty_strided(result.shape, result.strides)
             operands = (second, first, blank) if of_weights else (first, blank, second)
-            return _aten.convolution_backward.default(*operands, *rest)[of_weights]
+            return _aten.convolution_backward.default(*operands, None, steps, *rest)[of_weights]
 
         return make
 
@@ -64,12 +89,12 @@ MAKERS = {"Convolution": convolution, "ConvolutionToInput": _gradient(False), "C
 
 
 def maker(name: str, result: Layout, attributes: dict[str, Any]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    make = MAKERS[name](result, **attributes)
+    make = MAKERS[name](Layout(result.dtype, result.shape, _usual_strides(result.shape, result.strides)), **attributes)
 
     def call(operands: Sequence[Tensor]) -> list[Tensor]:
         # The trace already holds autocast's conversions.
         with torch_private.without_autocast():
-            made = make(*operands)
+            made = make(*map(with_usual_strides, operands))
         return [made if result.describes(made) else result.copy_of(made)]
 
     return call

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sdfg_opt import torch_private
 from sdfg_opt.runtime.layouts import Layout
+from sdfg_opt.runtime.libraries.convolutions import with_usual_strides
 
 _SAMPLE_BYTES = 256
 _WORTH_THREADS = 1 << 20
@@ -83,7 +84,7 @@ def _pack(weights: Tensor, geometry: dict[str, Any], example: list[int]) -> Tens
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and all(example)):
         return weights
     details = (geometry[name] for name in ("pads", "strides", "dilations", "group"))
-    return torch_private.pack_convolution_weights(weights, *details, example)
+    return torch_private.pack_convolution_weights(with_usual_strides(weights), *details, example)
 
 
 def _in_panels(weights: Tensor, stored: Layout, shape: Sequence[int], steps: Sequence[int], start: int) -> Tensor:
