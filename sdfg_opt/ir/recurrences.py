@@ -136,6 +136,18 @@ class Equations:
         whole = [stacked(part, stacks, steps) if isinstance(part, Loop) else part for part in parts]
         return cls(whole, [state.rename(stacks) for state in recurrence.states], steps, recurrence.reverse)
 
+    def closed(self, arrays: Arrays) -> "Equations":
+        """The same, where its own operations write each `next`. A state that only delays a value gets a copy."""
+        operations, states = list(self.operations), []
+        written = {name for operation in operations for name in operation.outputs}
+        for state in self.states:
+            if state.next not in written:
+                copy = arrays.declare(state.next, arrays[state.current])
+                operations.append(arrays.assignment("state", copy, arrays.element(state.next)))
+                state = dataclasses.replace(state, next=copy)
+            states.append(state)
+        return dataclasses.replace(self, operations=operations, states=states)
+
     def _recurrence(self, parts: Sequence[Operation], states: Sequence[State], arrays: Arrays) -> Scope:
         calls = (part for part in parts if not isinstance(part, Loop))
         known = [name for tie in self.ties for name in tie] + [name for call in calls for name in call.outputs]

@@ -8,7 +8,7 @@ import torch
 from sdfg_opt import FallbackWarning
 from tests.support.harness import assert_close, optimized
 from tests.support.loops import scans_in
-from tests.support.random_loops import loop_program
+from tests.support.random_loops import loop_program, wired_program
 from tests.support.random_pairs import pair_program
 from tests.support.random_products import product_program
 from tests.support.random_programs import program
@@ -116,6 +116,13 @@ def test_loops_and_near_misses(group, device):
     each, is_near_miss = loop_program(6000 + group)
     module = assert_each_matches_eager([each], device, dynamic=[False, None, False, True][group % 4])
     assert scans_in(module) or is_near_miss
+
+
+@pytest.mark.in_ci(cpu=1, emulated=0)
+@pytest.mark.parametrize("group", seeds(1, 60))
+def test_states_wired_in_any_way(group, device):
+    options = [{"dynamic": False}, {"auto_optimize": False}, {}, {"memory_budget": 0}][group % 4]
+    assert_each_matches_eager([wired_program(7000 + 3 * group + at) for at in range(3)], device, **options)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 200))

@@ -1,7 +1,8 @@
-"""Seeded random Python loops. Half are near misses, of which one or two iterations differ in a single detail."""
+"""Seeded random loops: near misses, of which one or two iterations differ in a detail, and states wired in any way."""
 
 import torch
 
+from sdfg_opt import scan
 from tests.support.random_products import Draw
 from tests.support.random_programs import BINARY, UNARY
 
@@ -71,3 +72,45 @@ def loop_program(seed):
         return out + carry[0][:, None]
 
     return draw.program(loop), bool(odd)
+
+
+def wired_program(seed):
+    """A loop whose next states are any of a step's values: an input, a constant, another state, or one value twice.
+
+    So a state may lie on no cycle and only delay a value, or on one through other states.
+    """
+    draw = Draw(seed)
+    rng = draw.rng
+    steps, batch, width = rng.choice([11, 20, 150]), rng.choice([1, 2, 9]), rng.choice([1, 3, 16, 70])
+    states, reverse, uses_scan = rng.randint(1, 4), rng.random() < 0.3, steps > 20 or rng.random() < 0.5
+    sequence, matrix = draw.computed(steps, batch, width), draw.operand(width, width)
+    fixed, *initial = (draw.operand(batch, width) for _ in range(states + 1))
+    # Bounded slopes keep a long loop from magnifying its rounding errors.
+    kinds = [
+        lambda a, b, w: 0.5 * a + 0.25 * b,
+        lambda a, b, w: 0.5 * (a.sin() * b.cos()).erf(),
+        lambda a, b, w: (a @ w / (4 * width**0.5)).tanh(),
+        lambda a, b, w: 0.5 * (a - b.mean(-1, keepdim=True)).tanh(),
+        lambda a, b, w: a.detach(),
+        lambda a, b, w: a.flip(-1),
+    ]
+    stages = [(rng.choice(kinds), rng.choices(range(states + 2 + at), k=2)) for at in range(rng.randint(1, 4))]
+    wires = rng.choices(range(states + 2 + len(stages)), k=states + 1)
+
+    def loop(args):
+        def step(carry, x):
+            values = [*carry, x, fixed(args)]
+            for function, picks in stages:
+                values.append(function(*(values[at] for at in picks), matrix(args)))
+            *following, y = (values[at] for at in wires)
+            return tuple(following), y * carry[0] + x
+
+        xs, carry, ys = sequence(args), tuple(each(args) for each in initial), [None] * steps
+        if uses_scan:
+            carry, ys = scan(step, carry, xs, reverse=reverse)
+            return ys + carry[-1]
+        for t in range(steps)[:: -1 if reverse else 1]:
+            carry, ys[t] = step(carry, xs[t])
+        return torch.stack(ys) + carry[-1]
+
+    return draw.program(loop)

@@ -42,6 +42,33 @@ def test_an_elementwise_body_is_one_kernel_each_way(name, device):
     assert all(map(regions_in, passes_of(module)))
 
 
+DELAYED = {
+    "the input": lambda x, w, total: x,
+    "costly": lambda x, w, total: x.sin().erf(),
+    "a product": lambda x, w, total: x @ w,
+    "pieces": lambda x, w, total: torch.cat([x[:, 1:], x[:, :1].exp()], 1),
+    "a constant": lambda x, w, total: w[:1].expand_as(x),
+    "another state": lambda x, w, total: total.cos(),
+}
+
+
+@pytest.mark.in_ci(cpu=4, emulated=1)
+@pytest.mark.parametrize("name", DELAYED)
+@pytest.mark.parametrize("options", [{"dynamic": False}, {"dynamic": True}, {"auto_optimize": False}], ids=str)
+@pytest.mark.parametrize("batch, width", [(2, 3), (9, 64)])
+def test_a_state_that_only_delays_a_value(name, options, batch, width, device):
+    """Its next value lies on no cycle, so it is computed before the loop, and may be in another kernel."""
+
+    def function(xs, w):
+        def step(states, x):
+            last, total = states
+            return (DELAYED[name](x, w, total), 0.5 * total + x), last * x
+
+        return scan(step, (xs[0].tanh(), xs[1]), xs)
+
+    assert_matches_eager(function, leaf(21, batch, width), leaf(width, width), device=device, scale=30, **options)
+
+
 EMPTY_PARTS = {
     "sum": lambda state, x: (state[:, :0] * x[:, :0]).exp().sum(1, keepdim=True),
     "product": lambda state, x: state[:, :0].exp() @ x[:, :0].T @ x,

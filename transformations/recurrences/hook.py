@@ -64,7 +64,7 @@ def scheduled(
         if settings.current().device != "cpu":
             operations = needed_for(parallel_over_time(operations, arrays), external)
         operations = _inlined(operations, arrays, external)
-    recurrences = {op: Equations.of(op, arrays) for op in operations if is_recurrence(op)}
+    recurrences = {op: Equations.of(op, arrays).closed(arrays) for op in operations if is_recurrence(op)}
     grower = Grower(operations, {op: e for op, e in recurrences.items() if not holds_products(op)}, arrays, external)
 
     def size(recurrence: Scope) -> int:

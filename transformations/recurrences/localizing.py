@@ -44,6 +44,8 @@ class Localized:
         self.states: dict[State, bool] = {}
         self._innermost = self._vector_axis()
         self._locals = {name: self._declare(name) for name in region.dimensions[STEP]}
+        filled = {state.current for state in region.states}.union(*(loop.outputs for loop in region.loops))
+        assert filled >= self._locals.keys(), f"nothing in the kernel computes {sorted(self._locals.keys() - filled)}"
         for loop in region.loops:
             self._add(loop)
         for name in (name for name in self._locals if name in needed):

@@ -139,7 +139,9 @@ class Body:
         order = self.tile.moving(order)
         natural = self.tile.order_for(order, (), [value])
         if value.op != "read" and natural[-1:] != order[-1:] and not self.tile.on_a_gpu:
-            value = self.packed(value, natural[:-1], natural[-1:], label)
+            turned = self.local(value.dtype, natural[:-1], natural[-1:])
+            self.parts.append(self.tile.loop(natural, [Store(turned, value)], label))
+            value = self.tile.load(turned)
         self.parts.append(self.tile.loop(order, [Store(target, value)], label))
 
     def packed(self, value: Expr, outer: Sequence[Size], row: Sequence[Size], label: str = "pack") -> Expr:
