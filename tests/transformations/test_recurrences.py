@@ -69,6 +69,16 @@ def test_a_state_that_only_delays_a_value(name, options, batch, width, device):
     assert_matches_eager(function, leaf(21, batch, width), leaf(width, width), device=device, scale=30, **options)
 
 
+def test_a_carry_is_detached_in_the_first_steps_where_only_those_have_a_gradient():
+    def function(xs, first, second):
+        def step(states, x):
+            return (states[1], x.detach()), states[0].detach() * x + states[0].sin()
+
+        return scan(step, (first, second), xs)[1]
+
+    assert loops.scans_in(assert_matches_eager(function, leaf(12, 5), leaf(5), leaf(5)))
+
+
 EMPTY_PARTS = {
     "sum": lambda state, x: (state[:, :0] * x[:, :0]).exp().sum(1, keepdim=True),
     "product": lambda state, x: state[:, :0].exp() @ x[:, :0].T @ x,

@@ -92,6 +92,12 @@ class Trial:
         is_same = (self.body, self.sources) == (earlier.body, earlier.sources)
         return is_same and _layout(self.carry) == _layout(self.following) and next(flags) == next(flags)
 
+    def serves(self, earlier: "Trial") -> bool:
+        """Whether its body can run an earlier step. It has no record of detaching a carry that had no gradient."""
+        pairs = zip(_tensors(self.carry), _tensors(earlier.carry), strict=True)
+        is_alike = _layout(self.carry) == _layout(earlier.carry)
+        return is_alike and all(own.requires_grad or not other.requires_grad for own, other in pairs)
+
 
 def _origins(calls: Sequence[Call], values: Sequence[Value]) -> tuple[Trace, tuple[Value, ...]]:
     """How some values are computed by these calls, and from which earlier ones."""
@@ -106,9 +112,9 @@ def _origins(calls: Sequence[Call], values: Sequence[Value]) -> tuple[Trace, tup
 
 
 def as_one_call(mode: DispatchMode, trials: Sequence[Trial], xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
-    """Record all steps as one call, but for the first ones if their carry has another type than the later ones'."""
+    """Record all steps as one call, but for the first ones if the later ones' body does not serve their carry."""
     last, builder = trials[-1], mode.builder
-    peeled = next(at for at, trial in enumerate(trials) if _layout(trial.carry) == _layout(last.carry))
+    peeled = next(at for at in range(len(trials)) if all(map(last.serves, trials[at:])))
     inputs = [value for trial in trials[peeled:] for value in trial.inputs]
     repeated = _dependent(builder.calls[trials[peeled].start :], inputs)
     builder.take_back(trials[peeled].start, {value.name for call in repeated for value in values_in(call.results)})
