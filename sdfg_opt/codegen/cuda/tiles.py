@@ -3,6 +3,7 @@
 Local arrays that do not fit on the chip are in global memory, with an instance for each block.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -56,13 +57,19 @@ class TilePrinter(ScopePrinter):
         if not (self.flat.arguments.keys() | self.in_registers).issuperset(names):
             self.write("__syncthreads();")
 
+    def _dealt_out(self, count: Size) -> contextlib.AbstractContextManager[None]:
+        """Share so many elements among the threads. NVRTC 13.0 can crash on a 64-bit loop that runs at most once."""
+        if isinstance(count, int) and count <= self.threads:
+            return self.block(f"if (const Index {_ELEMENT} = threadIdx.x; {_ELEMENT} < {count})")
+        return self.counting(_ELEMENT, count, self.threads, "threadIdx.x")
+
     def _assign(self, values: Mapping[str, str]) -> None:
         """Set each element of some local arrays. In the code of a value, `{}` is the element's position."""
         for name, value in values.items():
             if name in self.in_registers:
                 self.write(f"{name}[0] = {value.format(0)};")
                 continue
-            with self.counting(_ELEMENT, self.arrays[name].span, self.threads, "threadIdx.x"):
+            with self._dealt_out(self.arrays[name].span):
                 self.write(f"{name}[{_ELEMENT}] = {value.format(_ELEMENT)};")
         self._wait_for(values)
 
@@ -100,7 +107,7 @@ class TilePrinter(ScopePrinter):
             else:
                 totals[name := f"total{len(totals)}"] = store
                 statements.write(f"{name} = {combiner(store)}::apply({name}, {statements.value(store.value)});")
-        with self.counting(_ELEMENT, sizes.product(parallel.values()), self.threads, "threadIdx.x"):
+        with self._dealt_out(sizes.product(parallel.values())):
             self.digits(_ELEMENT.name, parallel)
             for name, store in totals.items():
                 self.write(f"auto {name} = so::broadcast<1>({self.address(store.target)});")
