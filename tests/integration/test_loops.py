@@ -310,7 +310,11 @@ def test_recurrent_layers_take_any_length(name, device):
 
 @pytest.mark.in_ci(cpu=1)
 @pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
-def test_recurrent_layers_under_autocast(name):
+def test_recurrent_layers_under_autocast(name, monkeypatch):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # Eager's LSTM would ask oneDNN all the same, and raise.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
     def step(module):
         with torch.autocast("cpu", torch.bfloat16):
             y, _ = module(x)
