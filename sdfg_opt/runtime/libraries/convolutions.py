@@ -73,7 +73,7 @@ def _gradient(of_weights: bool) -> Callable[..., Maker]:
             steps = strides
             if skips and first.is_cpu:
                 # oneDNN would gather these pixels itself, and overrun its buffer if few channels lie innermost.
-                first = with_usual_strides(first[..., *(slice(None, None, step) for step in strides)].clone())
+                first = with_usual_strides(first[:, :, *(slice(None, None, step) for step in strides)].clone())
                 steps = [1] * len(strides)
             # Only its shape and layout matter, so its memory is never touched.
             blank = first.new_empty_strided(result.shape, result.strides)
