@@ -94,7 +94,8 @@ class Statements(abc.ABC):
         # What is the same in all lanes and involves 64-bit positions would need several registers as a vector.
         single: set[Expr] = set()
         for node in used if width > 1 else ():
-            wide = node.dtype == "int64" and node.op not in ("constant", "index")
+            is_computed = node.dtype == "int64" and node.op not in ("constant", "index")
+            wide = is_computed or (node.op == "cast" and node.args[0].dtype == "int64")
             if self.vector_axis not in used[node] and (wide or not single.isdisjoint(node.args)):
                 single.add(node)
         leaves = single.union(self.given if width == self.width else ())

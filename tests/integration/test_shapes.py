@@ -1,5 +1,7 @@
 """A dimension that changes becomes symbolic, and the number of variants is bounded."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -109,3 +111,12 @@ def test_one_build_of_a_padded_softmax_serves_rows_that_outgrow_the_stack():
     assert symbols(module) == [2]
     source = module._sdfg_opt.last.compiler.artifacts["forward"].source
     assert "GrowingStash" in source and "so::take" not in source
+
+
+def test_a_loop_over_a_row_of_any_length_is_left_at_its_tail_and_converts_sizes_in_one_lane():
+    module = optimized(lambda x: (x / x.shape[1]).square().sum(1), dynamic=True)
+    for length in (45, 64, 3, 129):
+        assert_matches_eager(module, leaf(5, length), scale=10)
+    source = module._sdfg_opt.last.compiler.artifacts["forward"].source
+    assert "break; }" in source and "so::lanes" not in source
+    assert set(re.findall(r"so::splat<int64_t, (\d+)>", source)) == {"1"}

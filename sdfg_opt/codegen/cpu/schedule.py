@@ -1,11 +1,11 @@
 """A nest as loops on the CPU. One thread takes a tile, a row at a time."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from sdfg_opt.codegen.cpu.constants import CPU
 from sdfg_opt.codegen.cpu.stash import Stash
-from sdfg_opt.codegen.cpu.statements import CpuStatements, leave_after_tail
+from sdfg_opt.codegen.cpu.statements import CpuStatements
 from sdfg_opt.codegen.cpu.tiling import scatters_rows, swept_matrix
 from sdfg_opt.codegen.nests import Nest, Pass
 from sdfg_opt.codegen.schedule import COLUMN_TILE, ROW_TILE, Code, Kernel, Partial, Schedule
@@ -55,12 +55,10 @@ class CpuSchedule(Schedule):
         if self.stash and (code := self.stash.reservations()):
             self.build.tasklet(code)
 
-    @contextlib.contextmanager
-    def over_columns(self, middle: Sequence[Size]) -> Iterator[None]:
-        with super().over_columns(middle):
-            yield
-            if code := leave_after_tail(self.length, self.tiling.vector_axis, self.nest.width):
-                self.build.tasklet(code)
+    def vectors(self) -> Statements:
+        statements = CpuStatements(self.tiling.vector_axis, self.nest.width, self.registers)
+        statements.is_loop_body = True
+        return statements
 
     def element_statements(self, step: Pass) -> Statements:
         statements = self.vectors()

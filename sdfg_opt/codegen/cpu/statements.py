@@ -12,16 +12,10 @@ def _is_not_positive(node: Expr) -> bool:
     return size is not None and (size.op == "abs" or (size.op == "mul" and size.args[0] is size.args[1]))
 
 
-def leave_after_tail(length: Size, axis: Size, width: int) -> str:
-    """The last statement of a loop over vectors, if its last vector may be partial.
-
-    The loop would end there anyway. But once the compiler sees that, it can move invariants out of the other turns.
-    """
-    is_whole = width == 1 or (isinstance(length, int) and length % width == 0)
-    return "" if is_whole else f"if ({size_code(length - axis)} < {width}) break;"
-
-
 class CpuStatements(Statements):
+    is_loop_body = False
+    """Whether the lines are all that a loop over vectors holds, so that they may leave it."""
+
     def primitive(self, node: Expr, args: list[str], width: int) -> str:
         if node.op == "exp" and _is_not_positive(node.args[0]):
             return f"so::exp({args[0]}, so::NotPositive{{}})"
@@ -34,6 +28,15 @@ class CpuStatements(Statements):
 
     def is_plain(self, remaining: Size | None) -> bool:
         return self.width == 1 or remaining is None
+
+    def code(self, remaining: Size | None = None) -> str:
+        """A partial vector leaves its loop, so whole ones stand outside any branch, where GCC hoists invariants."""
+        if remaining is None or self.width == 1 or not self.is_loop_body:
+            return super().code(remaining)
+        count = size_code(remaining)
+        lines = ["const auto turn = [&](auto n) __attribute__((always_inline, flatten)) {", *self._reads, *self._writes]
+        tail = f"if ({count} < {self.width}) {{ turn(int({count})); break; }}"
+        return "\n".join([*lines, "};", tail, "turn(so::Full{});"])
 
 
 class TileStatements(CpuStatements):

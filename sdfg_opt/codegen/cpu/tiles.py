@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from sdfg_opt.codegen.cpu import routines
 from sdfg_opt.codegen.cpu.constants import CPU
-from sdfg_opt.codegen.cpu.statements import TileStatements, leave_after_tail
+from sdfg_opt.codegen.cpu.statements import TileStatements
 from sdfg_opt.codegen.flat_scopes import FlatScope
 from sdfg_opt.codegen.schedule import Code, Kernel
 from sdfg_opt.codegen.scope_printing import ScopePrinter, address
@@ -113,10 +113,9 @@ class _Printer(ScopePrinter):
             for name, store in totals.items():
                 self.write(f"so::Total<{combiner(store)}, {ctype(store.value.dtype)}, {width}> {name};")
                 self.write(f"{name}.start({neutral(store)});")
+            statements.is_loop_body = True
             with self.counting(axis, length, statements.width):
                 self.statements(statements, None if whole else length - axis)
-                if loop.extents and (code := leave_after_tail(length, axis, statements.width)):
-                    self.write(code)
             for name, store in totals.items():
                 place = address(store.target)
                 value = f"{combiner(store)}::apply(so::broadcast<1>({place}), {name}.result())"

@@ -346,7 +346,7 @@ class _WarpPrinter(TilePrinter):
         statements.write(f"total = {combine}::apply(total, {statements.value(store.value)});")
         with self.block():
             self.write(f"auto total = so::splat<{ctype(store.value.dtype)}, 1>({neutral(store)});")
-            with self.counting(_ELEMENT, sizes.product(extents.values()), THREADS, "threadIdx.x"):
+            with self._dealt_out(sizes.product(extents.values())):
                 self.digits(_ELEMENT.name, extents)
                 self.statements(statements)
             self.write(f"total = so::across_row<{combine}, {THREADS}, 1>(total);")

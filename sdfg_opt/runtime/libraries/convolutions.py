@@ -29,7 +29,8 @@ def _usual_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
 def with_usual_strides(tensor: Tensor) -> Tensor:
     if tensor.is_mkldnn or 1 not in tensor.shape:
         return tensor
-    return tensor.as_strided(tensor.shape, _usual_strides(tensor.shape, tensor.stride()))
+    usual = _usual_strides(tensor.shape, tensor.stride())
+    return tensor if usual == tensor.stride() else tensor.as_strided(tensor.shape, usual)
 
 
 def _planar(build: Callable[..., Maker]) -> Callable[..., Maker]:
