@@ -42,6 +42,7 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: OptimizedFunction, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
+    vars(forward)["stands_for"] = function
     with contextlib.suppress(TypeError, ValueError):
         first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
         vars(forward)["__signature__"] = inspect.Signature([first, *inspect.signature(function).parameters.values()])

@@ -95,3 +95,15 @@ def test_a_fallback_names_the_function():
 
     with pytest.warns(sdfg_opt.FallbackWarning, match="branching runs in eager"):
         assert optimized_function(branching)(torch.ones(1)) == [1]
+
+
+def test_a_refusal_without_a_line_of_its_own_points_at_the_function():
+    double = functools.lru_cache(lambda x: x * 2)
+
+    @optimized_function(strict=True)
+    def remembering(x):
+        return double(x) + 1
+
+    with pytest.raises(sdfg_opt.UnsupportedError, match=r"keeps a tensor(.|\n)* at .*test_functions\.py"):
+        for _ in range(3):
+            remembering(torch.ones(3))

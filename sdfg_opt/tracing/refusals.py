@@ -1,6 +1,7 @@
 """What cannot be traced faithfully, and where in the user's code it happens."""
 
 import functools
+import inspect
 import linecache
 import os
 import re
@@ -71,9 +72,8 @@ def caller() -> tuple[str, int]:
 
 
 def definition_line(function: Any) -> str:
-    while hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    code = getattr(function, "__code__", None)
+    """Where a function begins. The `forward` of an `optimized_function` stands for the user's function."""
+    code = getattr(inspect.unwrap(getattr(function, "stands_for", function)), "__code__", None)
     return _line(code.co_filename, code.co_firstlineno) if code else ""
 
 
