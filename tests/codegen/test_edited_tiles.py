@@ -95,7 +95,7 @@ def test_an_edit_shows_in_the_source_and_keeps_the_vectors(name, size):
     edit, expected = EDITS[name]
     forward, backward = sources(on_tiles(edit), *layer(size), scale=5)
     assert re.search(expected, forward)
-    assert all(re.search(r"so::put<so::Add, false, (4|8|16),", part) for part in (forward, backward))
+    assert all(re.search(r"so::put<so::Add, false, (4|8|16),|so::multiply", part) for part in (forward, backward))
     # A part that MapFission splits off may be a tiled scope in its own right.
     assert name == "MapFission" or "so::multiply" not in forward + backward
 
