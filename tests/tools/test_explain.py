@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from sdfg_opt import build, explain, optimized_function
+from sdfg_opt.toolchain import cpu
+from sdfg_opt.tools.explanation.timing import multiply_add
 from sdfg_opt.transformations import MapFusion, Vectorization, expand_pure
 from tests.support.harness import Function, leaf, optimized, saved_by
 
@@ -62,6 +64,13 @@ def test_bytes_work_and_time(report):
         assert kernel.seconds > 0 and kernel.launches >= 1
         floor = max(kernel.bytes_moved / report.machine.bandwidth, kernel.flops / report.machine.peak_flops)
         assert kernel.floor_share == pytest.approx(floor / kernel.seconds)
+
+
+def test_the_loop_that_measures_the_peak_does_the_arithmetic_that_it_counts():
+    in_a_turn = multiply_add()(1, 3, 0)
+    assert in_a_turn >= 12 * 4
+    assert multiply_add()(1, 3, 1) == 2**3 * in_a_turn
+    assert multiply_add()(2, 3, 0) == (2 if "-fopenmp" in cpu.FLAGS else 1) * in_a_turn
 
 
 def test_a_kernel_is_named_by_its_submodules_and_judged_by_what_bounds_it():

@@ -195,7 +195,7 @@ class Machine:
     bandwidth: float
     """In bytes per second, read plus written, of a copy that is too large for the caches."""
     peak_flops: float
-    """Per second, of a float32 matrix product."""
+    """Per second, in float32."""
 
     def floors(self, moved: int, flops: int) -> dict[str, float]:
         """The least seconds for so many bytes, and for so many operations."""

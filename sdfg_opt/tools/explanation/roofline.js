@@ -55,9 +55,8 @@ function roofline() {
     }
     return [
         faint(
-            `The roof is what this machine reaches: a copy at ${size(report.bandwidth)}/s, and a library's matrix ` +
-                `product at ${rate(peak)}. A kernel lies above it if its data stay in the caches, if a mask lets it ` +
-                "skip tiles, or if it beats the library.",
+            `The roof is what this machine reaches: a copy at ${size(report.bandwidth)}/s, and arithmetic at ` +
+                `${rate(peak)}. A kernel lies above it if its data stay in the caches, or if a mask lets it skip tiles.`,
         ),
         shape(
             "svg",

@@ -1,6 +1,8 @@
 """Times the steps of a plan, and measures the machine's bandwidth and peak FLOP rate."""
 
 import collections
+import contextlib
+import ctypes
 import functools
 import itertools
 import statistics
@@ -11,14 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdfg_opt import cache
+from sdfg_opt.errors import BuildError
 from sdfg_opt.profiling import time_funcs
 from sdfg_opt.runtime.executor import Bound
-from sdfg_opt.runtime.libraries import openblas
+from sdfg_opt.toolchain import cpu
 from sdfg_opt.tools.explanation.records import Machine
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 50
 _SECONDS = 0.5
 _COPIED_BYTES = 1 << 27
+_SOURCE = '#include "libraries/peak.h"\n'
+_TURNS = 1 << 20
 
 
 def _mark(device: torch.device) -> Any:
@@ -54,20 +60,32 @@ def step_seconds(bound: Bound, inputs: Sequence[Tensor], device: torch.device, s
 
 
 @functools.cache
+def multiply_add() -> Callable[[int, int, float], float]:
+    """The function in peak.h."""
+    files = cache.cached(cache.key(_SOURCE, cpu.identity()), lambda: {"library": cpu.compile_library(_SOURCE)})
+    function = cpu.load_library(files["library"]).multiply_add
+    function.argtypes, function.restype = (ctypes.c_int, ctypes.c_int, ctypes.c_float), ctypes.c_float
+    return function
+
+
+def _rate(amount: float, function: Callable[[], object]) -> float:
+    (milliseconds,) = time_funcs([function], warmups=1, num_iters=5)
+    return amount / min(milliseconds) * 1e3
+
+
+@functools.cache
 def _limits(device: torch.device, threads: int) -> tuple[float, float]:
-    """Measure bytes and float32 operations per second. `threads`, PyTorch's present number, only keys the memo."""
+    """Measure bytes and float32 operations per second, with PyTorch's present number of threads."""
     side = 4096 if device.type == "cuda" else 768
     source, destination = (torch.ones(_COPIED_BYTES, dtype=torch.uint8, device=device) for _ in range(2))
     factor, product = (torch.ones(side, side, dtype=torch.float32, device=device) for _ in range(2))
-    functions: list[Callable[[], object]] = [
-        lambda: destination.copy_(source),
-        lambda: torch.mm(factor, factor, out=product),
-    ]
-    # On some processors PyTorch's own library reaches half of the peak.
-    if product.is_cpu and (other := openblas.prepare(factor, factor, product)):
-        functions.append(lambda: other(factor, factor, product))
-    copying, *multiplying = (min(times) / 1e3 for times in time_funcs(functions, warmups=1, num_iters=5))
-    return 2 * _COPIED_BYTES / copying, 2 * side**3 / min(multiplying)
+    peak = _rate(2 * side**3, lambda: torch.mm(factor, factor, out=product))
+    # A library may use a matrix unit, but on some processors it reaches only a fraction of the vector units' peak.
+    if product.is_cpu:
+        with contextlib.suppress(BuildError):
+            run = functools.partial(multiply_add(), threads, _TURNS, 0)
+            peak = max(peak, _rate(2 * _TURNS * run(), run))
+    return _rate(2 * _COPIED_BYTES, lambda: destination.copy_(source)), peak
 
 
 def machine(device: torch.device) -> Machine:
