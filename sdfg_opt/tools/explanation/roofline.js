@@ -56,7 +56,7 @@ function roofline() {
     return [
         faint(
             `The roof is what this machine reaches: a copy at ${size(report.bandwidth)}/s, and arithmetic at ` +
-                `${rate(peak)}. A kernel lies above it if its data stay in the caches, or if a mask lets it skip tiles.`,
+                `${rate(peak)}. A kernel lies above it if its data stay in the caches or a mask lets it skip tiles.`,
         ),
         shape(
             "svg",
