@@ -6,14 +6,12 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 
-from sdfg_opt import cache
 from sdfg_opt.errors import BuildError
 from sdfg_opt.runtime.cuda_driver import CudaModule, addresses_in_driver
 from sdfg_opt.runtime.cuda_launch import Launch
-from sdfg_opt.runtime.native import Place
+from sdfg_opt.runtime.native import Place, compiled_header
 from sdfg_opt.toolchain import cpu
 
-_SOURCE = '#include "libraries/launching.h"\n'
 _ANOTHER_CONTEXT, _STATUSES = -1, 65536
 
 
@@ -30,8 +28,7 @@ class CudaStep:
 def _native_launcher() -> Callable[[bytes, bytes], int] | None:
     """The function in launching.h, or None if it cannot be built. The kernels themselves need only NVRTC."""
     try:
-        files = cache.cached(cache.key(_SOURCE, cpu.identity()), lambda: {"library": cpu.compile_library(_SOURCE)})
-        function = cpu.load_library(files["library"]).launch_kernels
+        function = cpu.load_library(compiled_header("launching.h")).launch_kernels
     except BuildError:
         return None
     function.restype = ctypes.c_int64

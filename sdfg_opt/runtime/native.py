@@ -10,11 +10,19 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from sdfg_opt import cache
 from sdfg_opt.errors import OutOfRangeError, SdfgOptError
 from sdfg_opt.runtime.plan import FAULTS, OUT_OF_MEMORY
+from sdfg_opt.toolchain import cpu
 
 Place = tuple[int, int]
 """Which address, and how many bytes past it."""
+
+
+def compiled_header(name: str) -> bytes:
+    """The shared library that a header in `include/libraries/` compiles to, through the cache."""
+    source = f'#include "libraries/{name}"\n'
+    return cache.cached(cache.key(source, cpu.identity()), lambda: {"library": cpu.compile_library(source)})["library"]
 
 
 @dataclasses.dataclass(frozen=True)

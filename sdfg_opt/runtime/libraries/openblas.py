@@ -13,15 +13,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sdfg_opt import cache
 from sdfg_opt.errors import BuildError
 from sdfg_opt.runtime.layouts import Layout
-from sdfg_opt.runtime.native import NativeStep
+from sdfg_opt.runtime.native import NativeStep, compiled_header
 from sdfg_opt.toolchain import cpu
 
 Product = Callable[[Tensor, Tensor, Tensor], None]
 
-_SOURCE = '#include "libraries/split_product.h"\n'
 _ROUTINES = {
     torch.float32: ("multiply_float32", "scipy_cblas_sgemm"),
     torch.float64: ("multiply_float64", "scipy_cblas_dgemm"),
@@ -62,11 +60,7 @@ def _starting_no_threads() -> Iterator[None]:
 
 def splitter_code() -> bytes:
     """The machine code that shares a product among threads."""
-    if shipped:
-        return shipped[0]
-    return cache.cached(cache.key(_SOURCE, cpu.identity()), lambda: {"library": cpu.compile_library(_SOURCE)})[
-        "library"
-    ]
+    return shipped[0] if shipped else compiled_header("split_product.h")
 
 
 @functools.cache

@@ -13,17 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdfg_opt import cache
 from sdfg_opt.errors import BuildError
 from sdfg_opt.profiling import time_funcs
 from sdfg_opt.runtime.executor import Bound
+from sdfg_opt.runtime.native import compiled_header
 from sdfg_opt.toolchain import cpu
 from sdfg_opt.tools.explanation.records import Machine
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 50
 _SECONDS = 0.5
 _COPIED_BYTES = 1 << 27
-_SOURCE = '#include "libraries/peak.h"\n'
 _TURNS = 1 << 20
 
 
@@ -62,8 +61,7 @@ def step_seconds(bound: Bound, inputs: Sequence[Tensor], device: torch.device, s
 @functools.cache
 def multiply_add() -> Callable[[int, int, float], float]:
     """The function in peak.h."""
-    files = cache.cached(cache.key(_SOURCE, cpu.identity()), lambda: {"library": cpu.compile_library(_SOURCE)})
-    function = cpu.load_library(files["library"]).multiply_add
+    function = cpu.load_library(compiled_header("peak.h")).multiply_add
     function.argtypes, function.restype = (ctypes.c_int, ctypes.c_int, ctypes.c_float), ctypes.c_float
     return function
 
