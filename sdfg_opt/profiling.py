@@ -32,8 +32,9 @@ def time_funcs(
 ) -> list[list[float]]:
     """Time functions, and return for each the milliseconds of each of its `num_iters` calls.
 
-    The functions take turns, each round starting one further on, so that a drift in the machine's speed and the state
-    that a neighbour leaves behind fall on all alike. Once CUDA is in use, device events do the timing.
+    The functions take turns, each round starting one further on, so that a drift in the machine's speed falls on all
+    alike. Each mostly follows the one listed before it, and finds the caches as that left them, which matters for
+    calls of a few microseconds. Once CUDA is in use, device events do the timing.
     """
     names = [f"function {at}" for at in range(len(funcs))] if func_names is None else func_names
     if len(names) != len(funcs):

@@ -279,14 +279,17 @@ class _Shortcut:
         self._classes = list(map(type, tensors))
         sources = {position + 2: at for at, position in enumerate(backward.destinations)}
         self._arrange = operator.itemgetter(*[sources.get(position, -1) for position in range(len(needed))])
-        self._positions = [position for _, position in backward.sources]
-        inputs, layouts = [tensors[at] for at in self._positions], [taker.layouts[name] for name, _ in backward.sources]
+        positions = [position for _, position in backward.sources]
+        # Given fewer than two positions, an item getter would not return a sequence.
+        few = slice(positions[0], positions[0] + 1) if positions else slice(0)
+        self._pick = operator.itemgetter(*positions) if len(positions) > 1 else operator.itemgetter(few)
+        inputs, layouts = self._pick(tensors), [taker.layouts[name] for name, _ in backward.sources]
         intake = _Intake(inputs, layouts)
         self._are_alike, self._copied = intake.are_alike, intake.copied
 
     def run(self, tensors: Sequence[Any], needed: tuple[bool, ...]) -> tuple[Tensor | None, ...] | None:
-        inputs = list(map(tensors.__getitem__, self._positions))
-        if needed != self._needed or list(map(type, tensors)) != self._classes or not self._are_alike(*inputs):
+        inputs = [*self._pick(tensors)]
+        if needed != self._needed or [*map(type, tensors)] != self._classes or not self._are_alike(*inputs):
             return None
         for at, copy in self._copied:
             inputs[at] = copy(inputs[at])

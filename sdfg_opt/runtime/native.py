@@ -3,9 +3,9 @@
 import ctypes
 import dataclasses
 import functools
-import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class Stretch:
             function = ctypes.cast(getattr(step.library, step.function), ctypes.c_void_p).value or 0
             words += [function, step.threaded, step.pointers, len(step.constants)]
             words += [*(word for place in places for word in place), *step.constants]
-        self._steps, self._pack = steps, struct.Struct(f"{1 + addresses}q").pack
+        self._steps, self._addresses, self._pack = steps, addresses, struct.Struct(f"{1 + addresses}q").pack
         self._run = functools.partial(steps[0][0].library.run_steps, struct.pack(f"{len(words)}q", *words))
 
     def _error(self, failure: int) -> SdfgOptError:
@@ -80,15 +80,30 @@ class Stretch:
     ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """A function that allocates, runs the steps and returns the results, for a plan that has no other steps.
 
-        It is one Python frame, since for small tensors a frame costs more than a kernel. The addresses are those of
-        the inputs and then of what is allocated.
+        The addresses are those of the inputs and then of what is allocated.
         """
-        run, pack, threads, call, address = self._run, self._pack, torch.get_num_threads, operator.call, Tensor.data_ptr
+        make = _unrolled_plan(self._addresses - len(allocators), len(allocators), tuple(results))
+        return make(self._run, self._pack, torch.get_num_threads, Tensor.data_ptr, self._error, *allocators)
 
-        def plan(inputs: Sequence[Tensor]) -> list[Tensor]:
-            tensors = [*inputs, *map(call, allocators)]
-            if failure := run(pack(threads(), *map(address, tensors))):
-                raise self._error(failure)
-            return [*map(tensors.__getitem__, results)]
 
-        return plan
+@functools.cache
+def _unrolled_plan(inputs: int, allocated: int, results: tuple[int, ...]) -> Callable[..., Any]:
+    """Makes the functions of `as_whole_plan` for plans with so many tensors.
+
+    Each is one frame of straight-line code, since for small tensors a frame or a loop costs more than a kernel.
+    """
+    tensors, allocators = [f"t{at}" for at in range(inputs + allocated)], [f"new{at}" for at in range(allocated)]
+    lines = [
+        f"def make(run, pack, threads, address, error, {', '.join(allocators)}):",
+        "    def plan(inputs):",
+        f"        [{', '.join(tensors[:inputs])}] = inputs",
+        *(f"        {tensor} = {new}()" for tensor, new in zip(tensors[inputs:], allocators, strict=True)),
+        f"        if failure := run(pack(threads(), {', '.join(f'address({tensor})' for tensor in tensors)})):",
+        "            raise error(failure)",
+        f"        return [{', '.join(tensors[at] for at in results)}]",
+        "    return plan",
+    ]
+    names: dict[str, Any] = {}
+    # The tracer tells our frames from the user's by their file.
+    exec(compile("\n".join(lines), f"{__file__} (unrolled plan)", "exec"), names)
+    return names["make"]
