@@ -116,7 +116,7 @@ COMMON = {
 }
 
 
-@pytest.mark.in_ci(sanitized=8, emulated=4)
+@pytest.mark.in_ci(sanitized=4, emulated=2)
 @SHAPES
 @pytest.mark.parametrize("name", COMMON)
 def test_a_transformation_of_a_vectorized_map_shows_in_the_source(name, shape, device):

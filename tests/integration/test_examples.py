@@ -46,6 +46,7 @@ run("emulated", shared_memory);
 """
 
 
+@pytest.mark.sweep
 def test_the_notebook_on_schedules_runs(tmp_path, monkeypatch):
     check = "on_a_gpu.count('__shared__') == 3 and '__syncthreads' in on_a_gpu"
     outputs = run_notebook(tmp_path, monkeypatch, check, "matrix_product", IN_THE_EMULATOR)

@@ -13,6 +13,7 @@ from tests.support.idioms import IDIOMS
 LONG = ("causal_transformer", "mixture_of_experts", "hidden_states", "frozen_and_checkpointed")
 
 
+@pytest.mark.in_ci(cpu=9)
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in LONG)) for name in IDIOMS])
 def test_call_after_call(name):

@@ -28,7 +28,7 @@ def counting_builds(module):
     return builds
 
 
-@pytest.mark.in_ci(cpu=10, emulated=2)
+@pytest.mark.in_ci(cpu=5, emulated=1)
 @pytest.mark.parametrize("function", loops.ROLLED)
 def test_a_python_loop_is_rolled(function, device):
     module = assert_matches_eager(function, *operands(), device=device, scale=100)

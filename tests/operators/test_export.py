@@ -50,6 +50,7 @@ def assert_runtime_agrees(row, model, proto):
         assert_close(torch.tensor(ours), theirs, 1e5 if theirs.dtype == torch.float64 else 5 * row.scale, row.name)
 
 
+@pytest.mark.in_ci(cpu=8)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_models_are_valid_and_onnx_runtime_gives_eagers_values(family):
     compared = 0

@@ -70,6 +70,7 @@ def faults(row):
 
 
 # A planned call hands its operands to PyTorch, which checks them itself.
+@pytest.mark.in_ci(cpu=5)
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "planned"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_shapes_that_eager_refuses_are_not_served(family):

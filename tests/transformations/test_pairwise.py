@@ -69,7 +69,7 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.in_ci(cpu=4)
+@pytest.mark.in_ci(cpu=2)
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_any_function_of_the_scores(name):
     weights, is_masked = WEIGHTS[name]
